@@ -1,0 +1,45 @@
+/* The table of functions that the CPU and GPU sides each fill. */
+#ifndef MOE4_CORE_DEVICE_H
+#define MOE4_CORE_DEVICE_H
+
+#include "common/moe4.h"
+#include "common/tables/operators.h"
+
+/* The call has passed every check and has at least one token. */
+typedef moe4_status moe4_operator_fn(moe4_device *device, const moe4_call *call);
+
+typedef struct moe4_device_table {
+    moe4_operator_fn *operators[MOE4_OP_COUNT];
+    size_t (*workspace_size)(const moe4_call *call); /* NULL: no operator needs one */
+    moe4_status (*prepare_layer)(moe4_layer *layer); /* NULL: the banks are read in place */
+    void (*release_layer)(moe4_layer *layer);        /* also follows a failed prepare_layer */
+    moe4_status (*alloc)(moe4_device *device, size_t bytes, void **memory);
+    void (*free)(moe4_device *device, void *memory);
+    moe4_status (*upload)(moe4_device *device, void *to, const void *from, size_t bytes);
+    moe4_status (*download)(moe4_device *device, void *to, const void *from, size_t bytes);
+    moe4_status (*fill)(moe4_device *device, void *to, uint8_t byte, size_t bytes);
+    moe4_status (*synchronize)(moe4_device *device, void *stream);
+    void (*close)(moe4_device *device);
+} moe4_device_table;
+
+/* The first member of each side's own struct. */
+struct moe4_device {
+    const moe4_device_table *table;
+    char name[256];
+    char toolkit[32];
+    bool is_gpu;
+    moe4_profile profile;
+    size_t alignment; /* of 16-bit tensors and the workspace; others need their element's */
+};
+
+/* Checks the call and runs it. */
+moe4_status moe4_dispatch(moe4_device *device, const moe4_call *call);
+
+/* Looks only at the call's operator, layer and sizes. */
+moe4_status moe4_call_workspace_size(const moe4_device *device, const moe4_call *call,
+                                     size_t *bytes);
+
+/* Complete when it returns, like the copies. */
+moe4_status moe4_device_fill(moe4_device *device, void *to, uint8_t byte, size_t bytes);
+
+#endif

@@ -1,0 +1,42 @@
+/* For moe4's own tools and tests. It promises nothing: any release may change any of it. */
+#ifndef MOE4_INTERNAL_H
+#define MOE4_INTERNAL_H
+
+#include "common/core/device.h"
+#include "common/core/error.h"
+#include "common/core/layer.h"
+#include "common/moe4.h"
+#include "common/tables/operators.h"
+#include "common/tables/variants.h"
+
+/* ---- From the CPU side ---- */
+
+/* A CPU layer in float64 on its dequantized weights, with no rounding to bf16. It reads the sizes,
+ * x, ids and weights of `args`. Each of `stages`, indexed by moe4_stage, may be NULL, as may
+ * `stages` itself. */
+moe4_status moe4_reference_forward(const moe4_layer *layer, const moe4_forward_args *args,
+                                   double *const *stages, double *y);
+
+/* ---- From the GPU side, so that harnesses hold no CUDA ---- */
+
+typedef struct moe4_graph moe4_graph;
+typedef moe4_status moe4_enqueue_fn(void *context, void *stream);
+
+/* Captures what `enqueue` puts on the stream that it is given. */
+moe4_status moe4_graph_capture(moe4_device *gpu, moe4_enqueue_fn *enqueue, void *context,
+                               moe4_graph **graph);
+/* Replays the graph and waits for it. `microseconds` may be NULL. */
+moe4_status moe4_graph_replay(moe4_graph *graph, double *microseconds);
+void moe4_graph_destroy(moe4_graph *graph);
+
+/* Every kernel of the build, and how often this process has launched it. */
+int moe4_kernel_count(void);
+const char *moe4_kernel_name(int kernel);
+uint64_t moe4_kernel_launches(int kernel);
+
+/* The two ceilings of a benchmark: the time that a kernel takes only to read `bytes` that are not
+ * in L2, and the rate of cuBLAS on a large bf16 product (unsupported if it is not installed). */
+moe4_status moe4_gpu_time_read(moe4_device *gpu, size_t bytes, double *microseconds);
+moe4_status moe4_gpu_time_dense(moe4_device *gpu, double *teraflops);
+
+#endif

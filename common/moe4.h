@@ -1,0 +1,260 @@
+/* moe4: quantized mixture-of-experts layers whose GPU output a CPU predicts bit for bit.
+ *
+ * Sizes: T tokens, k routes a token, E experts, H hidden size, I intermediate size. Route
+ * t * k + slot is one token's visit to one expert. Tensors are row-major and contiguous.
+ *
+ * A struct begins with its own size, so that it can grow. Zero it, set `size` to its sizeof, and
+ * fill what you need: zero is every field's default. */
+#ifndef MOE4_H
+#define MOE4_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#if defined(__GNUC__)
+#define MOE4_API __attribute__((visibility("default")))
+#else
+#define MOE4_API
+#endif
+
+#define MOE4_VERSION "0.1.0"
+
+#define MOE4_MAX_WIDTH 65536 /* H and I */
+#define MOE4_MAX_EXPERTS 4096
+#define MOE4_MAX_TOP_K 64
+#define MOE4_MAX_TOKENS 1048576
+
+/* ---- Status ---- */
+
+typedef enum moe4_status {
+    MOE4_OK = 0,
+    MOE4_ERROR_ARGUMENT = 1,    /* an argument is wrong, or past a limit */
+    MOE4_ERROR_IO = 2,          /* a file cannot be opened, read or written */
+    MOE4_ERROR_FILE = 3,        /* a file's content is damaged or contradicts itself */
+    MOE4_ERROR_UNSUPPORTED = 4, /* well formed, but not something that moe4 computes */
+    MOE4_ERROR_MEMORY = 5,      /* out of host or device memory */
+    MOE4_ERROR_NO_GPU = 6,      /* no usable GPU, or a build without CUDA */
+    MOE4_ERROR_GPU = 7          /* a CUDA call failed */
+} moe4_status;
+
+/* The message of this thread's last failure, valid until its next one. Never NULL. */
+MOE4_API const char *moe4_last_error(void);
+
+/* The library's MOE4_VERSION, which may be later than the header's. */
+MOE4_API const char *moe4_version(void);
+
+/* ---- Devices ---- */
+
+/* Whose tensor core the CPU device predicts. */
+typedef enum moe4_profile {
+    MOE4_PROFILE_SM90 = 0,
+    MOE4_PROFILE_SM100 = 1,
+    MOE4_PROFILE_SM80 = 2
+} moe4_profile;
+
+/* Which code the CPU device runs. All give the same bits. */
+typedef enum moe4_cpu_path {
+    MOE4_CPU_AUTO = 0,  /* the fastest that this processor has */
+    MOE4_CPU_PLAIN = 1, /* the definition */
+    MOE4_CPU_AVX2 = 2
+} moe4_cpu_path;
+
+typedef struct moe4_cpu_options {
+    size_t size;
+    moe4_profile profile;
+    moe4_cpu_path path;
+    int64_t threads; /* 0: OpenMP's default */
+} moe4_cpu_options;
+
+typedef struct moe4_device moe4_device;
+
+typedef struct moe4_device_info {
+    size_t size;
+    const char *name;    /* "NVIDIA H100 80GB HBM3", "CPU (avx2)"; lives as long as the device */
+    const char *toolkit; /* "CUDA 13.0"; "" on the CPU */
+    int32_t is_gpu;
+    moe4_profile profile;
+} moe4_device_info;
+
+/* The oracle. `options` may be NULL. */
+MOE4_API moe4_status moe4_cpu_open(const moe4_cpu_options *options, moe4_device **device);
+
+/* `index` is CUDA's device number. No call changes the thread's current CUDA device. */
+MOE4_API moe4_status moe4_gpu_open(int32_t index, moe4_device **device);
+
+/* Destroy the device's layers first. NULL is harmless, as in every close, destroy and free. */
+MOE4_API void moe4_device_close(moe4_device *device);
+
+MOE4_API moe4_status moe4_device_describe(const moe4_device *device, moe4_device_info *info);
+
+/* For callers without an allocator of their own: any memory of the device serves in a call.
+ * Zero bytes give NULL. The copies return when they are complete. */
+MOE4_API moe4_status moe4_device_alloc(moe4_device *device, size_t bytes, void **memory);
+MOE4_API void moe4_device_free(moe4_device *device, void *memory);
+MOE4_API moe4_status moe4_device_upload(moe4_device *device, void *to, const void *from,
+                                        size_t bytes);
+MOE4_API moe4_status moe4_device_download(moe4_device *device, void *to, const void *from,
+                                          size_t bytes);
+
+/* Waits for the work on `stream`, a cudaStream_t or NULL. The CPU device ignores streams. */
+MOE4_API moe4_status moe4_device_synchronize(moe4_device *device, void *stream);
+
+/* ---- Banks and layers ---- */
+
+typedef enum moe4_format {
+    /* Two E2M1 codes a byte, the even column low, and an E4M3 scale for each 16 columns. */
+    MOE4_FORMAT_NVFP4 = 0,
+    MOE4_FORMAT_BF16 = 1
+} moe4_format;
+
+/* One projection of all the experts of a layer, borrowed from host memory. Each array has one
+ * entry an expert. What `weights` and `scales` point to needs no alignment. */
+typedef struct moe4_bank {
+    size_t size;
+    moe4_format format;
+    int32_t experts;
+    int64_t rows;               /* outputs: I for gate and up, H for down */
+    int64_t columns;            /* inputs */
+    const void *const *weights; /* [rows, columns] in the format's storage */
+    const void *const *scales;  /* NVFP4: E4M3 [rows, columns / 16], not tiled */
+    int64_t weight_stride;      /* bytes from row to row; 0: contiguous */
+    int64_t scale_stride;
+    const float *global_scales; /* factors, ModelOpt's weight_scale_2; NULL: all 1 */
+    const float *const *biases; /* f32 [rows]; NULL: none */
+} moe4_bank;
+
+typedef enum moe4_activation {
+    MOE4_ACTIVATION_SILU = 0,
+    MOE4_ACTIVATION_GELU_TANH = 1
+} moe4_activation;
+
+typedef struct moe4_layer_desc {
+    size_t size;
+    const moe4_bank *gate; /* gate and up have one format; down may have another */
+    const moe4_bank *up;
+    const moe4_bank *down;
+    const char *variant; /* NULL: "w4a16" */
+    moe4_activation activation;
+    int32_t first_expert; /* the id of the banks' first expert; ids that they lack are skipped */
+} moe4_layer_desc;
+
+/* Immutable once built, so threads and streams may share it. */
+typedef struct moe4_layer moe4_layer;
+
+typedef struct moe4_layer_info {
+    size_t size;
+    int32_t experts;
+    int32_t first_expert;
+    int64_t hidden;
+    int64_t intermediate;
+    const char *variant;
+    size_t device_bytes; /* what the layer holds of the GPU's memory; 0 on the CPU */
+} moe4_layer_info;
+
+/* The GPU takes a packed copy of the weights. The CPU reads them in place, so what the entries of
+ * `weights`, `scales` and `biases` point to must outlive its layer; the structs and the arrays of
+ * entries need not. A scale that is not finite is refused. */
+MOE4_API moe4_status moe4_layer_create(moe4_device *device, const moe4_layer_desc *desc,
+                                       moe4_layer **layer);
+MOE4_API void moe4_layer_destroy(moe4_layer *layer);
+MOE4_API moe4_status moe4_layer_describe(const moe4_layer *layer, moe4_layer_info *info);
+
+/* ---- Running a layer ---- */
+
+/* How the GPU orders its work. No schedule changes a bit, and each takes every size. */
+typedef enum moe4_schedule {
+    MOE4_SCHEDULE_AUTO = 0,
+    MOE4_SCHEDULE_DECODE = 1, /* mma.sync: for few routes an expert */
+    MOE4_SCHEDULE_PREFILL = 2 /* wgmma: for many */
+} moe4_schedule;
+
+/* What a call can be tapped for, as bf16 in route order. A skipped route's row is +0. */
+typedef enum moe4_stage {
+    MOE4_STAGE_G = 0, /* [T, k, I], the gate projection */
+    MOE4_STAGE_U = 1, /* [T, k, I], the up projection */
+    MOE4_STAGE_H = 2, /* [T, k, I], act(g) * u */
+    MOE4_STAGE_D = 3  /* [T, k, H], the down projection */
+} moe4_stage;
+
+#define MOE4_MAX_STAGES 16
+
+/* Buffers are the caller's, in the device's memory, and no output may overlap another buffer. On
+ * the GPU the bf16 ones and the workspace are aligned to 16 bytes. With no tokens, all may be NULL.
+ */
+typedef struct moe4_forward_args {
+    size_t size;
+    int64_t tokens;
+    int32_t top_k;
+    moe4_schedule schedule;
+    const void *x;        /* bf16 [T, H] */
+    const int32_t *ids;   /* [T, k]; an id that the layer does not hold is skipped */
+    const float *weights; /* [T, k] */
+    void *y;              /* bf16 [T, H] */
+    void *workspace;      /* needs no clearing; one for each call in flight */
+    size_t workspace_bytes;
+    void *stream;                /* a cudaStream_t, or NULL for the default stream */
+    void *taps[MOE4_MAX_STAGES]; /* indexed by moe4_stage; NULL: not wanted */
+} moe4_forward_args;
+
+/* Enough for every schedule and for any smaller call. The largest over layers serves them all. */
+MOE4_API moe4_status moe4_layer_workspace_size(const moe4_layer *layer, int64_t tokens,
+                                               int32_t top_k, size_t *bytes);
+
+/* Experts, then combine. On the GPU it only enqueues work: it does not allocate, synchronize or
+ * read back, so a CUDA graph can capture it. */
+MOE4_API moe4_status moe4_layer_forward(const moe4_layer *layer, const moe4_forward_args *args);
+
+/* The first half alone. Its result is taps[MOE4_STAGE_D]; `weights` and `y` are not used. */
+MOE4_API moe4_status moe4_layer_experts(const moe4_layer *layer, const moe4_forward_args *args);
+
+typedef struct moe4_combine_args {
+    size_t size;
+    int64_t tokens;
+    int64_t hidden; /* a multiple of 16 */
+    int32_t top_k;
+    int32_t experts;      /* ids below 0 or from this up are skipped */
+    const void *d;        /* bf16 [T, k, H] */
+    const int32_t *ids;   /* [T, k] */
+    const float *weights; /* [T, k] */
+    void *y;              /* bf16 [T, H] */
+    void *stream;
+} moe4_combine_args;
+
+/* The second half alone: y = bf16(sum), with sum = fmaf(weight, d, sum) in slot order. */
+MOE4_API moe4_status moe4_combine(moe4_device *device, const moe4_combine_args *args);
+
+/* ---- Checkpoints ---- */
+
+typedef struct moe4_checkpoint moe4_checkpoint;
+
+typedef struct moe4_checkpoint_info {
+    size_t size;
+    const char *model_type; /* these live as long as the checkpoint */
+    const int32_t *layers;  /* the numbers of the layers that have experts, ascending */
+    int32_t layer_count;
+    int32_t experts;
+    int64_t hidden;
+    int64_t intermediate;
+    int64_t top_k; /* 0 if the config does not say */
+} moe4_checkpoint_info;
+
+/* `folder` holds config.json and one or more .safetensors files, which are mapped, not read. */
+MOE4_API moe4_status moe4_checkpoint_open(const char *folder, moe4_checkpoint **checkpoint);
+MOE4_API void moe4_checkpoint_close(moe4_checkpoint *checkpoint);
+MOE4_API moe4_status moe4_checkpoint_describe(const moe4_checkpoint *checkpoint,
+                                              moe4_checkpoint_info *info);
+
+/* Fills `desc`, whose `size` the caller has set, with banks that live as long as the checkpoint.
+ * One thread at a time may call it on a checkpoint. */
+MOE4_API moe4_status moe4_checkpoint_layer(moe4_checkpoint *checkpoint, int32_t layer,
+                                           moe4_layer_desc *desc);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
