@@ -1,0 +1,95 @@
+#include "common/checkpoint/json_file.h"
+
+#include "common/checkpoint/mapped_file.h"
+#include "common/checkpoint/safetensors.h"
+#include "common/core/error.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+moe4_status moe4_join_path(const char *folder, const char *name, moe4_path *path) {
+    size_t length = strlen(folder);
+    const char *slash = length > 0 && folder[length - 1] != '/' ? "/" : "";
+    if (snprintf(path->text, sizeof path->text, "%s%s%s", folder, slash, name) >= PATH_MAX)
+        return MOE4_FAIL(MOE4_ERROR_IO, "path too long: %s%s%s", folder, slash, name);
+    return MOE4_OK;
+}
+
+bool moe4_path_exists(const char *path) {
+    struct stat status;
+    return lstat(path, &status) == 0;
+}
+
+/* The length of `word` if the text starts with it, else 0. */
+static size_t match(const char *text, size_t bytes, const char *word) {
+    size_t length = strlen(word);
+    return bytes >= length && memcmp(text, word, length) == 0 ? length : 0;
+}
+
+moe4_status moe4_refuse_lfs_pointer(const void *data, size_t bytes) {
+    if (match(data, bytes, "version https://git-lfs"))
+        return MOE4_FAIL(MOE4_ERROR_FILE,
+                         "a Git LFS pointer, not the file itself; fetch it with `git lfs pull`");
+    return MOE4_OK;
+}
+
+static size_t match_python_constant(const char *text, size_t bytes) {
+    return match(text, bytes, "NaN") + match(text, bytes, "Infinity") +
+           match(text, bytes, "-Infinity");
+}
+
+/* Writes at most 4 bytes for every 3, and returns their number. */
+static size_t to_strict_json(const char *text, size_t bytes, char *strict) {
+    static const char null[4] = {'n', 'u', 'l', 'l'};
+    size_t length = 0;
+    bool quoted = false, escaped = false;
+    for (size_t at = match(text, bytes, "\xef\xbb\xbf"); at < bytes;) {
+        size_t constant = quoted ? 0 : match_python_constant(text + at, bytes - at);
+        if (constant) {
+            memcpy(strict + length, null, sizeof null);
+            length += sizeof null;
+            at += constant;
+            continue;
+        }
+        char next = text[at++];
+        strict[length++] = next;
+        quoted ^= next == '"' && !escaped;
+        escaped = next == '\\' && !escaped;
+    }
+    return length;
+}
+
+static moe4_status parse(const char *text, size_t bytes, json_t **object) {
+    MOE4_TRY(moe4_refuse_lfs_pointer(text, bytes));
+    if (match(text, bytes, "\xff\xfe") || match(text, bytes, "\xfe\xff"))
+        return MOE4_FAIL(MOE4_ERROR_FILE, "the text is UTF-16; save it as UTF-8");
+    if (bytes > MOE4_MAX_HEADER_BYTES)
+        return MOE4_FAIL(MOE4_ERROR_FILE, "JSON of %zu bytes is past the limit of %d", bytes,
+                         MOE4_MAX_HEADER_BYTES);
+    char *strict = malloc(bytes + bytes / 3 + 1);
+    if (!strict)
+        return MOE4_FAIL(MOE4_ERROR_MEMORY, "out of memory");
+    json_error_t error;
+    /* As reals, because Python's integers have no limit. */
+    json_t *root =
+        json_loadb(strict, to_strict_json(text, bytes, strict), JSON_DECODE_INT_AS_REAL, &error);
+    free(strict);
+    if (!root)
+        return MOE4_FAIL(MOE4_ERROR_FILE, "not valid JSON: %s, on line %d", error.text, error.line);
+    if (!json_is_object(root)) {
+        json_decref(root);
+        return MOE4_FAIL(MOE4_ERROR_FILE, "not a JSON object");
+    }
+    *object = root;
+    return MOE4_OK;
+}
+
+moe4_status moe4_json_load(const char *path, json_t **object) {
+    *object = NULL;
+    moe4_mapped_file file;
+    MOE4_TRY(moe4_map_file(path, &file));
+    moe4_status status = parse(file.data, file.bytes, object);
+    moe4_unmap_file(&file);
+    return status == MOE4_OK ? MOE4_OK : MOE4_FAIL(status, "%s: %s", path, moe4_last_error());
+}

@@ -1,0 +1,26 @@
+/* The files of a model folder, and JSON as Python and text editors write it. */
+#ifndef MOE4_CHECKPOINT_JSON_FILE_H
+#define MOE4_CHECKPOINT_JSON_FILE_H
+
+#include "common/moe4.h"
+
+#include <jansson.h>
+#include <limits.h>
+#include <stdbool.h>
+
+typedef struct moe4_path {
+    char text[PATH_MAX];
+} moe4_path;
+
+moe4_status moe4_join_path(const char *folder, const char *name, moe4_path *path);
+
+/* True of a broken link too, so that opening it says what is wrong. */
+bool moe4_path_exists(const char *path);
+
+/* Fails on the stand-in that a clone without Git LFS leaves. The message names no file. */
+moe4_status moe4_refuse_lfs_pointer(const void *data, size_t bytes);
+
+/* Reads an object. A BOM is skipped, Infinity and NaN become null, and every number is a real. */
+moe4_status moe4_json_load(const char *path, json_t **object);
+
+#endif
