@@ -1,0 +1,90 @@
+# The library, the command and the test program. Sources are found by folder.
+
+sources = $(sort $(foreach folder,$(1),$(wildcard $(folder)/*.$(2) $(folder)/*/*.$(2))))
+objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(patsubst %.cu,$(KERNEL_BUILD)/%.o,$(1)))
+
+LIBRARY_SOURCES := $(call sources,common cpu,c)
+TOOL_SOURCES := $(filter-out tools/main.c,$(call sources,tools golden,c) $(wildcard fuzz/*.c))
+TEST_SOURCES := $(call sources,tests,c) $(wildcard tests/*/*/*.c)
+ifeq ($(CUDA),1)
+LIBRARY_SOURCES += $(filter-out gpu/absent.c,$(call sources,gpu,c)) $(wildcard kernels/*.cu)
+TEST_SOURCES += $(wildcard kernels/testing/*.cu)
+else
+LIBRARY_SOURCES += gpu/absent.c
+endif
+
+LIBRARY_OBJECTS := $(call objects,$(LIBRARY_SOURCES))
+TOOL_OBJECTS := $(call objects,$(TOOL_SOURCES)) $(BUILD)/obj/build_info.o
+TEST_OBJECTS := $(call objects,$(TEST_SOURCES))
+MAIN_OBJECT := $(call objects,tools/main.c)
+
+say = $(if $(V),,@echo '  $(1) $(2)';)
+quote = '$(subst ','\'',$(1))'
+
+# Rewrites the target only when its text changes, so that what depends on it is rebuilt just then.
+define remember
+@mkdir -p $(@D)
+@printf '%s\n' $(1) | cmp -s - $@ || printf '%s\n' $(1) > $@
+endef
+
+.PHONY: all programs FORCE
+all: $(BUILD)/libmoe4.so programs
+programs: $(BUILD)/moe4 $(BUILD)/moe4-tests
+
+$(BUILD)/compile.flags: FORCE
+	$(call remember,$(call quote,$(CC) $(MOE4_CPPFLAGS) $(MOE4_CFLAGS)))
+ifneq ($(CUDA),1)
+	@echo 'Building the CPU device alone ($(if $(NVCC),CUDA=0,no nvcc was found)).'
+endif
+
+# With the objects' names, so that a deleted source leaves the programs too.
+$(BUILD)/link.flags: FORCE
+	$(call remember,$(call quote,$(CC) $(MOE4_LDFLAGS) $(MOE4_LIBS) $(TEST_LIBS)) \
+	    $(LIBRARY_OBJECTS) $(TOOL_OBJECTS) $(TEST_OBJECTS))
+
+$(KERNEL_BUILD)/compile.flags: FORCE
+	$(call remember,$(call quote,$(NVCC) $(MOE4_NVCCFLAGS) $(CUDA_SM90) $(CUDA_SM90A)) \
+	    "$$($(NVCC) --version)")
+
+GPU_DIGEST = $(shell tools/gate/digest.sh \
+    $(call quote,$(strip $(C_NUMERICS) $(NVCCFLAGS) $(CUDA_NUMERICS) $(CUDA_SM90) $(CUDA_SM90A))))
+
+$(BUILD)/build_info.c: FORCE
+	$(call remember,'#include "tools/cli/build_info.h"' \
+	    $(call quote,const char moe4_built_from[] = "$(CURDIR)";) \
+	    'const char moe4_gpu_digest[] = "$(if $(filter 1,$(CUDA)),$(GPU_DIGEST))";')
+
+define compile
+@mkdir -p $(@D)
+$(call say,CC,$<) $(CC) $(MOE4_CPPFLAGS) $(MOE4_CFLAGS) -MMD -MP -c $< -o $@
+endef
+
+$(BUILD)/obj/%.o: %.c $(BUILD)/compile.flags
+	$(compile)
+
+$(BUILD)/obj/build_info.o: $(BUILD)/build_info.c $(BUILD)/compile.flags
+	$(compile)
+
+# ptxas only notes (as C75xx) that it serialized wgmma or ignored setmaxnreg. Both ruin the speed.
+$(KERNEL_BUILD)/%.o: %.cu $(KERNEL_BUILD)/compile.flags
+	@mkdir -p $(@D)
+	$(call say,NVCC,$<) $(NVCC) $(MOE4_NVCCFLAGS) \
+	    $(if $(filter %_sm90a.cu,$<),$(CUDA_SM90A),$(CUDA_SM90)) -MMD -MP -c $< -o $@ \
+	    > $@.log 2>&1; status=$$?; cat $@.log >&2; \
+	    [ $$status = 0 ] $(if $(WERROR),&& ! grep -qE 'C75[0-9]{2}|spill' $@.log)
+
+$(BUILD)/libmoe4.a: $(LIBRARY_OBJECTS) $(BUILD)/link.flags
+	$(call say,AR,$@) rm -f $@ && $(AR) qcs $@ $(LIBRARY_OBJECTS)
+
+link = $(call say,LINK,$@) $(CC) $(MOE4_LDFLAGS) -o $@ $(filter %.o %.a,$^)
+
+$(BUILD)/libmoe4.so: $(LIBRARY_OBJECTS) $(BUILD)/link.flags
+	$(link) -shared -Wl,-soname,libmoe4.so -Wl,--exclude-libs,ALL $(MOE4_LIBS)
+
+$(BUILD)/moe4: $(MAIN_OBJECT) $(TOOL_OBJECTS) $(BUILD)/libmoe4.a
+	$(link) $(MOE4_LIBS)
+
+$(BUILD)/moe4-tests: $(TEST_OBJECTS) $(TOOL_OBJECTS) $(BUILD)/libmoe4.a
+	$(link) $(TEST_LIBS) $(MOE4_LIBS)
+
+-include $(patsubst %.o,%.d,$(LIBRARY_OBJECTS) $(TOOL_OBJECTS) $(TEST_OBJECTS) $(MAIN_OBJECT))

@@ -1,0 +1,36 @@
+# Compilers and flags. CFLAGS, LDFLAGS and NVCCFLAGS are the user's; what moe4 needs is added.
+
+BUILD ?= build
+# Kernel objects do not depend on the C compiler, so builds may share one folder of them.
+KERNEL_BUILD ?= $(BUILD)/cuda
+CFLAGS ?= -O2 -g
+WERROR ?= -Werror
+
+NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc))
+CUDA ?= $(if $(and $(NVCC),$(wildcard kernels/*.cu)),1,0)
+CUDA_HOME ?= $(patsubst %/bin/,%,$(dir $(realpath $(NVCC))))
+
+# These decide bits, so they follow the user's flags and win.
+C_NUMERICS := -std=c11 -ffp-contract=off -fno-fast-math
+CUDA_NUMERICS := -std=c++17 -O3 -fmad=false -Xcompiler=-ffp-contract=off
+CUDA_SM90 := -gencode=arch=compute_90,code=sm_90
+CUDA_SM90A := -gencode=arch=compute_90a,code=sm_90a
+
+C_WARNINGS := -Wall -Wextra -Wconversion -Wshadow -Wstrict-prototypes -Wformat=2 $(WERROR)
+CUDA_WARNINGS := -Xcompiler=-Wall,-Wextra -Xptxas=--warn-on-spills \
+                 $(if $(WERROR),--Werror=all-warnings -Xcompiler=-Werror)
+
+BLAS_INCLUDES := $(patsubst -I%,-isystem %,$(shell pkg-config --cflags-only-I openblas 2>/dev/null))
+MOE4_CPPFLAGS = -I. -D_GNU_SOURCE -D_FILE_OFFSET_BITS=64 $(BLAS_INCLUDES) $(CPPFLAGS)
+MOE4_CFLAGS = $(C_WARNINGS) $(CFLAGS) $(C_NUMERICS) -fopenmp -fPIC -fvisibility=hidden
+MOE4_NVCCFLAGS = -I. $(CUDA_WARNINGS) $(NVCCFLAGS) $(CUDA_NUMERICS) -lineinfo \
+                 -Xcompiler=-fPIC,-fvisibility=hidden
+MOE4_LDFLAGS = $(CFLAGS) -fopenmp -Wl,--as-needed $(LDFLAGS)
+MOE4_LIBS = -ljansson -lxxhash -lopenblas -lm
+# Static, so that the tests run on a machine that has none of them.
+TEST_LIBS = -l:libcunit.a -l:libmpfr.a -l:libgmp.a
+
+ifeq ($(CUDA),1)
+MOE4_CPPFLAGS += -DMOE4_WITH_CUDA -isystem $(CUDA_HOME)/include
+MOE4_LIBS += -L$(CUDA_HOME)/lib64 -L$(CUDA_HOME)/lib -lcudart_static -lstdc++ -ldl -lrt -lpthread
+endif

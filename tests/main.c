@@ -1,0 +1,127 @@
+/* The test program. */
+#include "common/internal.h"
+#include "tests/support/runner.h"
+
+#include <fnmatch.h>
+#include <getopt.h>
+#include <stdlib.h>
+
+static const char usage[] =
+    "Usage: moe4-tests [OPTIONS] [PATTERN...]\n\n"
+    "Runs the tests whose names contain a PATTERN, or all. * and ? are wildcards.\n\n"
+    "  --except PATTERN  leave these out; may be repeated\n"
+    "  --shard I/N       run only every Nth of the chosen tests, starting with number I (from 0)\n"
+    "  --list            print the names and run nothing\n"
+    "  --kernels         at the end, print how often each GPU kernel was launched\n\n"
+    "REQUIRE_GPU=1 fails the tests that a missing GPU would skip.\n";
+
+enum { MOST_EXCEPTIONS = 64 };
+
+typedef struct {
+    char **patterns;
+    int pattern_count;
+    char *exceptions[MOST_EXCEPTIONS];
+    int exception_count;
+    unsigned long shard, shards;
+    bool list, kernels;
+} selection;
+
+static bool parse_shard(const char *text, selection *chosen) {
+    char *end = NULL;
+    chosen->shard = strtoul(text, &end, 10);
+    chosen->shards = *end == '/' ? strtoul(end + 1, &end, 10) : 0;
+    return !*end && chosen->shard < chosen->shards;
+}
+
+static bool parse(int argc, char **argv, selection *chosen) {
+    static const struct option options[] = {{"except", required_argument, NULL, 'e'},
+                                            {"shard", required_argument, NULL, 's'},
+                                            {"list", no_argument, NULL, 'l'},
+                                            {"kernels", no_argument, NULL, 'k'},
+                                            {"help", no_argument, NULL, 'h'},
+                                            {0}};
+    for (int code; (code = getopt_long(argc, argv, "", options, NULL)) >= 0;) {
+        if (code == 'e' && chosen->exception_count < MOST_EXCEPTIONS)
+            chosen->exceptions[chosen->exception_count++] = optarg;
+        else if (code == 'l')
+            chosen->list = true;
+        else if (code == 'k')
+            chosen->kernels = true;
+        else if (code != 's' || !parse_shard(optarg, chosen))
+            return false;
+    }
+    chosen->patterns = argv + optind;
+    chosen->pattern_count = argc - optind;
+    return true;
+}
+
+static bool matches_any(const char *name, char *const *patterns, int count) {
+    for (int i = 0; i < count; i++) {
+        char anywhere[512];
+        snprintf(anywhere, sizeof anywhere, "*%s*", patterns[i]);
+        if (fnmatch(anywhere, name, 0) == 0)
+            return true;
+    }
+    return false;
+}
+
+static bool is_chosen(const char *name, const selection *chosen) {
+    return (!chosen->pattern_count || matches_any(name, chosen->patterns, chosen->pattern_count)) &&
+           !matches_any(name, chosen->exceptions, chosen->exception_count);
+}
+
+/* A pattern that matches nothing is a slip, which would otherwise pass. */
+static bool every_pattern_matches(const selection *chosen) {
+    size_t count = 0;
+    const test_entry *entries = test_entries(&count);
+    for (int pattern = 0; pattern < chosen->pattern_count; pattern++) {
+        size_t i = 0;
+        while (i < count && !matches_any(entries[i].name, &chosen->patterns[pattern], 1))
+            i++;
+        if (i == count) {
+            fprintf(stderr, "moe4-tests: no test matches '%s'\n", chosen->patterns[pattern]);
+            return false;
+        }
+    }
+    return true;
+}
+
+static void run_chosen(const selection *chosen, int *totals) {
+    size_t count = 0, position = 0;
+    const test_entry *entries = test_entries(&count);
+    for (const test_entry *entry = entries; entry < entries + count; entry++) {
+        if (!is_chosen(entry->name, chosen) || position++ % chosen->shards != chosen->shard)
+            continue;
+        if (chosen->list) {
+            puts(entry->name);
+            continue;
+        }
+        double start = moe4_seconds();
+        test_outcome outcome = test_run_entry(entry);
+        if (outcome == TEST_PASSED)
+            printf("ok    %s (%.2f s)\n", entry->name, moe4_seconds() - start);
+        totals[outcome]++;
+    }
+}
+
+int main(int argc, char **argv) {
+    selection chosen = {.shards = 1};
+    if (!parse(argc, argv, &chosen)) {
+        fputs(usage, stderr);
+        return MOE4_EXIT_BAD_INPUT;
+    }
+    if (!every_pattern_matches(&chosen) || CU_initialize_registry() != CUE_SUCCESS)
+        return MOE4_EXIT_BAD_INPUT;
+    setvbuf(stdout, NULL, _IOLBF, 0); /* so that a crash loses no line */
+    int totals[TEST_OUTCOMES] = {0};
+    run_chosen(&chosen, totals);
+    for (int kernel = 0; chosen.kernels && kernel < moe4_kernel_count(); kernel++)
+        printf("kernel %llu %s\n", (unsigned long long)moe4_kernel_launches(kernel),
+               moe4_kernel_name(kernel));
+    test_close_devices();
+    CU_cleanup_registry();
+    if (!chosen.list)
+        printf("%d passed, %d failed, %d skipped\n", totals[TEST_PASSED], totals[TEST_FAILED],
+               totals[TEST_SKIPPED]);
+    return totals[TEST_FAILED] ? MOE4_EXIT_FINDING : MOE4_EXIT_OK;
+}

@@ -1,0 +1,23 @@
+#include "tests/support/runner.h"
+
+static moe4_device *cpu, *gpu;
+
+moe4_device *test_cpu(void) {
+    if (!cpu && moe4_cpu_open(NULL, &cpu) != MOE4_OK)
+        FAIL("%s", moe4_last_error());
+    return cpu;
+}
+
+moe4_device *test_gpu(void) {
+    if (!gpu && moe4_open_gpu_if_any(MOE4_DEVICE_AUTO, &gpu) != MOE4_OK)
+        FAIL("%s", moe4_last_error());
+    if (!gpu)
+        test_skip("%s", moe4_last_error());
+    return gpu;
+}
+
+void test_close_devices(void) {
+    moe4_device_close(cpu);
+    moe4_device_close(gpu);
+    cpu = gpu = NULL;
+}

@@ -1,0 +1,24 @@
+/* The registered tests and how one is run, for tests/main.c. */
+#ifndef MOE4_TESTS_RUNNER_H
+#define MOE4_TESTS_RUNNER_H
+
+#include "tests/support/test.h"
+
+typedef struct test_entry {
+    const char *suite;
+    char *name; /* "suite/name", or "suite/name/row" */
+    void (*run)(int row);
+    int row;
+} test_entry;
+
+typedef enum test_outcome { TEST_PASSED, TEST_FAILED, TEST_SKIPPED, TEST_OUTCOMES } test_outcome;
+
+/* In the order of the files' paths, then of the lines. */
+const test_entry *test_entries(size_t *count);
+
+/* Needs CUnit's registry. Prints the reasons of a failure or a skip. */
+test_outcome test_run_entry(const test_entry *entry);
+
+void test_close_devices(void);
+
+#endif

@@ -1,0 +1,59 @@
+/* A subcommand's options as a table, which also gives its --help. */
+#ifndef MOE4_CLI_OPTIONS_H
+#define MOE4_CLI_OPTIONS_H
+
+#include "tools/cli/cli.h"
+
+enum { MOE4_MAX_OPTIONS = 32, MOE4_MAX_LIST = 64 };
+
+typedef struct moe4_integer_list {
+    int count;
+    int64_t values[MOE4_MAX_LIST];
+} moe4_integer_list;
+
+/* Set one of the targets. It keeps its value, the default, unless the option is given. */
+typedef struct moe4_option {
+    const char *name;  /* "layer" */
+    const char *value; /* what --help calls the value: "N"; NULL for a flag */
+    const char *help;  /* may have several lines */
+    bool required;
+    bool *flag;
+    const char **text;
+    int64_t *integer;        /* from min to max */
+    moe4_integer_list *list; /* "1,16,256", each from min to max */
+    uint64_t *key;           /* decimal, or hexadecimal after 0x */
+    double *real;            /* from min to max */
+    moe4_device_choice *device;
+    int64_t min, max;
+    bool *given; /* optional: set to true if the option is given */
+} moe4_option;
+
+typedef struct moe4_syntax {
+    const char *name;     /* "run", "golden check" */
+    const char *usage;    /* what follows the name: "CHECKPOINT --layer N [OPTIONS]" */
+    const char *about;    /* these two may have several lines */
+    const char *examples; /* "moe4 run model --layer 0" */
+    const moe4_option *options;
+    size_t option_count;
+    int min_operands, max_operands;
+} moe4_syntax;
+
+typedef struct moe4_parsed {
+    char **operands; /* the arguments that are not options */
+    int operand_count;
+    int exit_code;
+} moe4_parsed;
+
+/* argv[0] is the subcommand's name. Returns false when the subcommand should only return
+ * parsed->exit_code: it has printed the help or a usage error. */
+bool moe4_parse_options(const moe4_syntax *syntax, int argc, char **argv, moe4_parsed *parsed);
+
+/* Prints the message and how to get help. Returns MOE4_EXIT_BAD_INPUT. */
+int moe4_usage_error(const char *command, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
+
+/* For values that the table cannot describe, like "N or all". `name` is for the message. */
+moe4_status moe4_parse_integer(const char *name, const char *text, int64_t min, int64_t max,
+                               int64_t *value);
+
+#endif
