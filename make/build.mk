@@ -65,6 +65,9 @@ $(BUILD)/obj/%.o: %.c $(BUILD)/compile.flags
 $(BUILD)/obj/build_info.o: $(BUILD)/build_info.c $(BUILD)/compile.flags
 	$(compile)
 
+# The goldens are compiled in. The folder's own time shows that one was removed.
+$(BUILD)/obj/golden/builtin_data.o: $(wildcard golden/data golden/data/*)
+
 # ptxas only notes (as C75xx) that it serialized wgmma or ignored setmaxnreg. Both ruin the speed.
 $(KERNEL_BUILD)/%.o: %.cu $(KERNEL_BUILD)/compile.flags
 	@mkdir -p $(@D)
