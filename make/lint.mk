@@ -1,0 +1,47 @@
+# Formatters and linters. FILES narrows them to some files.
+
+FILES ?= $(shell find .ci common cpu fuzz golden gpu kernels tests tools -type f 2>/dev/null | sort)
+C_FILES = $(filter %.c %.h %.cu %.cuh,$(FILES))
+PYTHON_FILES = $(filter %.py,$(FILES))
+SHELL_FILES = $(filter %.sh .ci/run,$(FILES))
+# Without the toolkit's headers, only absent.c of gpu/ can be parsed.
+TIDY_FILES = $(filter %.c,$(if $(filter 1,$(CUDA)),$(FILES),$(filter-out gpu/%,$(FILES)) \
+                                                            $(filter gpu/absent.c,$(FILES))))
+LINT_VENV ?= $(BUILD)/lint-venv
+
+.PHONY: lint format lint-format lint-tidy lint-python lint-shell
+lint: lint-format lint-shell lint-python lint-tidy ## clang-format, clang-tidy, ruff, mypy, shellcheck
+
+format: $(if $(PYTHON_FILES),$(LINT_VENV)/ready) ## rewrite the sources in the project's format
+	$(if $(C_FILES),@clang-format -i $(C_FILES))
+	$(if $(PYTHON_FILES),@$(LINT_VENV)/bin/ruff format -q $(PYTHON_FILES))
+
+lint-format:
+	$(if $(C_FILES),@clang-format --dry-run -Werror $(C_FILES))
+
+lint-shell:
+	$(if $(SHELL_FILES),@shellcheck $(SHELL_FILES))
+
+lint-python: $(if $(PYTHON_FILES),$(LINT_VENV)/ready)
+ifneq ($(PYTHON_FILES),)
+	@$(LINT_VENV)/bin/ruff check -q $(PYTHON_FILES)
+	@$(LINT_VENV)/bin/ruff format -q --diff $(PYTHON_FILES)
+	@$(LINT_VENV)/bin/mypy --no-error-summary $(PYTHON_FILES)
+endif
+
+$(LINT_VENV)/ready: tools/setup/lint-requirements.txt
+	python3 -m venv $(LINT_VENV)
+	$(LINT_VENV)/bin/pip install -q --disable-pip-version-check -r $<
+	@touch $@
+
+lint-tidy: $(TIDY_FILES:%=$(BUILD)/tidy/%.clean)
+
+# Without carets, clang does not count aloud the warnings that it hid in system headers.
+$(BUILD)/tidy/%.clean: % .clang-tidy
+	@mkdir -p $(@D)
+	@$(CC) $(MOE4_CPPFLAGS) -MM -MP -MT $@ -MF $@.d $<
+	$(call say,TIDY,$<) clang-tidy --quiet $< -- $(MOE4_CPPFLAGS) $(C_NUMERICS) -fopenmp \
+	    -fno-caret-diagnostics
+	@touch $@
+
+-include $(wildcard $(TIDY_FILES:%=$(BUILD)/tidy/%.clean.d))
