@@ -12,6 +12,8 @@ typedef enum moe4_projection {
     MOE4_PROJECTION_COUNT
 } moe4_projection;
 
+extern const char *const moe4_projection_names[MOE4_PROJECTION_COUNT]; /* "gate"... */
+
 struct moe4_layer {
     moe4_device *device;
     const moe4_variant *variant;

@@ -13,7 +13,7 @@ MOE4_INLINE float moe4_bf16_to_f32(uint16_t value) {
 /* To nearest, ties to even. Every NaN becomes MOE4_BF16_NAN, as in the GPU's own conversion. */
 MOE4_INLINE uint16_t moe4_f32_to_bf16(float value) {
     uint32_t bits = moe4_f32_bits(value);
-    if ((bits & 0x7fffffffu) > 0x7f800000u)
+    if (moe4_f32_is_nan(value))
         return MOE4_BF16_NAN;
     return (uint16_t)((bits + 0x7fffu + (bits >> 16 & 1u)) >> 16);
 }

@@ -11,6 +11,10 @@
 #define MOE4_INLINE static inline
 #endif
 
+#define MOE4_F32_SIGN 0x80000000u
+#define MOE4_F32_INF 0x7f800000u
+#define MOE4_F32_NAN 0x7fffffffu /* the one that GPUs produce */
+
 MOE4_INLINE uint32_t moe4_f32_bits(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
@@ -21,6 +25,15 @@ MOE4_INLINE float moe4_f32_from_bits(uint32_t bits) {
     float value;
     memcpy(&value, &bits, sizeof value);
     return value;
+}
+
+/* 1 if the sign bit is set, else 0. */
+MOE4_INLINE uint32_t moe4_f32_sign(float value) {
+    return moe4_f32_bits(value) >> 31;
+}
+
+MOE4_INLINE int moe4_f32_is_nan(float value) {
+    return (moe4_f32_bits(value) & ~MOE4_F32_SIGN) > MOE4_F32_INF;
 }
 
 #endif

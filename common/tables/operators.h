@@ -36,6 +36,7 @@ enum { /* d = c + a * transposed b: a [T, 64, 16], b [T, 8, 16], c and d f32 [T,
        MOE4_STEP_C,
        MOE4_STEP_D
 };
+enum { MOE4_STEP_ROWS = 64, MOE4_STEP_COLUMNS = 8, MOE4_STEP_DEPTH = 16 };
 enum { MOE4_MAX_OPERANDS = 16, MOE4_MAX_OPERAND_RANK = 3 };
 
 typedef enum moe4_dim {

@@ -34,6 +34,8 @@ typedef enum moe4_sum_rule { MOE4_SUM_CHAIN } moe4_sum_rule;
 typedef enum moe4_scale_rule { MOE4_SCALE_AFTER_SUM } moe4_scale_rule;
 typedef enum moe4_round_rule { MOE4_ROUND_BF16 } moe4_round_rule;
 
+enum { MOE4_SUM_RULE_COUNT = MOE4_SUM_CHAIN + 1 };
+
 typedef struct moe4_projection_recipe {
     moe4_input_rule input;
     moe4_sum_rule sum;

@@ -1,0 +1,26 @@
+#include "common/tables/dtypes.h"
+
+const moe4_dtype_row moe4_dtypes[MOE4_DTYPE_COUNT] = {
+    [MOE4_BF16] = {"BF16", 16},
+    [MOE4_F16] = {"F16", 16},
+    [MOE4_F32] = {"F32", 32},
+    [MOE4_F64] = {"F64", 64},
+    [MOE4_C64] = {"C64", 64},
+    [MOE4_I8] = {"I8", 8},
+    [MOE4_I16] = {"I16", 16},
+    [MOE4_I32] = {"I32", 32},
+    [MOE4_I64] = {"I64", 64},
+    [MOE4_U8] = {"U8", 8},
+    [MOE4_U16] = {"U16", 16},
+    [MOE4_U32] = {"U32", 32},
+    [MOE4_U64] = {"U64", 64},
+    [MOE4_BOOL] = {"BOOL", 8},
+    [MOE4_F8_E4M3] = {"F8_E4M3", 8},
+    [MOE4_F8_E5M2] = {"F8_E5M2", 8},
+    [MOE4_F8_E8M0] = {"F8_E8M0", 8},
+    [MOE4_F8_E4M3FNUZ] = {"F8_E4M3FNUZ", 8},
+    [MOE4_F8_E5M2FNUZ] = {"F8_E5M2FNUZ", 8},
+    [MOE4_F6_E2M3] = {"F6_E2M3", 6},
+    [MOE4_F6_E3M2] = {"F6_E3M2", 6},
+    [MOE4_F4] = {"F4", 4},
+};
