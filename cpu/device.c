@@ -1,0 +1,106 @@
+#include "cpu/device.h"
+
+#include "common/core/check.h"
+#include "common/core/sized.h"
+#include "cpu/parallel.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* From the slowest to the fastest. */
+static const moe4_cpu_path_row paths[] = {
+    [MOE4_CPU_PLAIN] = {"plain",
+                        NULL,
+                        {[MOE4_SUM_CHAIN] = moe4_chains_ref},
+                        MOE4_STEP_PRODUCT_COST},
+    [MOE4_CPU_AVX2] = {"avx2", moe4_has_avx2, {[MOE4_SUM_CHAIN] = moe4_chains_avx2}, 1},
+};
+
+enum { LAST_PATH = sizeof paths / sizeof paths[0] - 1 };
+
+static moe4_status allocate(moe4_device *device, size_t bytes, void **memory) {
+    (void)device;
+    *memory = bytes <= PTRDIFF_MAX ? malloc(bytes) : NULL;
+    return *memory ? MOE4_OK : MOE4_FAIL(MOE4_ERROR_MEMORY, "out of memory for %zu bytes", bytes);
+}
+
+static void release(moe4_device *device, void *memory) {
+    (void)device;
+    free(memory);
+}
+
+static moe4_status copy(moe4_device *device, void *to, const void *from, size_t bytes) {
+    (void)device;
+    memmove(to, from, bytes);
+    return MOE4_OK;
+}
+
+static moe4_status fill(moe4_device *device, void *to, uint8_t byte, size_t bytes) {
+    (void)device;
+    memset(to, byte, bytes);
+    return MOE4_OK;
+}
+
+/* Every call is complete when it returns. */
+static moe4_status synchronize(moe4_device *device, void *stream) {
+    (void)device;
+    (void)stream;
+    return MOE4_OK;
+}
+
+static void close_device(moe4_device *device) {
+    free(device);
+}
+
+static const moe4_device_table table = {
+    .operators = {[MOE4_OP_FORWARD] = moe4_cpu_layer,
+                  [MOE4_OP_EXPERTS] = moe4_cpu_layer,
+                  [MOE4_OP_COMBINE] = moe4_cpu_combine,
+                  [MOE4_OP_STEP_BF16] = moe4_cpu_step_tiles,
+                  [MOE4_OP_STEP_F16] = moe4_cpu_step_tiles},
+    .alloc = allocate,
+    .free = release,
+    .upload = copy,
+    .download = copy,
+    .fill = fill,
+    .synchronize = synchronize,
+    .close = close_device,
+};
+
+static bool is_available(const moe4_cpu_path_row *path) {
+    return !path->is_available || path->is_available();
+}
+
+static moe4_status choose_path(moe4_cpu_path wanted, const moe4_cpu_path_row **path) {
+    MOE4_TRY(moe4_check_range("path", wanted, 0, LAST_PATH));
+    *path = &paths[wanted == MOE4_CPU_AUTO ? LAST_PATH : (int)wanted];
+    while (wanted == MOE4_CPU_AUTO && !is_available(*path))
+        --*path;
+    if (!is_available(*path))
+        return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED, "this processor lacks %s", (*path)->name);
+    return MOE4_OK;
+}
+
+moe4_status moe4_cpu_open(const moe4_cpu_options *options, moe4_device **device) {
+    moe4_cpu_options chosen = {0};
+    const moe4_cpu_path_row *path = NULL;
+    MOE4_TRY(moe4_check_pointer("device", device));
+    *device = NULL;
+    if (options)
+        MOE4_TRY(MOE4_READ_SIZED(moe4_cpu_options, threads, options, &chosen));
+    MOE4_TRY(moe4_check_range("profile", chosen.profile, 0, MOE4_PROFILE_COUNT - 1));
+    MOE4_TRY(moe4_check_range("threads", chosen.threads, 0, MOE4_MAX_THREADS));
+    MOE4_TRY(choose_path(chosen.path, &path));
+
+    moe4_cpu_device *cpu = malloc(sizeof *cpu);
+    if (!cpu)
+        return MOE4_FAIL(MOE4_ERROR_MEMORY, "out of memory for the CPU device");
+    *cpu = (moe4_cpu_device){
+        .device = {.table = &table, .profile = chosen.profile, .alignment = sizeof(uint16_t)},
+        .path = path,
+        .threads = (int)chosen.threads};
+    (void)snprintf(cpu->device.name, sizeof cpu->device.name, "CPU (%s)", path->name);
+    *device = &cpu->device;
+    return MOE4_OK;
+}

@@ -1,0 +1,30 @@
+/* The CPU device, and the operators that fill its table. */
+#ifndef MOE4_CPU_DEVICE_H
+#define MOE4_CPU_DEVICE_H
+
+#include "common/core/device.h"
+#include "cpu/sums.h"
+
+/* One way to compute the sums of every rule. */
+typedef struct moe4_cpu_path_row {
+    const char *name;
+    bool (*is_available)(void); /* NULL: always */
+    moe4_sums_fn *sums[MOE4_SUM_RULE_COUNT];
+    int product_cost; /* roughly, in units of the work that moe4_parallel_for is told of */
+} moe4_cpu_path_row;
+
+typedef struct moe4_cpu_device {
+    moe4_device device;
+    const moe4_cpu_path_row *path;
+    int threads; /* 0: OpenMP's default */
+} moe4_cpu_device;
+
+static inline const moe4_cpu_device *moe4_as_cpu(const moe4_device *device) {
+    return (const moe4_cpu_device *)device;
+}
+
+moe4_operator_fn moe4_cpu_layer; /* forward and experts */
+moe4_operator_fn moe4_cpu_combine;
+moe4_operator_fn moe4_cpu_step_tiles; /* both types */
+
+#endif

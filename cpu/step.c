@@ -1,0 +1,120 @@
+#include "cpu/step.h"
+
+#include "common/numeric/bits.h"
+
+typedef struct float_layout {
+    int exponent_bits;
+    int fraction_bits;
+} float_layout;
+
+static const float_layout BF16 = {8, 7}, F16 = {5, 10}, F32 = {8, 23};
+
+enum { F32_MIN_EXPONENT = -126, F32_MAX_EXPONENT = 127 };
+
+/* If finite, significand * 2^(exponent - fraction_bits). A product is not normalized: its exponent
+ * is the sum of its operands', and its significand may reach 4. */
+typedef struct term {
+    int64_t significand;
+    int exponent;
+    int fraction_bits;
+    bool negative;
+    bool infinite;
+    bool nan;
+} term;
+
+static inline term unpack(uint32_t bits, float_layout layout) {
+    int top = (1 << layout.exponent_bits) - 1;
+    int field = (int)(bits >> layout.fraction_bits) & top;
+    uint32_t one = 1u << layout.fraction_bits;
+    uint32_t fraction = bits & (one - 1);
+    return (term){.significand = field ? one | fraction : fraction,
+                  .exponent = (field ? field : 1) - top / 2,
+                  .fraction_bits = layout.fraction_bits,
+                  .negative = bits >> (layout.exponent_bits + layout.fraction_bits),
+                  .infinite = field == top && !fraction,
+                  .nan = field == top && fraction};
+}
+
+static term multiply(term a, term b) {
+    bool zero_times_infinity = (a.infinite && !b.significand) || (b.infinite && !a.significand);
+    return (term){.significand = a.significand * b.significand,
+                  .exponent = a.exponent + b.exponent,
+                  .fraction_bits = a.fraction_bits + b.fraction_bits,
+                  .negative = a.negative != b.negative,
+                  .infinite = a.infinite || b.infinite,
+                  .nan = a.nan || b.nan || zero_times_infinity};
+}
+
+/* The sum's bits if a term is not finite, else 0. */
+static uint32_t special_sum(const term *terms, int count) {
+    uint32_t sum = 0;
+    for (const term *t = terms; t < terms + count; t++) {
+        if (!t->nan && !t->infinite)
+            continue;
+        uint32_t infinity = t->negative ? MOE4_F32_SIGN | MOE4_F32_INF : MOE4_F32_INF;
+        if (t->nan || (sum && sum != infinity))
+            return MOE4_F32_NAN;
+        sum = infinity;
+    }
+    return sum;
+}
+
+/* magnitude * 2^shift, toward zero. A magnitude that is not 0 has room for the shift. */
+static int64_t scale_truncated(int64_t magnitude, int shift) {
+    if (!magnitude || shift < -62)
+        return 0;
+    return shift < 0 ? magnitude >> -shift : magnitude << shift;
+}
+
+/* sum * 2^unit as an f32, toward zero. Overflow gives Inf, and zero or underflow +0. */
+static uint32_t pack_truncated(int64_t sum, int unit) {
+    if (!sum)
+        return 0;
+    uint32_t sign = sum < 0 ? MOE4_F32_SIGN : 0;
+    int64_t magnitude = sum < 0 ? -sum : sum;
+    int exponent = unit + 63 - __builtin_clzll((unsigned long long)magnitude);
+    if (exponent > F32_MAX_EXPONENT)
+        return sign | MOE4_F32_INF;
+    if (exponent < F32_MIN_EXPONENT)
+        exponent = F32_MIN_EXPONENT;
+    int64_t significand = scale_truncated(magnitude, unit - (exponent - F32.fraction_bits));
+    if (!significand)
+        return 0;
+    /* A normal significand's leading bit adds the last 1 to the exponent field. */
+    uint32_t field = (uint32_t)(exponent - F32_MIN_EXPONENT) << F32.fraction_bits;
+    return sign | (field + (uint32_t)significand);
+}
+
+uint32_t moe4_step(const moe4_profile_row *profile, moe4_dtype dtype, const uint16_t *a,
+                   const uint16_t *b, uint32_t c) {
+    float_layout layout = dtype == MOE4_F16 ? F16 : BF16;
+    term terms[MOE4_STEP_DEPTH + 1];
+    int count = 0;
+    terms[count++] = unpack(c, F32);
+    for (int i = 0; i < profile->products; i++)
+        terms[count++] = multiply(unpack(a[i], layout), unpack(b[i], layout));
+
+    uint32_t special = special_sum(terms, count);
+    if (special)
+        return special;
+
+    int largest = profile->lowest_exponent;
+    for (const term *t = terms; t < terms + count; t++)
+        if (t->significand && t->exponent > largest)
+            largest = t->exponent;
+
+    int unit = largest - profile->kept_bits;
+    int64_t sum = 0;
+    for (const term *t = terms; t < terms + count; t++) {
+        int64_t kept = scale_truncated(t->significand, t->exponent - t->fraction_bits - unit);
+        sum += t->negative ? -kept : kept;
+    }
+    return pack_truncated(sum, unit);
+}
+
+uint32_t moe4_instruction(const moe4_profile_row *profile, moe4_dtype dtype, const uint16_t *a,
+                          const uint16_t *b, uint32_t c) {
+    for (int k = 0; k < MOE4_STEP_DEPTH; k += profile->products)
+        c = moe4_step(profile, dtype, a + k, b + k, c);
+    return c;
+}

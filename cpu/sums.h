@@ -1,0 +1,37 @@
+/* The unit of a projection's work: a block of one expert's rows, summed against a few inputs. */
+#ifndef MOE4_CPU_SUMS_H
+#define MOE4_CPU_SUMS_H
+
+#include "common/tables/variants.h"
+
+#include <stdbool.h>
+
+/* Large enough that decoding weights and inputs is a small share, small enough to stay in L1. */
+enum { MOE4_BLOCK_ROWS = 64, MOE4_BLOCK_INPUTS = 32 };
+
+typedef struct moe4_row_block {
+    const moe4_bank *bank;
+    int32_t expert;
+    int64_t first_row;
+    int rows; /* a multiple of 16 */
+} moe4_row_block;
+
+typedef struct moe4_inputs {
+    int count;
+    const uint16_t *rows[MOE4_BLOCK_INPUTS]; /* bf16 [the bank's columns] */
+} moe4_inputs;
+
+/* Sets sums[input][row]. Alpha is not applied. */
+typedef void moe4_sums_fn(const moe4_profile_row *profile, const moe4_row_block *block,
+                          const moe4_inputs *inputs, float (*sums)[MOE4_BLOCK_ROWS]);
+
+moe4_sums_fn moe4_chains_ref;
+moe4_sums_fn moe4_chains_avx2; /* only if moe4_has_avx2() */
+
+bool moe4_has_avx2(void);
+
+/* The bf16 operands of 16 columns of the block's `row`, from a `column` that is a multiple of 16.
+ */
+void moe4_decode_ref(const moe4_row_block *block, int row, int64_t column, uint16_t *operands);
+
+#endif
