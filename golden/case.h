@@ -33,6 +33,9 @@ moe4_status moe4_case_select(const moe4_case *from, const int64_t *tokens, int64
 
 void moe4_case_free(moe4_case *c);
 
+/* How many elements of an operand belong to each token; 0 if its first extent is not the tokens. */
+size_t moe4_elements_per_token(const moe4_operand *operand, const int64_t *dims);
+
 /* Writes up to `most` token numbers, ascending, and returns how many: all of them if they fit, or
  * else the first, the last and one from each equal span between. `most` is at least 2. */
 int64_t moe4_sample_tokens(int64_t tokens, int64_t most, int64_t *sample);

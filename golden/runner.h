@@ -12,10 +12,11 @@ typedef enum moe4_memory_mode {
     MOE4_MEMORY_EXACT
 } moe4_memory_mode;
 
-/* Set `device`, which is borrowed, and `memory`, and zero the rest. One thread at a time. */
+/* Set the first three fields and zero the rest. Threads may share a device, but not a runner. */
 typedef struct moe4_runner {
-    moe4_device *device;
+    moe4_device *device; /* borrowed */
     moe4_memory_mode memory;
+    void *stream;
     moe4_layer *layer; /* that of the case last loaded */
     void *arena;
     size_t arena_bytes;

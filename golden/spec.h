@@ -39,6 +39,22 @@ typedef enum moe4_value_kind {
 extern const char *const moe4_route_kind_names[MOE4_ROUTE_KIND_COUNT];
 extern const char *const moe4_value_kind_names[MOE4_VALUE_KIND_COUNT];
 
+/* An unknown name fails with a message that lists the known ones. */
+moe4_status moe4_find_route_kind(const char *name, moe4_route_kind *kind);
+moe4_status moe4_find_value_kind(const char *name, moe4_value_kind *kind);
+
+typedef struct moe4_dim_row {
+    const char *name; /* "top_k" */
+    char letter;
+    int64_t least;
+    int64_t most;
+    int64_t step;
+} moe4_dim_row;
+
+extern const moe4_dim_row moe4_dim_rows[MOE4_DIM_COUNT];
+
+moe4_status moe4_check_dim(moe4_dim dim, int64_t size);
+
 /* Zero is the default of all but the sizes. Every operator takes every kind, and ignores the fields
  * that it has no use for. */
 typedef struct moe4_case_spec {
@@ -61,11 +77,20 @@ typedef struct moe4_case_spec {
     uint64_t seed;
 } moe4_case_spec;
 
+const moe4_variant *moe4_spec_variant(const moe4_case_spec *spec);
+int64_t moe4_spec_dim(const moe4_case_spec *spec, moe4_dim dim);
+
 /* Whether an operator has ids among its inputs, and so a use for `routes`. */
 bool moe4_op_takes_routes(moe4_op op);
 
+/* Whether a size is one of the operator's or of its layer. */
+bool moe4_op_takes_dim(moe4_op op, moe4_dim dim);
+
+/* The spec's sizes, with 0 for those not in use. Fails, by name, for one past its limits. */
+moe4_status moe4_spec_dims(const moe4_case_spec *spec, int64_t dims[MOE4_DIM_COUNT]);
+
 /* One line without spaces that names the fields in use, such as
- * "forward/w4a16/nvfp4+nvfp4/silu/E4,H64,I32,T5,k2/uniform/ordinary/seed1". */
+ * "forward/w4a16/nvfp4+nvfp4/silu/T5,k2,E4,H64,I32/uniform/ordinary/seed1". */
 enum { MOE4_SPEC_NAME_SIZE = 256 };
 void moe4_spec_name(const moe4_case_spec *spec, char name[MOE4_SPEC_NAME_SIZE]);
 
