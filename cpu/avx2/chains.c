@@ -41,8 +41,8 @@ typedef struct weight_tile {
 
 /* 16 columns of one input, ready to be broadcast. */
 typedef struct input_run {
-    _Alignas(__m256) float values[DEPTH];
-    int32_t ranks[DEPTH]; /* in both halves */
+    _Alignas(sizeof(__m256)) float values[DEPTH]; /* gcc's _Alignof is less without -mavx */
+    int32_t ranks[DEPTH];                         /* in both halves */
     const uint16_t *bits;
 } input_run;
 
@@ -187,6 +187,7 @@ MOE4_AVX2_INLINE void run_step(step_operands at, int products, __m256 *chains) {
             half_step *step = &steps[parity];
             __m256 product = _mm256_mul_ps(at.tile->values[parity][k], x);
             step->sum = _mm256_add_epi32(step->sum, in_units(step, product));
+            __asm__("" : "+x"(step->sum)); /* or compilers reorder the sum, and spill its terms */
         }
     }
 #pragma GCC unroll 2
