@@ -2,7 +2,7 @@
 
 #include "common/checkpoint/mapped_file.h"
 #include "common/checkpoint/safetensors.h"
-#include "common/core/error.h"
+#include "common/core/check.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -75,6 +75,8 @@ static moe4_status parse(const char *text, size_t bytes, json_t **object) {
     json_t *root =
         json_loadb(strict, to_strict_json(text, bytes, strict), JSON_DECODE_INT_AS_REAL, &error);
     free(strict);
+    if (!root && json_error_code(&error) == json_error_premature_end_of_input)
+        return MOE4_FAIL(MOE4_ERROR_FILE, "truncated: the JSON is not complete");
     if (!root)
         return MOE4_FAIL(MOE4_ERROR_FILE, "not valid JSON: %s, on line %d", error.text, error.line);
     if (!json_is_object(root)) {
@@ -91,5 +93,5 @@ moe4_status moe4_json_load(const char *path, json_t **object) {
     MOE4_TRY(moe4_map_file(path, &file));
     moe4_status status = parse(file.data, file.bytes, object);
     moe4_unmap_file(&file);
-    return status == MOE4_OK ? MOE4_OK : MOE4_FAIL(status, "%s: %s", path, moe4_last_error());
+    return moe4_in_context(path, status);
 }

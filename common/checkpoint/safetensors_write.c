@@ -1,7 +1,7 @@
 #include "common/checkpoint/safetensors.h"
 
 #include "common/checkpoint/output_file.h"
-#include "common/core/error.h"
+#include "common/core/check.h"
 
 #include <jansson.h>
 #include <stdlib.h>
@@ -86,7 +86,7 @@ moe4_status moe4_safetensors_write(const char *path, const moe4_tensor *tensors,
     char *text = json_dumps(header, JSON_COMPACT);
     json_decref(header);
     if (status != MOE4_OK)
-        moe4_set_error("%s: %s", path, moe4_last_error());
+        status = moe4_in_context(path, status);
     else if (!text)
         status = MOE4_FAIL(MOE4_ERROR_MEMORY, "%s: out of memory", path);
     else

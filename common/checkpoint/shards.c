@@ -1,0 +1,140 @@
+#include "common/checkpoint/shards.h"
+
+#include "common/checkpoint/json_file.h"
+#include "common/core/error.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fnmatch.h>
+#include <stdlib.h>
+#include <string.h>
+
+static const char INDEX_NAME[] = "model.safetensors.index.json";
+
+static moe4_status out_of_memory(const moe4_shards *shards) {
+    return MOE4_FAIL(MOE4_ERROR_MEMORY, "%s: out of memory", shards->folder);
+}
+
+static moe4_status open_shard(moe4_shards *shards, const char *name, moe4_safetensors **file) {
+    const json_t *position = json_object_get(shards->positions, name);
+    if (position) {
+        *file = shards->files[json_integer_value(position)];
+        return MOE4_OK;
+    }
+    moe4_path path;
+    MOE4_TRY(moe4_join_path(shards->folder, name, &path));
+    size_t count = json_object_size(shards->positions);
+    moe4_safetensors **files = realloc(shards->files, (count + 1) * sizeof(moe4_safetensors *));
+    if (!files)
+        return out_of_memory(shards);
+    shards->files = files;
+    MOE4_TRY(moe4_safetensors_open(path.text, file));
+    files[count] = *file;
+    if (json_object_set_new_nocheck(shards->positions, name, json_integer((json_int_t)count))) {
+        moe4_safetensors_close(*file);
+        return out_of_memory(shards);
+    }
+    return MOE4_OK;
+}
+
+/* By the name alone: a hub's cache is made of links that lead out of the folder. */
+static bool leaves_folder(const char *name) {
+    for (const char *dots = strstr(name, ".."); dots; dots = strstr(dots + 1, ".."))
+        if ((dots == name || dots[-1] == '/') && (dots[2] == '/' || dots[2] == '\0'))
+            return true;
+    return name[0] == '/';
+}
+
+static moe4_status read_index(moe4_shards *shards, const char *path) {
+    json_t *index;
+    MOE4_TRY(moe4_json_load(path, &index));
+    shards->weight_map = json_incref(json_object_get(index, "weight_map"));
+    json_decref(index);
+    if (!json_is_object(shards->weight_map))
+        return MOE4_FAIL(MOE4_ERROR_FILE, "%s: no weight_map", path);
+    const char *tensor;
+    json_t *file;
+    json_object_foreach(shards->weight_map, tensor, file) {
+        if (json_string_length(file) == 0)
+            return MOE4_FAIL(MOE4_ERROR_FILE, "%s: tensor '%s' has no file name", path, tensor);
+        if (leaves_folder(json_string_value(file)))
+            return MOE4_FAIL(MOE4_ERROR_FILE, "%s: tensor '%s' points outside the folder, to '%s'",
+                             path, tensor, json_string_value(file));
+    }
+    return MOE4_OK;
+}
+
+/* A name in two files is refused only if it is asked for: inputs and outputs may lie here too. */
+static moe4_status list_shard(moe4_shards *shards, const char *name) {
+    moe4_safetensors *file;
+    MOE4_TRY(open_shard(shards, name, &file));
+    json_t *holder = json_string_nocheck(name);
+    int failed = 0;
+    for (size_t i = 0; i < moe4_safetensors_count(file) && !failed; i++) {
+        const char *tensor = moe4_safetensors_at(file, i)->name;
+        json_t *earlier = json_object_get(shards->weight_map, tensor);
+        if (!json_is_array(earlier))
+            failed = json_object_set_new_nocheck(shards->weight_map, tensor,
+                                                 earlier ? json_pack("[OO]", earlier, holder)
+                                                         : json_incref(holder));
+    }
+    json_decref(holder);
+    return failed ? out_of_memory(shards) : MOE4_OK;
+}
+
+/* Hidden files are left out, such as the "._" companions that macOS writes. */
+static int is_shard(const struct dirent *entry) {
+    return fnmatch("*.safetensors", entry->d_name, FNM_PERIOD) == 0;
+}
+
+static moe4_status list_folder(moe4_shards *shards) {
+    struct dirent **entries;
+    int count = scandir(shards->folder, &entries, is_shard, alphasort);
+    if (count < 0)
+        return MOE4_FAIL(MOE4_ERROR_IO, "%s: cannot list: %s", shards->folder, strerror(errno));
+    shards->weight_map = json_object();
+    moe4_status status = MOE4_OK;
+    for (int i = 0; i < count; i++) {
+        if (status == MOE4_OK)
+            status = list_shard(shards, entries[i]->d_name);
+        free(entries[i]);
+    }
+    free(entries);
+    if (count == 0)
+        return MOE4_FAIL(MOE4_ERROR_IO, "%s: no .safetensors file in the folder", shards->folder);
+    return status;
+}
+
+moe4_status moe4_shards_open(const char *folder, moe4_shards *shards) {
+    *shards = (moe4_shards){.folder = strdup(folder), .positions = json_object()};
+    if (!shards->folder)
+        return MOE4_FAIL(MOE4_ERROR_MEMORY, "%s: out of memory", folder);
+    moe4_path index;
+    MOE4_TRY(moe4_join_path(folder, INDEX_NAME, &index));
+    return moe4_path_exists(index.text) ? read_index(shards, index.text) : list_folder(shards);
+}
+
+void moe4_shards_close(moe4_shards *shards) {
+    for (size_t i = 0; i < json_object_size(shards->positions); i++)
+        moe4_safetensors_close(shards->files[i]);
+    json_decref(shards->positions);
+    json_decref(shards->weight_map);
+    free(shards->files);
+    free(shards->folder);
+    *shards = (moe4_shards){0};
+}
+
+moe4_status moe4_shards_require(moe4_shards *shards, const char *name, const moe4_tensor **tensor) {
+    const json_t *holder = json_object_get(shards->weight_map, name);
+    if (!holder)
+        return MOE4_FAIL(MOE4_ERROR_FILE, "%s: tensor '%s' is missing", shards->folder, name);
+    if (json_is_array(holder))
+        return MOE4_FAIL(MOE4_ERROR_FILE, "%s: tensor '%s' is in both %s and %s, with no index",
+                         shards->folder, name, json_string_value(json_array_get(holder, 0)),
+                         json_string_value(json_array_get(holder, 1)));
+    moe4_safetensors *file;
+    moe4_status status = open_shard(shards, json_string_value(holder), &file);
+    if (status == MOE4_ERROR_IO)
+        return MOE4_FAIL(status, "missing shard for tensor '%s': %s", name, moe4_last_error());
+    return status == MOE4_OK ? moe4_safetensors_require(file, name, tensor) : status;
+}

@@ -1,0 +1,23 @@
+/* The safetensors files of a model folder, as one set of tensors. */
+#ifndef MOE4_CHECKPOINT_SHARDS_H
+#define MOE4_CHECKPOINT_SHARDS_H
+
+#include "common/checkpoint/safetensors.h"
+
+#include <jansson.h>
+
+typedef struct moe4_shards {
+    char *folder;
+    json_t *weight_map; /* every tensor's name -> its file's, or a pair if two files hold it */
+    json_t *positions;  /* the name of an open file -> its place in `files` */
+    moe4_safetensors **files;
+} moe4_shards;
+
+/* With an index it opens no shard, and without one it opens them all. Close after a failure too. */
+moe4_status moe4_shards_open(const char *folder, moe4_shards *shards);
+void moe4_shards_close(moe4_shards *shards);
+
+/* Opens the tensor's shard, if it is not open yet. */
+moe4_status moe4_shards_require(moe4_shards *shards, const char *name, const moe4_tensor **tensor);
+
+#endif
