@@ -10,5 +10,5 @@ include $(filter-out make/flags.mk make/build.mk,$(wildcard make/*.mk))
 include $(wildcard fuzz/*.mk fuzz/*/*.mk)
 
 .PHONY: clean
-clean:
+clean: ## remove the build folder
 	rm -rf $(BUILD)

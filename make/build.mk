@@ -28,7 +28,7 @@ define remember
 endef
 
 .PHONY: all programs FORCE
-all: $(BUILD)/libmoe4.so programs
+all: $(BUILD)/libmoe4.so programs ## build the libraries, the moe4 command and the tests
 programs: $(BUILD)/moe4 $(BUILD)/moe4-tests
 
 $(BUILD)/compile.flags: FORCE

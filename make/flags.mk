@@ -3,8 +3,13 @@
 BUILD ?= build
 # Kernel objects do not depend on the C compiler, so builds may share one folder of them.
 KERNEL_BUILD ?= $(BUILD)/cuda
+ifeq ($(origin CC),default)
+CC := gcc
+endif
 CFLAGS ?= -O2 -g
 WERROR ?= -Werror
+# For the targets that start a make of their own: every core, unless the user chose.
+JOBS = $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
 
 NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc))
 CUDA ?= $(if $(and $(NVCC),$(wildcard kernels/*.cu)),1,0)

@@ -1,6 +1,7 @@
 # Formatters and linters. FILES narrows them to some files.
 
-FILES ?= $(shell find .ci common cpu fuzz golden gpu kernels tests tools -type f 2>/dev/null | sort)
+FILES ?= $(shell find .ci common coverage cpu fuzz golden gpu kernels tests tools -type f \
+                      2>/dev/null | sort)
 C_FILES = $(filter %.c %.h %.cu %.cuh,$(FILES))
 PYTHON_FILES = $(filter %.py,$(FILES))
 SHELL_FILES = $(filter %.sh .ci/run,$(FILES))

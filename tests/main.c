@@ -12,6 +12,8 @@ static const char usage[] =
     "  --except PATTERN  leave these out; may be repeated\n"
     "  --shard I/N       run only every Nth of the chosen tests, starting with number I (from 0)\n"
     "  --list            print the names and run nothing\n"
+    "  --quiet           print only failures and the totals\n"
+    "  --gpu             print which GPU the tests would use, and run nothing\n"
     "  --kernels         at the end, print how often each GPU kernel was launched\n\n"
     "REQUIRE_GPU=1 fails the tests that a missing GPU would skip.\n";
 
@@ -23,7 +25,7 @@ typedef struct {
     char *exceptions[MOST_EXCEPTIONS];
     int exception_count;
     unsigned long shard, shards;
-    bool list, kernels;
+    bool list, quiet, gpu, kernels;
 } selection;
 
 static bool parse_shard(const char *text, selection *chosen) {
@@ -34,17 +36,20 @@ static bool parse_shard(const char *text, selection *chosen) {
 }
 
 static bool parse(int argc, char **argv, selection *chosen) {
-    static const struct option options[] = {{"except", required_argument, NULL, 'e'},
-                                            {"shard", required_argument, NULL, 's'},
-                                            {"list", no_argument, NULL, 'l'},
-                                            {"kernels", no_argument, NULL, 'k'},
-                                            {"help", no_argument, NULL, 'h'},
-                                            {0}};
+    static const struct option options[] = {
+        {"except", required_argument, NULL, 'e'}, {"shard", required_argument, NULL, 's'},
+        {"list", no_argument, NULL, 'l'},         {"quiet", no_argument, NULL, 'q'},
+        {"gpu", no_argument, NULL, 'g'},          {"kernels", no_argument, NULL, 'k'},
+        {"help", no_argument, NULL, 'h'},         {0}};
     for (int code; (code = getopt_long(argc, argv, "", options, NULL)) >= 0;) {
         if (code == 'e' && chosen->exception_count < MOST_EXCEPTIONS)
             chosen->exceptions[chosen->exception_count++] = optarg;
         else if (code == 'l')
             chosen->list = true;
+        else if (code == 'q')
+            chosen->quiet = true;
+        else if (code == 'g')
+            chosen->gpu = true;
         else if (code == 'k')
             chosen->kernels = true;
         else if (code != 's' || !parse_shard(optarg, chosen))
@@ -96,12 +101,17 @@ static void run_chosen(const selection *chosen, int *totals) {
             puts(entry->name);
             continue;
         }
-        double start = moe4_seconds();
-        test_outcome outcome = test_run_entry(entry);
-        if (outcome == TEST_PASSED)
-            printf("ok    %s (%.2f s)\n", entry->name, moe4_seconds() - start);
-        totals[outcome]++;
+        totals[test_run_entry(entry, chosen->quiet)]++;
     }
+}
+
+static int print_gpu(void) {
+    moe4_device *gpu = NULL;
+    moe4_status status = moe4_gpu_open(0, &gpu);
+    if (status == MOE4_OK)
+        printf("%s with %s\n", gpu->name, gpu->toolkit);
+    moe4_device_close(gpu);
+    return moe4_exit_code(status);
 }
 
 int main(int argc, char **argv) {
@@ -110,9 +120,12 @@ int main(int argc, char **argv) {
         fputs(usage, stderr);
         return MOE4_EXIT_BAD_INPUT;
     }
+    if (chosen.gpu)
+        return print_gpu();
     if (!every_pattern_matches(&chosen) || CU_initialize_registry() != CUE_SUCCESS)
         return MOE4_EXIT_BAD_INPUT;
     setvbuf(stdout, NULL, _IOLBF, 0); /* so that a crash loses no line */
+    test_watch_signals();
     int totals[TEST_OUTCOMES] = {0};
     run_chosen(&chosen, totals);
     for (int kernel = 0; chosen.kernels && kernel < moe4_kernel_count(); kernel++)

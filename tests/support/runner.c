@@ -1,8 +1,10 @@
 #include "tests/support/runner.h"
 
 #include <setjmp.h>
+#include <signal.h>
 #include <stdarg.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 typedef struct deferred {
     void (*cleanup)(void *object);
@@ -102,35 +104,57 @@ static void run_cleanups(void) {
     }
 }
 
-static test_outcome report(const char *name) {
-    enum { MOST_FAILURES_SHOWN = 10 };
+static void print_failures(const char *name) {
+    enum { MOST_SHOWN = 10 };
     const CU_FailureRecord *failure = CU_get_failure_list();
-    if (failure) {
-        printf("FAIL  %s\n", name);
-        for (int shown = 0; failure && shown < MOST_FAILURES_SHOWN; shown++) {
-            printf("      %s:%u: %s\n", failure->strFileName, failure->uiLineNumber,
-                   failure->strCondition);
-            failure = failure->pNext;
-        }
-        return TEST_FAILED;
-    }
-    if (current.skip_reason[0]) {
-        printf("skip  %s: %s\n", name, current.skip_reason);
-        return TEST_SKIPPED;
-    }
-    if (CU_get_number_of_asserts() > 0)
-        return TEST_PASSED;
-    printf("FAIL  %s\n      it checked nothing\n", name);
-    return TEST_FAILED;
+    printf("FAIL  %s\n%s", name, failure ? "" : "      it checked nothing\n");
+    for (int shown = 0; failure && shown < MOST_SHOWN; shown++, failure = failure->pNext)
+        printf("      %s:%u: %s\n", failure->strFileName, failure->uiLineNumber,
+               failure->strCondition);
 }
 
-test_outcome test_run_entry(const test_entry *entry) {
+static test_outcome outcome_of_current(void) {
+    if (CU_get_failure_list())
+        return TEST_FAILED;
+    if (current.skip_reason[0])
+        return TEST_SKIPPED;
+    return CU_get_number_of_asserts() > 0 ? TEST_PASSED : TEST_FAILED;
+}
+
+test_outcome test_run_entry(const test_entry *entry, bool quiet) {
     CU_pSuite suite = CU_get_suite(entry->suite);
     if (!suite)
         suite = or_abort(CU_add_suite(entry->suite, NULL, NULL));
     current.entry = entry;
     current.skip_reason[0] = '\0';
+    double start = moe4_seconds();
     CU_run_test(suite, or_abort(CU_add_test(suite, entry->name, run_current)));
     run_cleanups();
-    return report(entry->name);
+
+    test_outcome outcome = outcome_of_current();
+    if (outcome == TEST_FAILED)
+        print_failures(entry->name);
+    else if (outcome == TEST_SKIPPED && !quiet)
+        printf("skip  %s: %s\n", entry->name, current.skip_reason);
+    else if (!quiet)
+        printf("ok    %s (%.2f s)\n", entry->name, moe4_seconds() - start);
+    current.entry = NULL;
+    return outcome;
+}
+
+static void name_the_culprit(int number) {
+    const char *parts[] = {"FAIL  ", current.entry ? current.entry->name : "(between tests)",
+                           number == SIGTERM ? ": stopped\n" : ": crashed\n"};
+    for (size_t i = 0; i < MOE4_COUNT_OF(parts); i++)
+        if (write(STDOUT_FILENO, parts[i], strlen(parts[i])) < 0)
+            break;
+    raise(number);
+}
+
+void test_watch_signals(void) {
+    static const int numbers[] = {SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTERM};
+    struct sigaction action = {.sa_handler = name_the_culprit, .sa_flags = (int)SA_RESETHAND}, old;
+    for (size_t i = 0; i < MOE4_COUNT_OF(numbers); i++)
+        if (sigaction(numbers[i], NULL, &old) == 0 && old.sa_handler == SIG_DFL)
+            sigaction(numbers[i], &action, NULL); /* else a sanitizer will say more */
 }

@@ -16,8 +16,11 @@ typedef enum test_outcome { TEST_PASSED, TEST_FAILED, TEST_SKIPPED, TEST_OUTCOME
 /* In the order of the files' paths, then of the lines. */
 const test_entry *test_entries(size_t *count);
 
-/* Needs CUnit's registry. Prints the reasons of a failure or a skip. */
-test_outcome test_run_entry(const test_entry *entry);
+/* Needs CUnit's registry. Prints the outcome with its reason; if `quiet`, only a failure. */
+test_outcome test_run_entry(const test_entry *entry, bool quiet);
+
+/* Makes a crash or a time limit print the name of the test that was running. */
+void test_watch_signals(void);
 
 void test_close_devices(void);
 

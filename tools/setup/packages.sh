@@ -7,7 +7,7 @@ build='gcc g++ make libc6-dev pkg-config libjansson-dev libopenblas-dev libxxhas
 tests="$build libcunit1-dev libmpfr-dev"
 case ${1:-} in
 build) wanted=$build ;;
-bundle) wanted=$tests ;;
+bundle) wanted="$tests gcovr" ;;
 test) wanted="$tests clang libomp-dev" ;;
 ci) wanted="$tests clang libomp-dev libclang-rt-dev clang-format clang-tidy gcovr git patch
             python3-venv shellcheck" ;;

@@ -1,0 +1,77 @@
+/* Runs one test on every device and in every schedule. What is returned lasts until it ends. */
+#ifndef MOE4_TESTS_LAYER_HARNESS_H
+#define MOE4_TESTS_LAYER_HARNESS_H
+
+#include "golden/compare.h"
+#include "tests/support/test.h"
+
+typedef struct target {
+    moe4_device *device;
+    moe4_schedule schedule;
+} target;
+
+/* Row 0 is the CPU, and the others are the GPU's schedules. */
+enum { TARGET_COUNT = 1 + MOE4_SCHEDULE_COUNT };
+target target_at(int row);
+const char *target_name(int row);
+const char *gpu_target_name(int row);
+
+#define TEST_ON(suite, name, first, row_name)                                                      \
+    static void on_##suite##_##name(target on);                                                    \
+    TEST_ROWS(suite, name, TARGET_COUNT - (first), row_name) {                                     \
+        on_##suite##_##name(target_at((first) + row));                                             \
+    }                                                                                              \
+    static void on_##suite##_##name(target on)
+
+/* The body sees `target on`. */
+#define TEST_ON_DEVICES(suite, name) TEST_ON(suite, name, 0, target_name)
+#define TEST_ON_GPU(suite, name) TEST_ON(suite, name, 1, gpu_target_name)
+
+/* ---- Seeded cases, between guard bytes ---- */
+
+const moe4_case *generate(moe4_case_spec spec);
+const moe4_case *select_tokens(const moe4_case *from, const int64_t *tokens, int64_t count);
+moe4_runner *load_runner(moe4_device *device, const moe4_case *c);
+const moe4_result *run_case(moe4_runner *runner, const moe4_case *c, moe4_run_options options);
+
+/* What `on` must give, with taps: the oracle's bits, or the plain definition's for the oracle. */
+const moe4_result *predict(target on, const moe4_case *c);
+
+/* As moe4_compare. `what` begins the message. */
+void check_same(const char *what, const moe4_result *expected, const moe4_result *actual,
+                const int64_t *tokens);
+
+/* With and without taps. Of a large batch, a sample of tokens is predicted. */
+void check_case(target on, const char *what, const moe4_case *c, moe4_memory_mode memory);
+void check_spec(target on, moe4_case_spec spec);
+
+/* ---- The public API itself ---- */
+
+enum { POISON = 0xff };
+
+moe4_layer *build_layer(moe4_device *device, const moe4_layer_desc *desc);
+
+/* A copy of `host`, or POISON if that is NULL. */
+void *to_device(moe4_device *device, const void *host, size_t bytes);
+void *from_device(moe4_device *device, const void *memory, size_t bytes);
+
+typedef struct batch {
+    int64_t tokens;
+    int32_t top_k;
+    const uint16_t *x; /* NULL, for each of these: left as POISON */
+    const int32_t *ids;
+    const float *weights;
+} batch;
+
+batch batch_of(const moe4_case *c);
+
+/* The batch in the device's memory, with `y` and the workspace poisoned. */
+moe4_forward_args prepare_call(target on, const moe4_layer *layer, batch in);
+
+/* Gives the call a poisoned tap. Returns the bytes of one token in it. */
+size_t add_tap(const moe4_layer *layer, moe4_forward_args *args, moe4_stage stage);
+
+/* Runs the call and returns y. */
+const uint16_t *forward(const moe4_layer *layer, const moe4_forward_args *args);
+
+#endif

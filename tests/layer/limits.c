@@ -1,0 +1,109 @@
+/* The largest sizes that moe4 takes, and offsets past 32 bits. */
+#include "tests/layer/harness.h"
+
+TEST_ON_DEVICES(layer_limits, most_experts_and_routes_a_token) {
+    for (int64_t tokens = 1; tokens <= (on.device->is_gpu ? 4096 : 64); tokens *= 64)
+        check_spec(on, (moe4_case_spec){.experts = MOE4_MAX_EXPERTS,
+                                        .hidden = 16,
+                                        .intermediate = 16,
+                                        .tokens = tokens,
+                                        .top_k = MOE4_MAX_TOP_K});
+}
+
+TEST_ON_DEVICES(layer_limits, widest_layers) {
+    for (int format = 0; format < MOE4_FORMAT_COUNT; format++)
+        for (int wide_hidden = 0; wide_hidden < 2; wide_hidden++)
+            check_spec(on, (moe4_case_spec){.gate_up_format = (moe4_format)format,
+                                            .down_format = (moe4_format)format,
+                                            .experts = 2,
+                                            .hidden = wide_hidden ? MOE4_MAX_WIDTH : 16,
+                                            .intermediate = wide_hidden ? 16 : MOE4_MAX_WIDTH,
+                                            .tokens = on.device->is_gpu ? 19 : 1,
+                                            .top_k = on.device->is_gpu ? 2 : 1});
+}
+
+typedef struct {
+    moe4_device *device;
+    int64_t tokens;
+    int64_t period; /* token t is a copy of token t % period */
+} long_batch;
+
+static int64_t block_tokens(long_batch in, int64_t start) {
+    return in.tokens - start < in.period ? in.tokens - start : in.period;
+}
+
+static void upload_blocks(long_batch in, const void *to, const void *block, size_t token_bytes) {
+    for (int64_t start = 0; start < in.tokens; start += in.period)
+        CHECK_OK(moe4_device_upload(in.device, (char *)to + (size_t)start * token_bytes, block,
+                                    (size_t)block_tokens(in, start) * token_bytes));
+}
+
+static void check_blocks(long_batch in, const char *what, const char *memory, const void *block,
+                         size_t token_bytes, int64_t first_block) {
+    void *got = test_alloc((size_t)in.period * token_bytes);
+    for (int64_t start = first_block * in.period; start < in.tokens; start += in.period) {
+        size_t bytes = (size_t)block_tokens(in, start) * token_bytes;
+        CHECK_OK(moe4_device_download(in.device, got, memory + (size_t)start * token_bytes, bytes));
+        CHECK_THAT(memcmp(got, block, bytes) == 0, "%s differs in the tokens from %lld on", what,
+                   (long long)start);
+    }
+}
+
+/* The host holds one block of tokens, and the device copies of it. Its length is odd, so an offset
+ * that wraps round does not land on a copy. All of y is checked, and the end of h and d. */
+static void check_long_batch(target on, moe4_case_spec spec) {
+    long_batch in = {on.device, spec.tokens, spec.tokens / (on.device->is_gpu ? 128 : 1024) | 1};
+    spec.tokens = in.period;
+    const moe4_case *block = generate(spec);
+    void *const *expected = predict(on, block)->outputs;
+
+    const moe4_layer *layer = build_layer(on.device, &block->desc);
+    size_t row_bytes = (size_t)spec.hidden * sizeof(uint16_t), routes = (size_t)spec.top_k;
+    moe4_forward_args args =
+        prepare_call(on, layer, (batch){.tokens = in.tokens, .top_k = spec.top_k});
+    upload_blocks(in, args.x, block->inputs[MOE4_LAYER_X], row_bytes);
+    upload_blocks(in, args.ids, block->inputs[MOE4_LAYER_IDS], routes * sizeof *args.ids);
+    upload_blocks(in, args.weights, block->inputs[MOE4_LAYER_WEIGHTS], routes * sizeof(float));
+    CHECK_OK(moe4_layer_forward(layer, &args));
+    CHECK_OK(moe4_device_synchronize(on.device, NULL));
+    check_blocks(in, "y", args.y, expected[MOE4_LAYER_Y], row_bytes, 0);
+
+    size_t h_bytes = add_tap(layer, &args, MOE4_STAGE_H);
+    size_t d_bytes = add_tap(layer, &args, MOE4_STAGE_D);
+    CHECK_OK(moe4_layer_experts(layer, &args));
+    CHECK_OK(moe4_device_synchronize(on.device, NULL));
+    int64_t last_whole = in.tokens / in.period - 1;
+    check_blocks(in, "h", args.taps[MOE4_STAGE_H], expected[MOE4_LAYER_H], h_bytes, last_whole);
+    check_blocks(in, "d", args.taps[MOE4_STAGE_D], expected[MOE4_LAYER_D], d_bytes, last_whole);
+}
+
+static moe4_case_spec sized(int64_t tokens, int32_t top_k, int64_t hidden, int64_t intermediate) {
+    return (moe4_case_spec){.experts = 16,
+                            .hidden = hidden,
+                            .intermediate = intermediate,
+                            .tokens = tokens,
+                            .top_k = top_k};
+}
+
+TEST_ON_DEVICES(layer_limits, most_tokens) {
+    check_long_batch(on, sized(MOE4_MAX_TOKENS, 1, 16, 16));
+}
+
+/* More tiles of one expert than a grid's second dimension holds. */
+TEST_ON_GPU(layer_limits, most_tokens_and_routes_on_one_expert) {
+    moe4_case_spec spec = sized(MOE4_MAX_TOKENS, MOE4_MAX_TOP_K, 16, 16);
+    spec.routes = MOE4_ROUTES_ONE_EXPERT;
+    check_long_batch(on, spec);
+}
+
+TEST_ON_GPU(field_faults, d_has_more_than_2_to_the_31_values) {
+    check_long_batch(on, sized(52430, 10, 4096, 16));
+}
+
+TEST_ON_GPU(layer_limits, h_has_more_than_2_to_the_31_values) {
+    check_long_batch(on, sized(52430, 10, 16, 4096));
+}
+
+TEST_ON_GPU(layer_limits, x_has_more_than_2_to_the_31_values) {
+    check_long_batch(on, sized(524300, 1, 4096, 16));
+}

@@ -1,0 +1,53 @@
+/* What compute-sanitizer runs: small calls that launch every kernel, on buffers of exact size. */
+#include "tests/layer/harness.h"
+
+static void check_exactly(target on, moe4_case_spec spec) {
+    char name[MOE4_SPEC_NAME_SIZE];
+    moe4_spec_name(&spec, name);
+    check_case(on, name, generate(spec), MOE4_MEMORY_EXACT);
+}
+
+static const moe4_case_spec ragged = {.experts = 3,
+                                      .hidden = 80,
+                                      .intermediate = 48,
+                                      .tokens = 3,
+                                      .top_k = 2,
+                                      .routes = MOE4_ROUTES_SKIPPED};
+
+TEST_ON_GPU(gpu_sample, every_operator) {
+    moe4_case_spec spec = ragged;
+    for (int op = 0; op < MOE4_OP_COUNT; op++) {
+        spec.op = (moe4_op)op;
+        if (moe4_operators[op].has_schedules || on.schedule == MOE4_SCHEDULE_AUTO)
+            check_exactly(on, spec);
+    }
+}
+
+TEST_ON_GPU(gpu_sample, every_format_and_activation) {
+    static const int64_t token_counts[] = {1, 9, 20, 40, 300};
+    moe4_case_spec spec = ragged;
+    for (int format = 0; format < MOE4_FORMAT_COUNT; format++)
+        for (int activation = 0; activation < MOE4_ACTIVATION_COUNT; activation++)
+            for (size_t i = 0; i < MOE4_COUNT_OF(token_counts); i++) {
+                spec.gate_up_format = spec.down_format = (moe4_format)format;
+                spec.activation = (moe4_activation)activation;
+                spec.tokens = token_counts[i];
+                spec.bias = !spec.bias;
+                check_exactly(on, spec);
+            }
+}
+
+/* Long enough for every ring of shared memory to wrap. */
+TEST_ON_GPU(gpu_sample, a_long_chain) {
+    moe4_case_spec spec = ragged;
+    spec.hidden = 2064;
+    spec.intermediate = 144;
+    check_exactly(on, spec);
+}
+
+TEST_ON_GPU(gpu_sample, many_routes) {
+    moe4_case_spec spec = ragged;
+    spec.hidden = spec.intermediate = 16;
+    spec.tokens = 2500;
+    check_exactly(on, spec);
+}
