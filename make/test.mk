@@ -1,7 +1,6 @@
 # The main job, the tests, and the builds that look for more in them.
 
-TINY := tests/data/tiny
-TINY_INPUT := tests/data/tiny_input.safetensors
+TINY := tests/data/granite
 
 # $(call other_build,FOLDER) builds the CPU device alone, beside the main build.
 other_build = $(MAKE) $(JOBS) BUILD=$(BUILD)/$(1) CUDA=0
@@ -11,7 +10,8 @@ run: ## verify moe4, then compute a layer of a small real checkpoint
 	@tools/setup/packages.sh build
 	@$(MAKE) $(JOBS) $(BUILD)/moe4
 	$(BUILD)/moe4 verify
-	$(BUILD)/moe4 run $(TINY) --layer 0 --input $(TINY_INPUT) --output $(BUILD)/tiny_output.safetensors
+	$(BUILD)/moe4 run $(TINY)/checkpoint --layer 12 --input $(TINY)/input.safetensors \
+	    --output $(BUILD)/output.safetensors
 
 test: ## run the tests (TESTS=pattern for some), and the goldens under gcc and clang
 	@tools/setup/packages.sh test

@@ -1,5 +1,5 @@
 /* Faults reported against other quantized MoE implementations, each reduced to a small input.
- * Two more are in checkpoint_faults.c, and the overflow of 32-bit offsets is in limits.c. */
+ * More are in checkpoint_faults.c, and the overflow of 32-bit offsets is in limits.c. */
 #include "tests/layer/plain_layer.h"
 
 #include <math.h>

@@ -6,7 +6,7 @@ readonly REQUIRED=(memcheck racecheck initcheck verify tests goldens fuzz covera
 # The steps of a wave run at the same time. Processes take turns on a GPU, so the steps that make
 # many small calls are kept apart from those whose kernels run long.
 readonly WAVES=('record' 'memcheck racecheck initcheck verify' 'tests goldens' 'fuzz' 'coverage' 'bench')
-readonly ARCHIVE=moe4-results.tar.gz
+readonly ARCHIVE=moe4-results.tar.gz REAL=tests/data/granite
 
 : "${STEP_SECONDS:=300}" "${FUZZ_CASES:=20000}" "${TEST_SHARDS:=4}" "${BENCH_OPTIONS:=}"
 
@@ -72,7 +72,7 @@ step_verify() {
     for shape in gemma4 qwen3; do
         ./moe4 verify --shape "$shape" --tokens 1,4,16,64,256,1024,4096,8192 || status=1
     done
-    ./moe4 verify tests/data/tiny --layer all --input tests/data/tiny_input.safetensors || status=1
+    ./moe4 verify "$REAL/checkpoint" --layer all --input "$REAL/input.safetensors" || status=1
     return $status
 }
 
