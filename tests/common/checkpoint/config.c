@@ -1,0 +1,79 @@
+#include "tests/common/checkpoint/model.h"
+
+#define QUANTIZED(members) "'quantization_config': {" members "}"
+
+static const struct {
+    const char *name, *members;
+    moe4_status status;
+    const char *message;
+} REFUSED[] = {
+    {"no_family", "'model_type': null", MOE4_ERROR_FILE, "config.json: model_type is missing"},
+    {"family", "'model_type': 'llama'", MOE4_ERROR_UNSUPPORTED,
+     "model_type 'llama'; moe4 reads gemma4, qwen3_moe"},
+    {"exact_gelu", "'hidden_act': 'gelu'", MOE4_ERROR_UNSUPPORTED, "activation 'gelu'"},
+    {"activation_type", "'hidden_act': 1", MOE4_ERROR_UNSUPPORTED, "in hidden_act"},
+    {"dense", "'num_experts': null", MOE4_ERROR_FILE, "num_experts is missing"},
+    {"no_experts", "'num_experts': 0", MOE4_ERROR_FILE, "num_experts is not a positive"},
+    {"many_experts", "'num_experts': 4097", MOE4_ERROR_UNSUPPORTED, "past the limit of 4096"},
+    {"wide", "'hidden_size': 1e300", MOE4_ERROR_UNSUPPORTED, "past the limit of 65536"},
+    {"fraction", "'hidden_size': 64.5", MOE4_ERROR_FILE, "hidden_size is not a positive"},
+    {"text", "'hidden_size': '64'", MOE4_ERROR_FILE, "hidden_size is not a positive"},
+    {"odd", "'moe_intermediate_size': 72", MOE4_ERROR_UNSUPPORTED, "72, not a multiple of 16"},
+    {"top_k", "'num_experts_per_tok': 65", MOE4_ERROR_UNSUPPORTED, "past the limit of 64"},
+    {"quantizer", QUANTIZED("'quant_method': 'gptq'"), MOE4_ERROR_UNSUPPORTED, "'gptq'"},
+    {"awq", QUANTIZED("'quant_algo': 'NVFP4_AWQ'"), MOE4_ERROR_UNSUPPORTED, "'NVFP4_AWQ'"},
+    {"group", QUANTIZED("'group_size': 32"), MOE4_ERROR_UNSUPPORTED, "group_size is 32"},
+    {"mlx", "'quantization': {'bits': 4}", MOE4_ERROR_UNSUPPORTED, "MLX"},
+};
+
+static const char *refused_name(int row) {
+    return REFUSED[row].name;
+}
+
+TEST_ROWS(config, refuses, MOE4_COUNT_OF(REFUSED), refused_name) {
+    test_model *model = test_model_base();
+    test_model_configure(model, REFUSED[row].members);
+    test_model_write(model);
+    CHECK_FAILS(test_model_load(model, NULL), REFUSED[row].status, REFUSED[row].message);
+}
+
+static const struct {
+    const char *name, *members;
+    moe4_activation activation;
+} ACCEPTED[] = {
+    {"default", "", MOE4_ACTIVATION_SILU},
+    {"gelu", "'hidden_act': 'gelu_pytorch_tanh'", MOE4_ACTIVATION_GELU_TANH},
+    {"alias", "'num_experts': null, 'num_local_experts': 2.0", MOE4_ACTIVATION_SILU},
+    {"nested_first", "'hidden_size': 16, 'text_config': {'hidden_size': 64}", MOE4_ACTIVATION_SILU},
+    {"nested_family", "'model_type': 'wrapper', 'text_config': {'model_type': 'qwen3_moe'}",
+     MOE4_ACTIVATION_SILU},
+    {"weight_only",
+     QUANTIZED("'quant_method': 'modelopt', 'quant_algo': 'W4A16_NVFP4', 'group_size': 16"),
+     MOE4_ACTIVATION_SILU},
+};
+
+static const char *accepted_name(int row) {
+    return ACCEPTED[row].name;
+}
+
+TEST_ROWS(config, accepts, MOE4_COUNT_OF(ACCEPTED), accepted_name) {
+    test_model *model = test_model_base();
+    test_model_configure(model, ACCEPTED[row].members);
+    test_model_write(model);
+    moe4_layer_desc desc;
+    CHECK_OK(test_model_load(model, &desc));
+    CHECK_EQUAL(desc.activation, ACCEPTED[row].activation);
+    CHECK_EQUAL(desc.up->experts, TEST_MODEL_EXPERTS);
+    CHECK_EQUAL(desc.up->columns, TEST_MODEL_WIDTH);
+}
+
+TEST(config, modelopts_own_file_counts_too) {
+    test_model *model = test_model_base();
+    test_model_write(model);
+    test_model_write_text(model, "hf_quant_config.json",
+                          "{'quantization': {'quant_algo': 'NVFP4', 'group_size': 16}}");
+    CHECK_OK(test_model_load(model, NULL));
+    test_model_write_text(model, "hf_quant_config.json", "{'quantization': {'quant_algo': 'FP8'}}");
+    CHECK_FAILS(test_model_load(model, NULL), MOE4_ERROR_UNSUPPORTED,
+                "hf_quant_config.json: unsupported quantization: quant_algo is 'FP8'");
+}
