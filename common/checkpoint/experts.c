@@ -135,7 +135,7 @@ static moe4_status load_matrix(loader *l, const moe4_source *source, const moe4_
                                const moe4_bank *bank, int32_t expert, bank_arrays arrays) {
     MOE4_TRY(take_weights(l, source, layout, bank, expert, &arrays.weights[expert]));
     arrays.global_scales[expert] = 1;
-    if (layout->scale)
+    if (arrays.scales)
         MOE4_TRY(take_scales(l, name_of(l, source, expert, layout->scale), bank,
                              &arrays.scales[expert]));
     if (layout->global_scale)

@@ -1,0 +1,16 @@
+/* The input is a safetensors file. */
+#include "fuzz/parsers/support.h"
+
+static void check_tensors(const moe4_safetensors *file) {
+    for (size_t i = 0; i < moe4_safetensors_count(file); i++) {
+        const moe4_tensor *tensor = moe4_safetensors_at(file, i);
+        moe4_fuzz_touch(tensor->data, tensor->bytes);
+        moe4_fuzz_require(moe4_safetensors_find(file, tensor->name) == tensor, "a name is found");
+        moe4_fuzz_accepted(moe4_tensor_expect(tensor, tensor->dtype, 0, NULL));
+    }
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    moe4_fuzz_with_safetensors((moe4_fuzz_bytes){data, size}, check_tensors);
+    return 0;
+}

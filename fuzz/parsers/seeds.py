@@ -1,0 +1,102 @@
+"""Write each parser's seeds to FOLDER/TARGET/, and its words to FOLDER/TARGET.dict."""
+
+import json
+import math
+import re
+import sys
+from pathlib import Path
+
+Tensors = dict[str, tuple[str, list[int]]]
+
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+SIZES = {"hidden_size": 16, "moe_intermediate_size": 16, "num_experts": 1}
+NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
+QWEN = {"model_type": "qwen3_moe", "hidden_act": "silu", "quantization_config": NVFP4, **SIZES}
+GEMMA = {"model_type": "gemma4", "text_config": {"top_k_experts": 1, "limit": math.inf, **SIZES}}
+EDGES = [b"-1", b"0", b"65536", b"4294967296", b"9223372036854775807", b"1e308", b"null", b"../"]
+
+
+def text(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def safetensors(tensors: Tensors) -> bytes:
+    """Return a header, a zero byte and the data, which is the form that support.h frames."""
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, (dtype, shape) in tensors.items():
+        bits = int(re.findall(r"\d+", dtype)[0])
+        begin, end = end, end + math.prod(shape) * bits // 8
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [begin, end]}
+    return text(header) + b"\0" + b"\x38" * end
+
+
+def with_length(unframed: bytes) -> bytes:
+    header, _, data = unframed.partition(b"\0")
+    return len(header).to_bytes(8, "little") + header + data
+
+
+def experts(matrix: Tensors) -> bytes:
+    prefix = "model.layers.0.mlp.experts.0"
+    return safetensors(
+        {f"{prefix}.{p}.{name}": matrix[name] for p in PROJECTIONS for name in matrix}
+    )
+
+
+def loader_seeds() -> list[bytes]:
+    nvfp4: Tensors = {
+        "weight": ("U8", [16, 8]),
+        "weight_scale": ("F8_E4M3", [16, 1]),
+        "weight_scale_2": ("F32", []),
+        "input_scale": ("F32", [1]),
+    }
+    stacked: Tensors = {
+        "model.language_model.layers.1.experts.gate_up_proj": ("BF16", [1, 32, 16]),
+        "model.language_model.layers.1.experts.down_proj": ("BF16", [1, 16, 16]),
+    }
+    return [
+        text(QWEN) + b"\0" + experts(nvfp4),
+        text(QWEN) + b"\0" + experts({"weight": ("BF16", [16, 16])}),
+        text(GEMMA) + b"\0" + safetensors(stacked),
+    ]
+
+
+def input_seeds() -> list[bytes]:
+    dtypes = [("BF16", "I32", "F32"), ("F16", "I64", "F64"), ("F32", "U8", "BF16")]
+    return [
+        safetensors({"x": (x, [tokens, 4]), "ids": (ids, [tokens, 2]), "weights": (w, [tokens, 2])})
+        for x, ids, w in dtypes
+        for tokens in (0, 2)
+    ]
+
+
+def seeds() -> dict[str, list[bytes]]:
+    mixed = safetensors({"a": ("F4", [2, 3]), "b": ("F32", []), "c": ("U16", [0, 2])})
+    index = {"weight_map": {"a": "a.safetensors", "b": "./a.safetensors", "c": "b.safetensors"}}
+    quantization = b"\0" + text({"quantization": NVFP4})
+    return {
+        "safetensors": [mixed, with_length(mixed)],
+        "index": [text(index) + b"\0" + mixed],
+        "config": [text(QWEN) + quantization, b"\xef\xbb\xbf" + text(GEMMA) + quantization],
+        "loader": loader_seeds(),
+        "input": input_seeds(),
+    }
+
+
+def dictionary(files: list[bytes]) -> str:
+    """Jansson is not instrumented, so libFuzzer would not discover JSON's words by itself."""
+    words = {word for file in files for word in re.findall(rb'"[\w.]{1,60}"', file)}
+    escaped = ("".join(f"\\x{byte:02x}" for byte in word) for word in [*sorted(words), *EDGES])
+    return "".join(f'"{word}"\n' for word in escaped)
+
+
+def main(folder: Path) -> None:
+    for target, files in seeds().items():
+        (folder / target).mkdir(parents=True, exist_ok=True)
+        (folder / f"{target}.dict").write_text(dictionary(files))
+        for number, file in enumerate(files):
+            (folder / target / str(number)).write_bytes(file)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
