@@ -1,5 +1,8 @@
 #include "golden/spec.h"
 
+#include "common/core/check.h"
+#include "common/tables/names.h"
+
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -31,8 +34,9 @@ const moe4_dim_row moe4_dim_rows[MOE4_DIM_COUNT] = {
     [MOE4_DIM_TOKENS] = {"tokens", 'T', 0, MOE4_MAX_TOKENS, 1},
     [MOE4_DIM_TOP_K] = {"top_k", 'k', 1, MOE4_MAX_TOP_K, 1},
     [MOE4_DIM_EXPERTS] = {"experts", 'E', 1, MOE4_MAX_EXPERTS, 1},
-    [MOE4_DIM_HIDDEN] = {"hidden", 'H', 16, MOE4_MAX_WIDTH, 16},
-    [MOE4_DIM_INTERMEDIATE] = {"intermediate", 'I', 16, MOE4_MAX_WIDTH, 16},
+    [MOE4_DIM_HIDDEN] = {"hidden", 'H', MOE4_WIDTH_MULTIPLE, MOE4_MAX_WIDTH, MOE4_WIDTH_MULTIPLE},
+    [MOE4_DIM_INTERMEDIATE] = {"intermediate", 'I', MOE4_WIDTH_MULTIPLE, MOE4_MAX_WIDTH,
+                               MOE4_WIDTH_MULTIPLE},
 };
 
 const moe4_shape moe4_shapes[] = {
@@ -61,39 +65,23 @@ __attribute__((format(printf, 2, 3))) static void append(char text[MOE4_SPEC_NAM
     va_end(arguments);
 }
 
-/* The names are `stride` bytes apart. */
-static moe4_status find_name(const char *what, const char *name, const char *const *names,
-                             size_t stride, int count, int *index) {
-    char known[MOE4_SPEC_NAME_SIZE] = "";
-    for (*index = 0; *index < count; ++*index) {
-        const char *candidate = names[(size_t)*index * stride / sizeof *names];
-        if (strcmp(name, candidate) == 0)
-            return MOE4_OK;
-        append(known, "%s%s", *index ? ", " : "", candidate);
-    }
-    return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "unknown %s '%s' (known: %s)", what, name, known);
-}
-
 moe4_status moe4_find_shape(const char *name, const moe4_shape **shape) {
-    int index;
-    MOE4_TRY(find_name("shape", name, &moe4_shapes[0].name, sizeof *moe4_shapes, moe4_shape_count,
-                       &index));
+    int index = 0;
+    MOE4_TRY(MOE4_FIND_ROW("shape", name, moe4_shapes, &index));
     *shape = &moe4_shapes[index];
     return MOE4_OK;
 }
 
 moe4_status moe4_find_route_kind(const char *name, moe4_route_kind *kind) {
-    int index;
-    MOE4_TRY(find_name("kind of routes", name, moe4_route_kind_names, sizeof name,
-                       MOE4_ROUTE_KIND_COUNT, &index));
+    int index = 0;
+    MOE4_TRY(MOE4_FIND_ROW("kind of routes", name, moe4_route_kind_names, &index));
     *kind = (moe4_route_kind)index;
     return MOE4_OK;
 }
 
 moe4_status moe4_find_value_kind(const char *name, moe4_value_kind *kind) {
-    int index;
-    MOE4_TRY(find_name("kind of values", name, moe4_value_kind_names, sizeof name,
-                       MOE4_VALUE_KIND_COUNT, &index));
+    int index = 0;
+    MOE4_TRY(MOE4_FIND_ROW("kind of values", name, moe4_value_kind_names, &index));
     *kind = (moe4_value_kind)index;
     return MOE4_OK;
 }
@@ -132,15 +120,9 @@ int64_t moe4_spec_dim(const moe4_case_spec *spec, moe4_dim dim) {
 
 moe4_status moe4_check_dim(moe4_dim dim, int64_t size) {
     const moe4_dim_row *row = &moe4_dim_rows[dim];
-    if (size < row->least || size > row->most)
-        return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
-                         "%s is %" PRId64 ", but must be from %" PRId64 " to %" PRId64, row->name,
-                         size, row->least, row->most);
-    if (size % row->step)
-        return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
-                         "%s is %" PRId64 ", but must be a multiple of %" PRId64, row->name, size,
-                         row->step);
-    return MOE4_OK;
+    if (row->step == MOE4_WIDTH_MULTIPLE)
+        return moe4_check_width(row->name, size);
+    return moe4_check_range(row->name, size, row->least, row->most);
 }
 
 moe4_status moe4_spec_dims(const moe4_case_spec *spec, int64_t dims[MOE4_DIM_COUNT]) {
@@ -151,13 +133,9 @@ moe4_status moe4_spec_dims(const moe4_case_spec *spec, int64_t dims[MOE4_DIM_COU
             MOE4_TRY(moe4_check_dim(dim, dims[dim]));
         }
     }
-    if (spec->first_expert < 0 || spec->first_expert > INT32_MAX - dims[MOE4_DIM_EXPERTS] + 1)
-        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "first_expert is %d, so some ids are out of range",
-                         spec->first_expert);
-    if (spec->first_token < 0 || spec->first_token > INT64_MAX - MOE4_MAX_TOKENS)
-        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "first_token is %" PRId64 ", which is out of range",
-                         spec->first_token);
-    return MOE4_OK;
+    MOE4_TRY(moe4_check_range("first_expert", spec->first_expert, 0,
+                              INT32_MAX - (dims[MOE4_DIM_EXPERTS] - 1)));
+    return moe4_check_range("first_token", spec->first_token, 0, INT64_MAX - MOE4_MAX_TOKENS);
 }
 
 const moe4_variant *moe4_spec_variant(const moe4_case_spec *spec) {

@@ -17,6 +17,8 @@ typedef enum moe4_verdict {
     MOE4_VERDICT_COUNT
 } moe4_verdict;
 
+extern const char *const moe4_verdict_names[MOE4_VERDICT_COUNT];
+
 typedef struct moe4_check {
     const char *name;
     moe4_verdict verdict;
@@ -39,7 +41,16 @@ typedef struct moe4_report {
  * The report takes `value`. */
 void moe4_report_set(moe4_report *report, const char *key, json_t *value);
 
+/* Sets "gpu", "device", "toolkit" and "profile". */
+void moe4_report_set_device(moe4_report *report, const moe4_device *device);
+
 void moe4_report_add(moe4_report *report, moe4_check check);
+
+/* No check failed, and at least one passed. */
+bool moe4_report_ok(const moe4_report *report);
+
+/* A blank line, then "OK: no bit differs (9 passed)." or "FAILED (1 failed, 8 passed)." */
+void moe4_report_print_summary(const moe4_report *report, FILE *stream);
 
 /* {"version": 1, "command", "moe4", "ok", "passed", "failed", "skipped", the keys set, "checks":
  * [{"name", "verdict", "message", "seconds", the details}]} */
@@ -48,7 +59,21 @@ moe4_status moe4_report_print_json(const moe4_report *report, FILE *stream);
 /* The file appears whole or not at all. */
 moe4_status moe4_report_write_junit(const moe4_report *report, const char *path);
 
+/* Two rows of a table of options. */
+#define MOE4_REPORT_OPTIONS(json, junit)                                                           \
+    {"json", NULL, "print the results as JSON", .flag = (json)}, {                                 \
+        "junit", "FILE", "also write them as JUnit XML", .text = (junit)                           \
+    }
+
+/* The end of a command whose work returned `status`: writes the XML unless `junit` is NULL, prints
+ * the JSON if asked, frees the report and gives the exit code. An error is printed, and is a failed
+ * check in the XML, so that a pipeline never reads the file of an earlier run. */
+int moe4_report_finish(moe4_report *report, moe4_status status, bool json, const char *junit);
+
 void moe4_report_free(moe4_report *report);
+
+/* As reports are printed. NULL is a failure for want of memory. */
+moe4_status moe4_print_json(const json_t *value, FILE *stream);
 
 /* A JSON string of any bytes: those that are not UTF-8 become U+FFFD. */
 json_t *moe4_json_text(const char *text);

@@ -1,0 +1,174 @@
+/* `moe4 golden check` */
+#include "common/core/check.h"
+#include "golden/catalog.h"
+#include "tools/cli/cli.h"
+#include "tools/cli/progress.h"
+#include "tools/golden.h"
+
+#include <string.h>
+
+typedef struct checker {
+    const moe4_golden_job *job;
+    moe4_report *report;
+    moe4_golden_set set;
+    moe4_runner device; /* unused if it has no device */
+    moe4_runner oracles[MOE4_PROFILE_COUNT];
+} checker;
+
+static moe4_status open_oracle(checker *k, moe4_profile profile) {
+    moe4_cpu_options options = k->job->oracle;
+    options.profile = profile;
+    return k->oracles[profile].device ? MOE4_OK
+                                      : moe4_cpu_open(&options, &k->oracles[profile].device);
+}
+
+static moe4_status check_run(checker *k, const moe4_golden *golden, const moe4_case *c,
+                             moe4_run_options options, moe4_match *match) {
+    moe4_result result;
+    char run[MOE4_DIFFERENCE_SIZE];
+    snprintf(run, sizeof run, "%s schedule%s: ", moe4_schedule_names[options.schedule],
+             options.taps ? "" : ", without taps");
+    MOE4_TRY(moe4_runner_run(&k->device, c, options, &result));
+    moe4_match_result(&k->set, golden, &result, run, match);
+    moe4_result_free(&result);
+    return MOE4_OK;
+}
+
+static moe4_status check_on_device(checker *k, const moe4_golden *golden, const moe4_case *c,
+                                   moe4_match *match) {
+    MOE4_TRY(moe4_runner_load(&k->device, c));
+    for (moe4_schedule schedule = 0; schedule < (int)MOE4_SCHEDULE_COUNT; schedule++)
+        for (int taps = 1; taps >= 0 && moe4_op_takes_schedule(c->op, schedule); taps--)
+            MOE4_TRY(check_run(k, golden, c, (moe4_run_options){.schedule = schedule, .taps = taps},
+                               match));
+    return MOE4_OK;
+}
+
+static moe4_status check_on_oracle(checker *k, const moe4_golden *golden, const moe4_case *c,
+                                   moe4_match *match) {
+    moe4_runner *oracle = &k->oracles[golden->profile];
+    moe4_result result;
+    MOE4_TRY(open_oracle(k, golden->profile));
+    MOE4_TRY(moe4_runner_load(oracle, c));
+    MOE4_TRY(moe4_runner_run(oracle, c, (moe4_run_options){.taps = true}, &result));
+    moe4_match_result(&k->set, golden, &result, "", match);
+    moe4_golden_checked checked = {golden, match, c, oracle->layer, &result};
+    moe4_status status = k->job->observe ? k->job->observe(k->job->context, &checked) : MOE4_OK;
+    moe4_result_free(&result);
+    return status;
+}
+
+static json_t *details(const moe4_golden *golden, const moe4_match *match) {
+    json_t *stages = json_array();
+    for (int i = 0; i < MOE4_MAX_OPERANDS; i++) {
+        const char *name = moe4_operators[golden->source.spec.op].operands[i].name;
+        const moe4_stage_match *stage = &match->stages[i];
+        if (stage->compared)
+            json_array_append_new(
+                stages, json_pack("{ss sI so}", "stage", name, "compared",
+                                  (json_int_t)stage->compared, "differing",
+                                  stage->by_digest ? json_null()
+                                                   : json_integer((json_int_t)stage->differing)));
+    }
+    return json_pack("{ss ss? ss? so}", "recorded_on", golden->gpu, "changed_input",
+                     match->changed_input, "differing_stage", match->differing_stage, "stages",
+                     stages);
+}
+
+static moe4_status match_golden(checker *k, const moe4_golden *golden, moe4_match *match) {
+    moe4_golden_case loaded;
+    moe4_status status = moe4_golden_case_load(k->job, &golden->source, &loaded);
+    if (status == MOE4_OK)
+        status = moe4_match_inputs(golden, &loaded.c, match);
+    if (status == MOE4_OK && !match->failure[0])
+        status =
+            (k->device.device ? check_on_device : check_on_oracle)(k, golden, &loaded.c, match);
+    moe4_golden_case_free(&loaded);
+    return moe4_in_context(golden->source.name, status);
+}
+
+static moe4_status check_golden(checker *k, const moe4_golden *golden) {
+    moe4_check check = {.name = golden->source.name};
+    moe4_match match = {0};
+    double start = moe4_seconds();
+
+    if (k->device.device && k->device.device->profile != golden->profile) {
+        check.verdict = MOE4_SKIPPED;
+        check.message = "it was recorded on a GPU of another profile";
+    } else {
+        MOE4_TRY(match_golden(k, golden, &match));
+        check.verdict = match.failure[0] ? MOE4_FAILED : MOE4_PASSED;
+        check.message = match.failure[0] ? match.failure : NULL;
+        check.details = details(golden, &match);
+    }
+    check.seconds = moe4_seconds() - start;
+    moe4_golden_report(k->job, k->report, check);
+    return MOE4_OK;
+}
+
+static moe4_status require_golden(void *context, const moe4_golden_source *source) {
+    checker *k = context;
+    const char *name = source->name;
+    if (moe4_golden_selected(k->job, name) && !moe4_golden_find(&k->set, name))
+        moe4_golden_report(k->job, k->report,
+                           (moe4_check){.name = name,
+                                        .verdict = MOE4_FAILED,
+                                        .message = "the tables call for this golden, but the set "
+                                                   "lacks it; record it on a GPU"});
+    return MOE4_OK;
+}
+
+static void print_heading(const checker *k, const moe4_device *device) {
+    FILE *text = k->job->text;
+    fprintf(text, "%s%s%s against the goldens recorded on ", device->is_gpu ? "" : "The oracle, ",
+            device->name, device->is_gpu ? "" : ",");
+    for (size_t i = 0; i < k->set.count; i++) {
+        size_t first = 0;
+        while (strcmp(k->set.goldens[first].gpu, k->set.goldens[i].gpu) != 0)
+            first++;
+        if (first == i) {
+            fputs(i ? " and " : "", text);
+            moe4_print_text(text, k->set.goldens[i].gpu);
+        }
+    }
+    fputc('\n', text);
+    fflush(text);
+}
+
+static moe4_status check_set(checker *k) {
+    const moe4_golden_job *job = k->job;
+    MOE4_TRY(moe4_golden_open(job, &k->set));
+    const moe4_device *device = k->device.device;
+    if (!device) {
+        MOE4_TRY(open_oracle(k, k->set.goldens[0].profile));
+        device = k->oracles[k->set.goldens[0].profile].device;
+    }
+    moe4_report_set(k->report, "against", json_string("goldens"));
+    moe4_report_set_device(k->report, device);
+    if (job->text)
+        print_heading(k, device);
+
+    /* Another set may be older than the tables. Its digest shows that nothing was removed. */
+    if (!job->folder)
+        MOE4_TRY(moe4_catalog_walk(require_golden, k));
+    for (size_t i = 0; i < k->set.count; i++) {
+        moe4_progress((double)i / (double)k->set.count, "%zu of %zu goldens", i, k->set.count);
+        if (moe4_golden_selected(job, k->set.goldens[i].source.name))
+            MOE4_TRY(check_golden(k, &k->set.goldens[i]));
+    }
+    return k->report->checks ? MOE4_OK : moe4_golden_none_selected(job);
+}
+
+moe4_status moe4_golden_check(moe4_device *device, const moe4_golden_job *job,
+                              moe4_report *report) {
+    checker k = {.job = job, .report = report, .device = {.device = device}};
+    moe4_status status = check_set(&k);
+    moe4_progress_clear();
+    moe4_runner_release(&k.device);
+    for (int profile = 0; profile < MOE4_PROFILE_COUNT; profile++) {
+        moe4_runner_release(&k.oracles[profile]);
+        moe4_device_close(k.oracles[profile].device);
+    }
+    moe4_golden_set_free(&k.set);
+    return status;
+}

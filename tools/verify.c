@@ -1,0 +1,201 @@
+/* `moe4 verify`: its options, and the choice between a GPU and the goldens. */
+#include "tools/verify.h"
+
+#include "common/core/check.h"
+#include "golden/crosscheck.h"
+#include "tools/commands.h"
+
+#include <string.h>
+
+enum { ORACLE_TOKENS = 256 };
+
+typedef struct request {
+    const char *shape, *format, *activation, *variant, *schedule, *routes, *values;
+    const char *checkpoint, *layer, *input, *junit;
+    int64_t experts, hidden, intermediate, top_k;
+    bool json;
+    bool shape_given;
+    bool layer_described; /* by an option that only a generated layer has */
+    bool calls_described; /* by one that only generated inputs have */
+    bool runs_described;  /* by one that only a GPU has a use for */
+    moe4_verify_plan plan;
+    int32_t layer_number;
+    moe4_input tensors;
+} request;
+
+static moe4_status resolve_layer(const request *r, moe4_case_spec *spec) {
+    if (r->format)
+        MOE4_TRY(moe4_find_format(r->format, &spec->gate_up_format));
+    spec->down_format = spec->gate_up_format;
+    if (r->activation)
+        MOE4_TRY(moe4_find_activation(r->activation, &spec->activation));
+    if (r->variant)
+        MOE4_TRY(moe4_find_variant(r->variant, &spec->variant));
+    spec->experts = r->experts ? (int32_t)r->experts : spec->experts;
+    spec->hidden = r->hidden ? r->hidden : spec->hidden;
+    spec->intermediate = r->intermediate ? r->intermediate : spec->intermediate;
+    return MOE4_OK;
+}
+
+static moe4_status resolve_names(request *r) {
+    moe4_verify_plan *plan = &r->plan;
+    const moe4_shape *shape;
+    uint64_t seed = plan->spec.seed;
+    MOE4_TRY(moe4_find_shape(r->shape, &shape));
+    plan->name = r->experts || r->hidden || r->intermediate ? "generated" : shape->name;
+    plan->spec = shape->spec;
+    plan->spec.seed = seed;
+    plan->spec.top_k = r->top_k ? (int32_t)r->top_k : plan->spec.top_k;
+    MOE4_TRY(resolve_layer(r, &plan->spec));
+    if (r->routes)
+        MOE4_TRY(moe4_find_route_kind(r->routes, &plan->spec.routes));
+    if (r->values)
+        MOE4_TRY(moe4_find_value_kind(r->values, &plan->spec.values));
+    if (r->schedule && strcmp(r->schedule, "all") != 0) {
+        moe4_schedule schedule;
+        MOE4_TRY(moe4_find_schedule(r->schedule, &schedule));
+        plan->schedules = 1u << schedule;
+    }
+    int64_t dims[MOE4_DIM_COUNT];
+    return moe4_spec_dims(&plan->spec, dims);
+}
+
+moe4_status moe4_choose_layers(const moe4_checkpoint *checkpoint, const char *choice, int32_t *one,
+                               moe4_checkpoint_info *info) {
+    *info = (moe4_checkpoint_info){.size = sizeof *info};
+    MOE4_TRY(moe4_checkpoint_describe(checkpoint, info));
+    if (choice && strcmp(choice, "all") == 0)
+        return MOE4_OK;
+    info->layer_count = 1;
+    if (choice) {
+        int64_t number;
+        MOE4_TRY(moe4_parse_integer("--layer", choice, 0, INT32_MAX, &number));
+        *one = (int32_t)number;
+        info->layers = one;
+    }
+    return MOE4_OK;
+}
+
+static moe4_status open_files(request *r) {
+    moe4_verify_plan *plan = &r->plan;
+    moe4_checkpoint_info info;
+    MOE4_TRY(moe4_checkpoint_open(r->checkpoint, &plan->checkpoint));
+    MOE4_TRY(moe4_choose_layers(plan->checkpoint, r->layer, &r->layer_number, &info));
+    plan->name = r->checkpoint;
+    plan->layers = info.layers;
+    plan->layer_count = info.layer_count;
+    if (r->input) {
+        plan->input = &r->tensors;
+        return moe4_input_read(r->input, info.hidden, &r->tensors);
+    }
+    if (!r->top_k && info.top_k) {
+        MOE4_TRY(moe4_in_context(r->checkpoint, moe4_check_dim(MOE4_DIM_TOP_K, info.top_k)));
+        plan->spec.top_k = (int32_t)info.top_k;
+    }
+    return MOE4_OK;
+}
+
+static moe4_status verify(request *r, moe4_report *report) {
+    moe4_device *gpu;
+    MOE4_TRY(resolve_names(r));
+    if (r->checkpoint)
+        MOE4_TRY(open_files(r));
+    MOE4_TRY(moe4_open_gpu_if_any(r->checkpoint ? MOE4_DEVICE_GPU : MOE4_DEVICE_AUTO, &gpu));
+    if (gpu) {
+        moe4_status status = moe4_verify_device(gpu, &r->plan, report);
+        moe4_device_close(gpu);
+        return status;
+    }
+    moe4_report_set(report, "no_gpu", moe4_json_text(moe4_last_error()));
+    if (r->plan.text)
+        printf("No GPU is checked (%s).\n", moe4_last_error());
+    if (r->layer_described || r->calls_described || r->runs_described)
+        moe4_note("with no GPU the goldens fix the cases, so of the options that describe one only "
+                  "--shape applies");
+    return moe4_verify_oracle(r->shape, &r->plan, report);
+}
+
+static const char *conflict(const request *r) {
+    if (!r->checkpoint && (r->layer || r->input))
+        return "--layer and --input need a CHECKPOINT";
+    if (r->checkpoint && (r->layer_described || r->shape_given))
+        return "a CHECKPOINT has its own shape, sizes, format and activation";
+    if (r->input && r->calls_described)
+        return "--input has its own tokens, routes and values";
+    return NULL;
+}
+
+static bool parse(int argc, char **argv, request *r, moe4_parsed *parsed) {
+    bool *layer = &r->layer_described, *calls = &r->calls_described, *runs = &r->runs_described;
+    const moe4_option options[] = {
+        {"layer", "N|all", "of the checkpoint (default: its first with experts)",
+         .text = &r->layer},
+        {"input", "IN", "a safetensors file with x, ids and weights (default: generated)",
+         .text = &r->input},
+        {"shape", "NAME", "of the generated layer: gemma4 (the default) or qwen3",
+         .text = &r->shape, .given = &r->shape_given},
+        {"experts", "E", "in place of the shape's", .integer = &r->experts, .min = 1,
+         .max = MOE4_MAX_EXPERTS, .given = layer},
+        {"hidden", "H", "in place of the shape's", .integer = &r->hidden, .min = 1,
+         .max = MOE4_MAX_WIDTH, .given = layer},
+        {"intermediate", "I", "in place of the shape's", .integer = &r->intermediate, .min = 1,
+         .max = MOE4_MAX_WIDTH, .given = layer},
+        {"activation", "NAME", "in place of the shape's", .text = &r->activation, .given = layer},
+        {"format", "NAME", "of the generated weights: nvfp4 (the default) or bf16",
+         .text = &r->format, .given = layer},
+        {"tokens", "T,...", "one call for each count (default: 1,16,256)", .list = &r->plan.tokens,
+         .max = MOE4_MAX_TOKENS, .given = calls},
+        {"top-k", "K", "in place of the shape's or the checkpoint's", .integer = &r->top_k,
+         .min = 1, .max = MOE4_MAX_TOP_K, .given = calls},
+        {"routes", "KIND", "of the generated ids (default: uniform)", .text = &r->routes,
+         .given = calls},
+        {"values", "KIND", "of all generated numbers (default: ordinary)", .text = &r->values,
+         .given = calls},
+        {"seed", "N", "of all that is generated (default: 1)", .key = &r->plan.spec.seed,
+         .given = calls},
+        {"variant", "NAME", "(default: w4a16)", .text = &r->variant, .given = runs},
+        {"schedule", "NAME", "auto, decode, prefill or all (the default)", .text = &r->schedule,
+         .given = runs},
+        {"oracle-tokens", "N", "the oracle takes a sample of a larger call (default: 256)",
+         .integer = &r->plan.oracle_tokens, .min = 2, .max = MOE4_MAX_TOKENS, .given = runs},
+        MOE4_THREADS_OPTION(&r->plan.oracle.threads),
+        MOE4_REPORT_OPTIONS(&r->json, &r->junit),
+    };
+    const moe4_syntax syntax = {
+        .name = "verify",
+        .usage = "[CHECKPOINT] [OPTIONS]",
+        .about = "Compares the GPU with the oracle, bit for bit, at every stage and in every\n"
+                 "schedule, on a generated layer or on a checkpoint's. With no GPU and no\n"
+                 "checkpoint it compares the oracle with the goldens recorded on a GPU.",
+        .examples = "moe4 verify\n"
+                    "moe4 verify --shape qwen3 --tokens 1,64,8192 --junit verify.xml\n"
+                    "moe4 verify model --layer all --input in.safetensors",
+        .options = options,
+        .option_count = MOE4_COUNT_OF(options),
+        .max_operands = 1};
+    return moe4_parse_options(&syntax, argc, argv, parsed);
+}
+
+int moe4_verify_command(int argc, char **argv) {
+    request r = {.shape = moe4_shapes[0].name,
+                 .plan = {.spec = {.seed = 1},
+                          .tokens = {3, {1, 16, 256}},
+                          .schedules = MOE4_EVERY_SCHEDULE,
+                          .oracle_tokens = ORACLE_TOKENS,
+                          .oracle = {.size = sizeof r.plan.oracle}}};
+    moe4_parsed parsed;
+    if (!parse(argc, argv, &r, &parsed))
+        return parsed.exit_code;
+    r.checkpoint = parsed.operand_count ? parsed.operands[0] : NULL;
+    r.plan.text = r.json ? NULL : stdout;
+    if (conflict(&r))
+        return moe4_usage_error("verify", "%s", conflict(&r));
+
+    moe4_report report = {.command = "verify"};
+    moe4_status status = verify(&r, &report);
+    if (status == MOE4_OK && r.plan.text)
+        moe4_report_print_summary(&report, r.plan.text);
+    moe4_input_free(&r.tensors);
+    moe4_checkpoint_close(r.plan.checkpoint);
+    return moe4_report_finish(&report, status, r.json, r.junit);
+}

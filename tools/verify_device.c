@@ -1,0 +1,223 @@
+/* `moe4 verify` where there is a GPU. */
+#include "golden/crosscheck.h"
+#include "tools/cli/progress.h"
+#include "tools/verify.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+enum { NAME_SIZE = 1024 };
+
+typedef struct verifier {
+    const moe4_verify_plan *plan;
+    moe4_report *report;
+    moe4_runner device;
+    moe4_runner oracle;
+    char layer_name[NAME_SIZE];
+    int calls_done;
+} verifier;
+
+void moe4_print_error_column(FILE *text, double error) {
+    const int width = sizeof MOE4_ERROR_HEADING - 1;
+    if (isnan(error))
+        fprintf(text, "%*s\n", width, "-");
+    else
+        fprintf(text, "%*.2e\n", width, error);
+}
+
+static const moe4_schedule_outcome *first_schedule(const moe4_crosscheck *check) {
+    const moe4_schedule_outcome *schedule = check->schedules;
+    while (!schedule->ran)
+        schedule++;
+    return schedule;
+}
+
+static void print_stages(FILE *text, const moe4_crosscheck *check, moe4_pairing pairing,
+                         const moe4_accuracy *accuracy) {
+    const moe4_comparison *comparison = &first_schedule(check)->comparisons[pairing];
+    for (int i = 0; i < comparison->stage_count; i++) {
+        const moe4_operand *operand = comparison->stages[i].operand;
+        fprintf(text, "  %-2s%-10s%11zu%11s", operand->name,
+                pairing == MOE4_ORACLE_UNTAPPED ? "(no taps)" : "", comparison->stages[i].compared,
+                "");
+        for (int s = 0; s < MOE4_SCHEDULE_COUNT; s++)
+            if (check->schedules[s].ran)
+                fprintf(text, "%9zu", check->schedules[s].comparisons[pairing].stages[i].differing);
+        moe4_print_error_column(
+            text, accuracy->errors[operand - moe4_operators[MOE4_OP_FORWARD].operands]);
+    }
+}
+
+static void print_total(FILE *text, const moe4_crosscheck *check, const char *what,
+                        moe4_pairing from, moe4_pairing to) {
+    size_t compared = 0, differing = 0;
+    for (int s = 0; s < MOE4_SCHEDULE_COUNT; s++) {
+        for (moe4_pairing pairing = from; pairing <= to; pairing++) {
+            const moe4_comparison *comparison = &check->schedules[s].comparisons[pairing];
+            for (int i = 0; i < comparison->stage_count; i++) {
+                compared += comparison->stages[i].compared;
+                differing += comparison->stages[i].differing;
+            }
+        }
+    }
+    if (compared)
+        fprintf(text, "  %s: %zu compared, %zu differ\n", what, compared, differing);
+}
+
+static void print_call(FILE *text, const moe4_crosscheck *check, const moe4_accuracy *accuracy) {
+    int64_t tokens = check->first.dims[MOE4_DIM_TOKENS];
+    int64_t sampled = check->sample.dims[MOE4_DIM_TOKENS];
+    fprintf(text, "\n%" PRId64 " token%s, top-%" PRId64, tokens, tokens == 1 ? "" : "s",
+            check->first.dims[MOE4_DIM_TOP_K]);
+    if (sampled < tokens)
+        fprintf(text, " (the oracle takes %" PRId64 " of them)", sampled);
+    fprintf(text, "\n  %-12s%11s%11s", "stage", "compared", "differ in:");
+    for (int s = 0; s < MOE4_SCHEDULE_COUNT; s++)
+        if (check->schedules[s].ran)
+            fprintf(text, "%9s", moe4_schedule_names[s]);
+    fputs(MOE4_ERROR_HEADING "\n", text);
+    print_stages(text, check, MOE4_ORACLE_TAPPED, accuracy);
+    print_stages(text, check, MOE4_ORACLE_UNTAPPED, accuracy);
+    print_total(text, check, "between runs, on all tokens", MOE4_FIRST_TAPPED, MOE4_FIRST_UNTAPPED);
+    print_total(text, check, "the last token alone", MOE4_TOKEN_ALONE, MOE4_TOKEN_ALONE);
+    for (int s = 0; s < MOE4_SCHEDULE_COUNT; s++)
+        if (check->schedules[s].failure[0])
+            fprintf(text, "  FAILED: %s\n", check->schedules[s].failure);
+    fflush(text);
+}
+
+static json_t *details(const moe4_crosscheck *check, int schedule, const moe4_accuracy *accuracy) {
+    json_t *comparisons = json_object();
+    for (int pairing = 0; pairing < MOE4_PAIRING_COUNT; pairing++) {
+        const moe4_comparison *comparison = &check->schedules[schedule].comparisons[pairing];
+        if (comparison->stage_count)
+            json_object_set_new(comparisons, moe4_pairings[pairing].key,
+                                moe4_comparison_to_json(comparison));
+    }
+    return json_pack("{ss sI sI so so}", "schedule", moe4_schedule_names[schedule], "tokens",
+                     (json_int_t)check->first.dims[MOE4_DIM_TOKENS], "oracle_tokens",
+                     (json_int_t)check->sample.dims[MOE4_DIM_TOKENS], "comparisons", comparisons,
+                     "float64_error", moe4_accuracy_to_json(accuracy));
+}
+
+static void report_call(verifier *v, const moe4_crosscheck *check, const moe4_accuracy *accuracy,
+                        double seconds) {
+    for (int s = 0; s < MOE4_SCHEDULE_COUNT; s++) {
+        if (!check->schedules[s].ran)
+            continue;
+        const char *failure = check->schedules[s].failure;
+        char name[2 * NAME_SIZE];
+        snprintf(name, sizeof name, "%s/T%" PRId64 "/%s", v->layer_name,
+                 check->first.dims[MOE4_DIM_TOKENS], moe4_schedule_names[s]);
+        moe4_report_add(v->report,
+                        (moe4_check){.name = name,
+                                     .verdict = failure[0] ? MOE4_FAILED : MOE4_PASSED,
+                                     .message = failure[0] ? failure : NULL,
+                                     .seconds = seconds / __builtin_popcount(v->plan->schedules),
+                                     .details = details(check, s, accuracy)});
+    }
+}
+
+static int calls_per_layer(const moe4_verify_plan *plan) {
+    return plan->input ? 1 : plan->tokens.count;
+}
+
+static moe4_status verify_call(verifier *v, const moe4_case *c) {
+    const moe4_verify_plan *plan = v->plan;
+    int calls = calls_per_layer(plan) * (plan->checkpoint ? plan->layer_count : 1);
+    double start = moe4_seconds();
+    moe4_crosscheck check;
+    moe4_accuracy accuracy;
+
+    moe4_progress((double)v->calls_done++ / calls, "%" PRId64 " tokens", c->dims[MOE4_DIM_TOKENS]);
+    moe4_status status = moe4_crosscheck_run(&v->device, &v->oracle, c, plan->schedules,
+                                             plan->oracle_tokens, &check);
+    if (status == MOE4_OK)
+        status = moe4_measure_accuracy(v->oracle.layer, &check.sample, &check.expected, &accuracy);
+    moe4_progress_clear();
+    if (status == MOE4_OK) {
+        report_call(v, &check, &accuracy, moe4_seconds() - start);
+        if (plan->text)
+            print_call(plan->text, &check, &accuracy);
+    }
+    moe4_crosscheck_free(&check);
+    return status;
+}
+
+static moe4_status make_call(const moe4_verify_plan *plan, const moe4_layer_desc *desc, int call,
+                             moe4_case *c) {
+    const moe4_input *in = plan->input;
+    if (in)
+        return moe4_case_from_inputs(desc, in->tokens, in->top_k, in->x, in->ids, in->weights, c);
+    moe4_case_spec spec = plan->spec;
+    spec.tokens = plan->tokens.values[call];
+    return moe4_case_generate_inputs(&spec, desc, c);
+}
+
+static void print_layer(const verifier *v) {
+    const moe4_layer *layer = v->oracle.layer;
+    FILE *text = v->plan->text;
+    fputc('\n', text);
+    moe4_print_text(text, v->layer_name);
+    fprintf(text, ": %d experts, H %" PRId64 ", I %" PRId64 ", %s+%s, %s, %s", layer->experts,
+            layer->hidden, layer->intermediate, moe4_formats[layer->banks[MOE4_GATE].format].name,
+            moe4_formats[layer->banks[MOE4_DOWN].format].name,
+            moe4_activation_names[layer->activation], layer->variant->name);
+    if (!v->plan->input)
+        fprintf(text, ", seed %" PRIu64, v->plan->spec.seed);
+    fputc('\n', text);
+}
+
+static moe4_status verify_layer(verifier *v, const moe4_case *layer) {
+    MOE4_TRY(moe4_runner_load(&v->oracle, layer));
+    MOE4_TRY(moe4_runner_load(&v->device, layer));
+    if (v->plan->text)
+        print_layer(v);
+    for (int call = 0; call < calls_per_layer(v->plan); call++) {
+        moe4_case c;
+        MOE4_TRY(make_call(v->plan, &layer->desc, call, &c));
+        moe4_status status = verify_call(v, &c);
+        moe4_case_free(&c);
+        MOE4_TRY(status);
+    }
+    return MOE4_OK;
+}
+
+static moe4_status verify_layers(verifier *v, moe4_case *layer) {
+    const moe4_verify_plan *plan = v->plan;
+    if (!plan->checkpoint) {
+        snprintf(v->layer_name, sizeof v->layer_name, "%s", plan->name);
+        MOE4_TRY(moe4_case_generate(&plan->spec, layer));
+        return verify_layer(v, layer);
+    }
+    for (int32_t i = 0; i < plan->layer_count; i++) {
+        snprintf(v->layer_name, sizeof v->layer_name, "%s/layer%d", plan->name, plan->layers[i]);
+        *layer = (moe4_case){.op = MOE4_OP_FORWARD, .desc = {.size = sizeof layer->desc}};
+        MOE4_TRY(moe4_checkpoint_layer(plan->checkpoint, plan->layers[i], &layer->desc));
+        layer->desc.variant = moe4_spec_variant(&plan->spec)->name;
+        MOE4_TRY(verify_layer(v, layer));
+    }
+    return MOE4_OK;
+}
+
+moe4_status moe4_verify_device(moe4_device *device, const moe4_verify_plan *plan,
+                               moe4_report *report) {
+    verifier v = {.plan = plan, .report = report, .device = {.device = device}};
+    moe4_cpu_options options = plan->oracle;
+    options.profile = device->profile;
+    MOE4_TRY(moe4_cpu_open(&options, &v.oracle.device));
+
+    moe4_report_set(report, "against", json_string("oracle"));
+    moe4_report_set_device(report, device);
+    if (plan->text)
+        fprintf(plan->text, "%s (%s) against the oracle, %s\n", device->name, device->toolkit,
+                v.oracle.device->name);
+
+    moe4_case layer = {0};
+    moe4_status status = verify_layers(&v, &layer);
+    moe4_runner_release(&v.device);
+    moe4_runner_release(&v.oracle);
+    moe4_case_free(&layer);
+    moe4_device_close(v.oracle.device);
+    return status;
+}
