@@ -113,6 +113,8 @@ static moe4_status read_activation(const json_t *root, moe4_model_config *config
 
 static moe4_status check_group_size(const json_t *settings) {
     const json_t *size = member(settings, "group_size");
+    if (size && !json_is_real(size))
+        return MOE4_FAIL(MOE4_ERROR_FILE, "group_size is not a number");
     if (size && json_real_value(size) != MOE4_NVFP4_BLOCK)
         return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
                          "unsupported quantization: group_size is %g, and NVFP4's is %d",

@@ -3,6 +3,7 @@
 #include "common/checkpoint/output_file.h"
 #include "common/core/check.h"
 
+#include <errno.h>
 #include <jansson.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,6 +15,26 @@ static int element_bytes(const moe4_tensor *tensor) {
     return (moe4_dtypes[tensor->dtype].bits + 7) / 8;
 }
 
+/* Jansson fails alike on text that is not UTF-8 and when memory runs out; only malloc sets errno.
+ */
+static moe4_status jansson_failure(const char *kind, const char *name) {
+    if (errno == ENOMEM)
+        return MOE4_FAIL(MOE4_ERROR_MEMORY, "out of memory");
+    return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "%s '%s' is not UTF-8", kind, name);
+}
+
+/* NULL if memory runs out. */
+static json_t *shape_json(const moe4_tensor *tensor) {
+    json_t *shape = json_array();
+    for (int i = 0; i < tensor->rank; i++) {
+        if (json_array_append_new(shape, json_integer(tensor->shape[i])) != 0) {
+            json_decref(shape);
+            return NULL;
+        }
+    }
+    return shape;
+}
+
 static moe4_status add_metadata(json_t *header, const moe4_metadata *metadata, size_t count) {
     if (count == 0)
         return MOE4_OK;
@@ -21,7 +42,7 @@ static moe4_status add_metadata(json_t *header, const moe4_metadata *metadata, s
     json_t *map = json_object_get(header, "__metadata__");
     for (size_t i = 0; i < count; i++)
         if (json_object_set_new(map, metadata[i].key, json_string(metadata[i].value)) != 0)
-            return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "metadata '%s' is not UTF-8", metadata[i].key);
+            return jansson_failure("metadata", metadata[i].key);
     return MOE4_OK;
 }
 
@@ -32,15 +53,12 @@ static moe4_status add_tensor(json_t *header, const moe4_tensor *tensor, size_t 
                          tensor->name, moe4_format_shape(tensor->rank, tensor->shape).text);
     if (json_object_get(header, tensor->name) || strcmp(tensor->name, "__metadata__") == 0)
         return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "the tensor name '%s' is taken", tensor->name);
-    json_t *shape = json_array();
-    for (int i = 0; i < tensor->rank; i++)
-        json_array_append_new(shape, json_integer(tensor->shape[i]));
     json_int_t begin = (json_int_t)*offset;
     *offset += bytes;
     json_t *fields = json_pack("{ss so s[II]}", "dtype", moe4_dtypes[tensor->dtype].name, "shape",
-                               shape, "data_offsets", begin, (json_int_t)*offset);
+                               shape_json(tensor), "data_offsets", begin, (json_int_t)*offset);
     if (json_object_set_new(header, tensor->name, fields) != 0)
-        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "the tensor name '%s' is not UTF-8", tensor->name);
+        return jansson_failure("the tensor name", tensor->name);
     return MOE4_OK;
 }
 
@@ -79,6 +97,7 @@ static moe4_status write_file(const char *path, const char *header, const moe4_t
 
 moe4_status moe4_safetensors_write(const char *path, const moe4_tensor *tensors, size_t count,
                                    const moe4_metadata *metadata, size_t metadata_count) {
+    errno = 0;
     json_t *header = json_object();
     moe4_status status = add_metadata(header, metadata, metadata_count);
     if (status == MOE4_OK)

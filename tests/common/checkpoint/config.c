@@ -23,6 +23,7 @@ static const struct {
     {"quantizer", QUANTIZED("'quant_method': 'gptq'"), MOE4_ERROR_UNSUPPORTED, "'gptq'"},
     {"awq", QUANTIZED("'quant_algo': 'NVFP4_AWQ'"), MOE4_ERROR_UNSUPPORTED, "'NVFP4_AWQ'"},
     {"group", QUANTIZED("'group_size': 32"), MOE4_ERROR_UNSUPPORTED, "group_size is 32"},
+    {"group_text", QUANTIZED("'group_size': '16'"), MOE4_ERROR_FILE, "group_size is not a number"},
     {"mlx", "'quantization': {'bits': 4}", MOE4_ERROR_UNSUPPORTED, "MLX"},
 };
 

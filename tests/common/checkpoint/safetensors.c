@@ -1,5 +1,8 @@
 #include "tests/common/checkpoint/model.h"
 
+#include <errno.h>
+#include <stdlib.h>
+
 static void close_file(void *file) {
     moe4_safetensors_close(file);
 }
@@ -138,6 +141,32 @@ TEST(safetensors, writes_nothing_that_it_could_not_read) {
     CHECK_FAILS(moe4_safetensors_write(path, NULL, 0, &(moe4_metadata){"k", "\xff"}, 1),
                 MOE4_ERROR_ARGUMENT, "metadata 'k'");
     CHECK(!test_exists(path));
+}
+
+static int allocations_left;
+
+static void *scarce_malloc(size_t bytes) {
+    if (allocations_left-- > 0)
+        return malloc(bytes);
+    errno = ENOMEM;
+    return NULL;
+}
+
+TEST(safetensors, writes_nothing_when_memory_runs_out) {
+    const moe4_tensor tensor = {.name = "a", .rank = 2, .shape = {1, 1}, .data = "xy"};
+    const char *path = test_format("%s/file", test_folder());
+    for (int allowed = 0;; allowed++) {
+        allocations_left = allowed;
+        json_set_alloc_funcs(scarce_malloc, free);
+        moe4_status status =
+            moe4_safetensors_write(path, &tensor, 1, &(moe4_metadata){"k", "v"}, 1);
+        json_set_alloc_funcs(malloc, free);
+        if (status == MOE4_OK)
+            break;
+        CHECK_FAILS(status, MOE4_ERROR_MEMORY, "file: out of memory");
+        CHECK(!test_exists(path));
+    }
+    CHECK_CONTAINS(test_read_file(path, NULL) + 8, "[1,1]");
 }
 
 TEST(safetensors, finds_each_of_150000_tensors) {
