@@ -1,0 +1,254 @@
+/* The real command, on the base model, whose every d is 1. */
+#include "common/numeric/bf16.h"
+#include "tests/common/checkpoint/model.h"
+
+#include <math.h>
+#include <unistd.h>
+
+typedef struct job {
+    test_model *model;
+    test_model *call; /* its model.safetensors is the IN file */
+    const char *input, *output_folder, *output;
+} job;
+
+/* Each token is all ones, with one route of weight 1: token t's to expert t. */
+static job new_job(int64_t tokens) {
+    job j = {
+        .model = test_model_base(), .call = test_model_empty(), .output_folder = test_folder()};
+    j.input = test_model_path(j.call, "model.safetensors");
+    j.output = test_format("%s/out.safetensors", j.output_folder);
+    float *x = test_model_set(j.call, "x", MOE4_F32, 2, (int64_t[]){tokens, TEST_MODEL_WIDTH}, 0);
+    int64_t *ids = test_model_set(j.call, "ids", MOE4_I64, 2, (int64_t[]){tokens, 1}, 0);
+    float *weights = test_model_set(j.call, "weights", MOE4_F32, 2, (int64_t[]){tokens, 1}, 0);
+    for (int64_t i = 0; i < tokens * TEST_MODEL_WIDTH; i++)
+        x[i] = 1;
+    for (int64_t token = 0; token < tokens; token++) {
+        ids[token] = token;
+        weights[token] = 1;
+    }
+    return j;
+}
+
+static job written(job j) {
+    test_model_write(j.model);
+    test_model_write(j.call);
+    return j;
+}
+
+#define RUN_JOB(j, ...)                                                                            \
+    RUN_MOE4("run", (j).model->folder, "--layer", "3", "--input", (j).input, "--output",           \
+             (j).output, __VA_ARGS__)
+
+static void close_file(void *file) {
+    moe4_safetensors_close(file);
+}
+
+static const moe4_safetensors *open_output(job j, test_output output) {
+    CHECK_EXIT(output, 0);
+    moe4_safetensors *file;
+    CHECK_OK(moe4_safetensors_open(j.output, &file));
+    test_defer(close_file, file);
+    return file;
+}
+
+static const moe4_safetensors *run_on_cpu(job j) {
+    return open_output(j, RUN_JOB(written(j), "--device", "cpu"));
+}
+
+/* The value that all of a token's row has. */
+static float row_value(const moe4_safetensors *file, const char *name, size_t token) {
+    const moe4_tensor *tensor;
+    CHECK_OK(moe4_safetensors_require(file, name, &tensor));
+    const uint16_t *row = (const uint16_t *)tensor->data + token * TEST_MODEL_WIDTH;
+    CHECK_BYTES(row + 1, row, (TEST_MODEL_WIDTH - 1) * sizeof *row);
+    return moe4_bf16_to_f32(row[0]);
+}
+
+TEST(run, writes_y_and_says_how) {
+    test_hide_gpu();
+    job j = written(new_job(3));
+    test_output output = RUN_JOB(j, "--schedule", "prefill");
+    const moe4_safetensors *file = open_output(j, output);
+    CHECK_CONTAINS(output.out, "y [3, 64] of layer 3, w4a16 on CPU");
+    CHECK_EQUAL(moe4_safetensors_count(file), 1);
+    CHECK_OK(moe4_tensor_expect(moe4_safetensors_at(file, 0), MOE4_BF16, 2, (int64_t[]){3, 64}));
+    CHECK(row_value(file, "y", 0) == 1 && row_value(file, "y", 1) == 1);
+    CHECK(row_value(file, "y", 2) == 0);
+    CHECK_TEXT(moe4_safetensors_metadata(file, "moe4_output_version"), "1");
+    CHECK_TEXT(moe4_safetensors_metadata(file, "recipe"), "w4a16");
+    CHECK_TEXT(moe4_safetensors_metadata(file, "profile"), "sm90");
+    CHECK_CONTAINS(moe4_safetensors_metadata(file, "device"), "CPU");
+}
+
+static void check_trace(const char *device, const char *schedule) {
+    job j = written(new_job(2));
+    const moe4_safetensors *file =
+        open_output(j, RUN_JOB(j, "--device", device, "--schedule", schedule, "--trace"));
+    CHECK_EQUAL(moe4_safetensors_count(file), 7);
+    CHECK(row_value(file, "g", 1) == 32 && row_value(file, "u", 1) == 32);
+    CHECK(row_value(file, "h", 1) == 1024 && row_value(file, "d", 1) == 1);
+    CHECK(row_value(file, "y", 1) == 1);
+    CHECK_OK(
+        moe4_tensor_expect(moe4_safetensors_find(file, "d"), MOE4_BF16, 3, (int64_t[]){2, 1, 64}));
+    CHECK_BYTES(moe4_safetensors_find(file, "ids")->data, ((int32_t[]){0, 1}), 8);
+    CHECK_BYTES(moe4_safetensors_find(file, "weights")->data, ((float[]){1, 1}), 8);
+}
+
+TEST(run, traces_the_routes_and_every_stage) {
+    check_trace("cpu", "auto");
+}
+
+TEST(gpu_run, traces_the_routes_and_every_stage) {
+    test_gpu();
+    check_trace("gpu", "decode");
+    check_trace("gpu", "prefill");
+}
+
+TEST(run, prints_json_and_takes_a_profile) {
+    test_setenv("REQUIRE_GPU", NULL);
+    job j = new_job(1);
+    j.output = test_format("%s/\xff\n", j.output_folder);
+    test_output output = RUN_JOB(written(j), "--json", "--profile", "sm80");
+    CHECK_TEXT(moe4_safetensors_metadata(open_output(j, output), "profile"), "sm80");
+    json_t *summary = json_loads(output.out, 0, NULL);
+    int version = 0, hidden = 0, is_gpu = 1;
+    json_unpack(summary, "{si si sb}", "version", &version, "hidden", &hidden, "is_gpu", &is_gpu);
+    json_decref(summary);
+    CHECK(version == 1 && hidden == TEST_MODEL_WIDTH && !is_gpu);
+}
+
+TEST(run, no_tokens_give_an_empty_y) {
+    job j = written(new_job(0));
+    const moe4_safetensors *file = open_output(j, RUN_JOB(j, "--device", "cpu", "--trace"));
+    CHECK_OK(
+        moe4_tensor_expect(moe4_safetensors_find(file, "y"), MOE4_BF16, 2, (int64_t[]){0, 64}));
+}
+
+TEST(run, gate_and_up_keep_their_own_global_scales) {
+    job j = new_job(2);
+    test_model_set_scalar(j.model, QWEN_EXPERTS "0.up_proj.weight_scale_2", 0.125f);
+    test_model_set_scalar(j.model, QWEN_EXPERTS "1.up_proj.weight_scale_2", 2);
+    const moe4_safetensors *file = run_on_cpu(j);
+    CHECK(row_value(file, "y", 0) == 0.25f && row_value(file, "y", 1) == 4);
+}
+
+TEST(run, an_uncalibrated_expert_runs) {
+    const char *name = QWEN_EXPERTS "1.down_proj.input_scale";
+    const float scales[] = {0, NAN, INFINITY};
+    job j = new_job(2);
+    for (size_t i = 0; i < MOE4_COUNT_OF(scales); i++) {
+        test_model_set_scalar(j.model, name, scales[i]);
+        CHECK(row_value(run_on_cpu(j), "y", 1) == 1);
+    }
+    test_model_remove(j.model, name);
+    CHECK(row_value(run_on_cpu(j), "y", 1) == 1);
+}
+
+/* With g = 1 and u = 32, y is act(1); swapped, it would be 1. */
+TEST(run, the_config_chooses_the_activation_of_the_gate) {
+    job j = new_job(1);
+    test_model_set_scalar(j.model, QWEN_EXPERTS "0.gate_proj.weight_scale_2", 0x1p-6f);
+    test_model_set_scalar(j.model, QWEN_EXPERTS "0.down_proj.weight_scale_2", 0x1p-11f);
+    CHECK(row_value(run_on_cpu(j), "y", 0) == 0.73046875f);
+    test_model_configure(j.model, "'hidden_act': 'gelu_pytorch_tanh'");
+    CHECK(row_value(run_on_cpu(j), "y", 0) == 0.83984375f);
+}
+
+/* ---- Failures ---- */
+
+static void check_refused(job j, test_output output, int exit_code, const char *cause) {
+    CHECK_EXIT(output, exit_code);
+    CHECK_CONTAINS(output.err, cause);
+    CHECK_TEXT(output.out, "");
+    CHECK_TEXT(RUN("ls", "-A", j.output_folder).out, "");
+}
+
+static void check_bad_input(job j, const char *cause) {
+    check_refused(j, RUN_JOB(j, "--device", "cpu"), MOE4_EXIT_BAD_INPUT, cause);
+}
+
+static const char *file_name(int row) {
+    return row == 0 ? "input" : row == 1 ? "config" : "weights";
+}
+
+static const char *file_path(job j, int row) {
+    return row == 0 ? j.input
+                    : test_model_path(j.model, row == 1 ? "config.json" : "model.safetensors");
+}
+
+TEST_ROWS(run, a_missing_file, 3, file_name) {
+    job j = written(new_job(1));
+    CHECK_EQUAL(unlink(file_path(j, row)), 0);
+    check_bad_input(j, row == 2 ? "no .safetensors file"
+                                : test_format("%s: cannot open: No such file", file_path(j, row)));
+}
+
+TEST_ROWS(run, a_truncated_file, 3, file_name) {
+    job j = written(new_job(1));
+    const char *path = file_path(j, row);
+    size_t bytes;
+    test_read_file(path, &bytes);
+    const size_t lengths[] = {bytes - 1, 20, 0};
+    for (size_t i = 0; i < MOE4_COUNT_OF(lengths); i++) {
+        CHECK_EQUAL(truncate(path, (off_t)lengths[i]), 0);
+        check_bad_input(j, test_format("%s: truncated", path));
+    }
+}
+
+TEST(run, a_missing_tensor) {
+    job j = new_job(1);
+    test_model_remove(j.call, "ids");
+    check_bad_input(written(j), "tensor 'ids' is missing");
+    test_model_remove(j.call, "weights");
+    check_bad_input(written(j), "does not run the model's router");
+    test_model_remove(j.model, QWEN_EXPERTS "1.up_proj.weight_scale");
+    check_bad_input(written(j), "tensor '" QWEN_EXPERTS "1.up_proj.weight_scale' is missing");
+}
+
+TEST(run, a_wrong_shape_or_dtype) {
+    job j = new_job(1);
+    test_model_set(j.call, "x", MOE4_BF16, 2, (int64_t[]){1, 48}, 0);
+    check_bad_input(written(j), "'x' has shape [1, 48], expected [1, 64]");
+    test_model_set(j.call, "x", MOE4_I32, 2, (int64_t[]){1, 64}, 0);
+    check_bad_input(written(j), "'x' has dtype I32");
+    test_model_set(j.model, QWEN_EXPERTS "1.up_proj.weight", MOE4_U8, 2, (int64_t[]){64, 64}, 0);
+    check_bad_input(written(j), "1.up_proj.weight' has shape [64, 64], expected [64, 32]");
+    test_model_set(j.model, QWEN_EXPERTS "1.up_proj.weight", MOE4_I8, 2, (int64_t[]){64, 32}, 0);
+    check_bad_input(written(j), "1.up_proj.weight' has dtype I8, expected U8");
+}
+
+TEST(run, a_required_gpu_that_is_not_there) {
+    test_hide_gpu();
+    job j = written(new_job(1));
+    check_refused(j, RUN_JOB(j, "--device", "gpu"), MOE4_EXIT_NO_GPU, "GPU");
+    test_setenv("REQUIRE_GPU", "1");
+    check_refused(j, RUN_JOB(j, "--profile", "sm90"), MOE4_EXIT_NO_GPU, "GPU");
+}
+
+TEST(run, an_unknown_name) {
+    job j = written(new_job(1));
+    const char *options[] = {"--variant", "--schedule", "--profile", "--device"};
+    for (size_t i = 0; i < MOE4_COUNT_OF(options); i++)
+        check_refused(j, RUN_JOB(j, options[i], "other"), MOE4_EXIT_BAD_INPUT, "other");
+}
+
+TEST(run, a_name_in_a_file_cannot_steer_the_terminal) {
+    job j = new_job(1);
+    test_model_set_scalar(j.model, QWEN_EXPERTS "\x1b[2J", 0);
+    check_bad_input(written(j), "\\x1b[2J");
+}
+
+TEST_ROWS(run, never_overwrites, 3, file_name) {
+    job j = written(new_job(1));
+    j.output = file_path(j, row);
+    size_t bytes;
+    const char *before = test_read_file(j.output, &bytes);
+    check_bad_input(j, "would overwrite");
+    CHECK_BYTES(test_read_file(j.output, NULL), before, bytes);
+}
+
+TEST(run, an_output_that_cannot_be_written) {
+    job j = written(new_job(1));
+    j.output = test_format("%s/no/out", j.output_folder);
+    check_bad_input(j, "no/out: cannot write");
+}
