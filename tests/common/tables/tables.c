@@ -1,0 +1,53 @@
+#include "common/internal.h"
+#include "tests/support/test.h"
+
+TEST(tables, every_name_finds_its_own_row) {
+    moe4_format format = 0;
+    moe4_profile profile = 0;
+    moe4_activation activation = 0;
+    moe4_schedule schedule = 0;
+    moe4_op op = 0;
+    const moe4_variant *variant = NULL;
+    for (unsigned i = 0; i < MOE4_FORMAT_COUNT; i++)
+        CHECK(moe4_find_format(moe4_formats[i].name, &format) == MOE4_OK && format == i);
+    for (unsigned i = 0; i < MOE4_PROFILE_COUNT; i++)
+        CHECK(moe4_find_profile(moe4_profiles[i].name, &profile) == MOE4_OK && profile == i);
+    for (unsigned i = 0; i < MOE4_ACTIVATION_COUNT; i++)
+        CHECK(moe4_find_activation(moe4_activation_names[i], &activation) == MOE4_OK &&
+              activation == i);
+    for (unsigned i = 0; i < MOE4_SCHEDULE_COUNT; i++)
+        CHECK(moe4_find_schedule(moe4_schedule_names[i], &schedule) == MOE4_OK && schedule == i);
+    for (unsigned i = 0; i < MOE4_OP_COUNT; i++)
+        CHECK(moe4_find_operator(moe4_operators[i].name, &op) == MOE4_OK && op == i);
+    for (int i = 0; i < moe4_variant_count; i++)
+        CHECK(moe4_find_variant(moe4_variants[i].name, &variant) == MOE4_OK &&
+              variant == &moe4_variants[i]);
+}
+
+TEST(tables, an_unknown_name_gets_the_known_ones) {
+    const moe4_status wrong = MOE4_ERROR_ARGUMENT;
+    CHECK_FAILS(moe4_find_format("fp4", NULL), wrong, "unknown format 'fp4'; known: nvfp4, bf16");
+    CHECK_FAILS(moe4_find_profile("SM90", NULL), wrong, "sm90, sm100, sm80");
+    CHECK_FAILS(moe4_find_activation("", NULL), wrong, "silu, gelu_tanh");
+    CHECK_FAILS(moe4_find_schedule("%s", NULL), wrong, "'%s'; known: auto, decode, prefill");
+    CHECK_FAILS(moe4_find_operator("step", NULL), wrong, "forward, experts, combine");
+    CHECK_FAILS(moe4_find_variant(NULL, NULL), wrong, "variant is NULL");
+}
+
+TEST(tables, every_dtype_has_a_row) {
+    for (int i = 0; i < MOE4_DTYPE_COUNT; i++)
+        CHECK(moe4_dtypes[i].name && moe4_dtypes[i].bits > 0);
+}
+
+TEST(tables, operand_sizes_hold_at_the_limits) {
+    const int64_t dims[MOE4_DIM_COUNT] = {[MOE4_DIM_TOKENS] = MOE4_MAX_TOKENS,
+                                          [MOE4_DIM_TOP_K] = MOE4_MAX_TOP_K,
+                                          [MOE4_DIM_HIDDEN] = MOE4_MAX_WIDTH,
+                                          [MOE4_DIM_INTERMEDIATE] = 16};
+    const moe4_operand *experts = moe4_operators[MOE4_OP_EXPERTS].operands;
+    const moe4_operand *step = moe4_operators[MOE4_OP_STEP_F16].operands;
+    CHECK_EQUAL(moe4_operand_bytes(&experts[MOE4_LAYER_D], dims), 1ll << 43);
+    CHECK_EQUAL(moe4_operand_elements(&experts[MOE4_LAYER_H], dims), 1ll << 30);
+    CHECK_EQUAL(moe4_operand_bytes(&experts[MOE4_LAYER_Y], dims), 0);
+    CHECK_EQUAL(moe4_operand_bytes(&step[MOE4_STEP_C], dims), 1ll << 31);
+}

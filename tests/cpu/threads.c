@@ -1,0 +1,149 @@
+/* Neither the number of threads nor the caller's floating-point mode may change a bit. */
+#include "common/numeric/bits.h"
+#include "tests/cpu/support.h"
+
+#include <fenv.h>
+#include <math.h>
+#include <pthread.h>
+
+#ifdef __x86_64__
+#include <pmmintrin.h>
+#endif
+
+enum { TEAM = 3 };
+
+/* With work enough that every phase is shared among threads. */
+static const moe4_case *shared_case(moe4_value_kind values) {
+    return cpu_case((moe4_case_spec){.bias = true,
+                                     .experts = 4,
+                                     .hidden = 256,
+                                     .intermediate = 80,
+                                     .tokens = 48,
+                                     .top_k = 3,
+                                     .values = values});
+}
+
+static moe4_forward_args on_one_thread(const moe4_case *c) {
+    return cpu_forward(cpu_open(MOE4_PROFILE_SM90, MOE4_CPU_AUTO, 1), c);
+}
+
+TEST(threads, any_number_gives_the_same_bits) {
+    const moe4_case *c = shared_case(MOE4_VALUES_ORDINARY);
+    moe4_forward_args expected = on_one_thread(c);
+    for (int threads = 0; threads <= 7; threads++) {
+        moe4_forward_args actual =
+            cpu_forward(cpu_open(MOE4_PROFILE_SM90, MOE4_CPU_AUTO, threads), c);
+        cpu_check_outputs(c, &actual, &expected);
+    }
+}
+
+typedef struct caller {
+    const moe4_layer *layer;
+    moe4_forward_args args;
+    moe4_status status;
+} caller;
+
+static void *call_forward(void *context) {
+    caller *self = context;
+    self->status = moe4_layer_forward(self->layer, &self->args);
+    return NULL;
+}
+
+static void call_from_openmp(caller *callers) {
+#pragma omp parallel for num_threads(TEAM)
+    for (int i = 0; i < TEAM; i++)
+        call_forward(&callers[i]);
+}
+
+static void call_from_pthreads(caller *callers) {
+    pthread_t threads[TEAM];
+    int started = 0;
+    while (started < TEAM &&
+           !pthread_create(&threads[started], NULL, call_forward, &callers[started]))
+        started++;
+    while (started > 0)
+        pthread_join(threads[--started], NULL);
+}
+
+static void check_shared_layer(void (*call_all)(caller *callers)) {
+    const moe4_case *c = shared_case(MOE4_VALUES_ORDINARY);
+    const moe4_layer *layer = cpu_layer(cpu_open(MOE4_PROFILE_SM90, MOE4_CPU_AUTO, 2), c);
+    moe4_forward_args expected = on_one_thread(c);
+    caller callers[TEAM];
+    for (int i = 0; i < TEAM; i++)
+        callers[i] = (caller){layer, cpu_forward_args(c), MOE4_ERROR_ARGUMENT};
+    call_all(callers);
+    for (int i = 0; i < TEAM; i++) {
+        CHECK_OK(callers[i].status);
+        cpu_check_outputs(c, &callers[i].args, &expected);
+    }
+}
+
+TEST(threads, an_openmp_team_may_share_a_layer) {
+    check_shared_layer(call_from_openmp);
+}
+
+TEST(threads, pthreads_may_share_a_layer) {
+    check_shared_layer(call_from_pthreads);
+}
+
+/* In the threads that the oracle will use, too: OpenMP keeps its team from region to region. */
+static void set_team_mode(int rounding, bool flush) {
+#pragma omp parallel num_threads(TEAM)
+    {
+        fesetround(rounding);
+#ifdef __x86_64__
+        const unsigned both = _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON;
+        _mm_setcsr(flush ? _mm_getcsr() | both : _mm_getcsr() & ~both);
+#else
+        (void)flush;
+#endif
+    }
+}
+
+static void reset_team_mode(void *unused) {
+    (void)unused;
+    set_team_mode(FE_TONEAREST, false);
+}
+
+static int threads_that_round_up(void) {
+    static volatile float tiny = 0x1p-60f;
+    int count = 0;
+#pragma omp parallel num_threads(TEAM) reduction(+ : count)
+    {
+        volatile float sum = 1 + tiny;
+        count += moe4_f32_bits(sum) != moe4_f32_bits(1);
+    }
+    return count;
+}
+
+static const moe4_value_kind mode_kinds[] = {MOE4_VALUES_TIES, MOE4_VALUES_SUBNORMAL_INPUTS,
+                                             MOE4_VALUES_UNDERFLOW};
+
+static const char *mode_kind_name(int row) {
+    return moe4_value_kind_names[mode_kinds[row]];
+}
+
+TEST_ROWS(float_mode, is_set_and_restored_in_every_thread, 3, mode_kind_name) {
+    const moe4_case *c = shared_case(mode_kinds[row]);
+    moe4_forward_args expected = on_one_thread(c);
+    test_defer(reset_team_mode, NULL);
+    set_team_mode(FE_UPWARD, true);
+    int before = threads_that_round_up();
+    moe4_forward_args alone = on_one_thread(c);
+    moe4_forward_args shared = cpu_forward(cpu_open(MOE4_PROFILE_SM90, MOE4_CPU_AUTO, TEAM), c);
+    cpu_check_outputs(c, &alone, &expected);
+    cpu_check_outputs(c, &shared, &expected);
+    CHECK(before > 0 && threads_that_round_up() == before);
+}
+
+TEST(float_mode, does_not_hide_an_alpha_that_overflows) {
+    moe4_layer_desc desc = shared_case(MOE4_VALUES_ORDINARY)->desc;
+    moe4_bank up = *desc.up;
+    moe4_layer *layer = NULL;
+    up.global_scales = (const float[]){1, 1, 1, 0x1p121f};
+    desc.up = &up;
+    test_defer(reset_team_mode, NULL);
+    set_team_mode(FE_TOWARDZERO, false);
+    CHECK_FAILS(moe4_layer_create(test_cpu(), &desc, &layer), MOE4_ERROR_ARGUMENT, "overflows");
+}
