@@ -28,6 +28,9 @@ moe4_status moe4_graph_capture(moe4_device *gpu, moe4_enqueue_fn *enqueue, void 
 /* Replays the graph and waits for it. `microseconds` may be NULL. */
 moe4_status moe4_graph_replay(moe4_graph *graph, double *microseconds);
 void moe4_graph_destroy(moe4_graph *graph);
+/* Captures a graph, and gives the median time of 41 replays. */
+moe4_status moe4_graph_time(moe4_device *gpu, moe4_enqueue_fn *enqueue, void *context,
+                            double *microseconds);
 
 /* Every kernel of the build, and how often this process has launched it. */
 int moe4_kernel_count(void);

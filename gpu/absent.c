@@ -29,6 +29,12 @@ void moe4_graph_destroy(moe4_graph *graph) {
     (void)graph;
 }
 
+moe4_status moe4_graph_time(moe4_device *gpu, moe4_enqueue_fn *enqueue, void *context,
+                            double *microseconds) {
+    (void)gpu, (void)enqueue, (void)context, (void)microseconds;
+    return absent();
+}
+
 int moe4_kernel_count(void) {
     return 0;
 }

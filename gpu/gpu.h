@@ -1,0 +1,58 @@
+/* What the files of the GPU side share. */
+#ifndef MOE4_GPU_GPU_H
+#define MOE4_GPU_GPU_H
+
+#include "common/internal.h"
+#include "kernels/kernels.h"
+
+#include <cuda_runtime_api.h>
+
+typedef struct moe4_gpu {
+    moe4_device device;
+    int index;
+    int multiprocessors;
+    size_t l2_bytes;
+} moe4_gpu;
+
+/* A layer's `packed`: both products, in one allocation. */
+typedef struct moe4_gpu_weights {
+    void *memory;
+    moe4_packed products[MOE4_PRODUCT_COUNT];
+} moe4_gpu_weights;
+
+static inline const moe4_gpu *moe4_as_gpu(const moe4_device *device) {
+    return (const moe4_gpu *)device;
+}
+
+static inline int64_t moe4_divide_up(int64_t value, int64_t divisor) {
+    return (value + divisor - 1) / divisor;
+}
+
+/* Takes `bytes` from the end of a block that is being laid out, and returns where they start. */
+static inline size_t moe4_reserve(size_t *total, size_t bytes) {
+    const size_t cache_line = 128;
+    size_t start = *total;
+    *total += (bytes + cache_line - 1) / cache_line * cache_line;
+    return start;
+}
+
+/* MOE4_OK, or a failure that says "GPU: `action`: CUDA's message". */
+moe4_status moe4_cuda_status(cudaError_t error, const char *action);
+
+/* Between these the thread's current CUDA device is the GPU's. Leaving returns `status`. */
+moe4_status moe4_gpu_enter(const moe4_device *device, int *previous);
+moe4_status moe4_gpu_leave(const moe4_device *device, int previous, moe4_status status);
+
+/* launch.c. The GPU must be current. */
+moe4_status moe4_load_kernel(const moe4_kernel *kernel);
+moe4_status moe4_load_kernels(void);
+moe4_status moe4_launch(const moe4_kernel *kernel, int64_t blocks, void *params, void *stream);
+
+/* weights.c */
+moe4_status moe4_gpu_prepare_layer(moe4_layer *layer);
+void moe4_gpu_release_layer(moe4_layer *layer);
+
+/* operators.c */
+moe4_operator_fn moe4_gpu_layer, moe4_gpu_combine, moe4_gpu_step;
+
+#endif

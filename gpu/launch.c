@@ -1,0 +1,76 @@
+/* Loads and launches kernels, and counts the launches so that a check can tell what never ran. */
+#include "gpu/gpu.h"
+
+#include <inttypes.h>
+#include <stdatomic.h>
+
+static const moe4_kernel *const single_kernels[] = {
+    &moe4_histogram_kernel,    &moe4_bucket_kernel,  &moe4_prefill_nvfp4_kernel,
+    &moe4_prefill_bf16_kernel, &moe4_combine_kernel, &moe4_step_mma_kernel,
+    &moe4_step_wgmma_kernel,   &moe4_read_kernel,
+};
+
+enum {
+    DECODE_KERNELS = MOE4_FORMAT_COUNT * MOE4_DECODE_SIZES,
+    KERNELS = DECODE_KERNELS + sizeof single_kernels / sizeof single_kernels[0]
+};
+
+static atomic_uint_least64_t launches[KERNELS];
+
+static const moe4_kernel *kernel_at(int index) {
+    if (index < DECODE_KERNELS)
+        return &moe4_decode_kernels[index / MOE4_DECODE_SIZES][index % MOE4_DECODE_SIZES];
+    return single_kernels[index - DECODE_KERNELS];
+}
+
+int moe4_kernel_count(void) {
+    return KERNELS;
+}
+
+const char *moe4_kernel_name(int kernel) {
+    return kernel_at(kernel)->name;
+}
+
+uint64_t moe4_kernel_launches(int kernel) {
+    return atomic_load_explicit(&launches[kernel], memory_order_relaxed);
+}
+
+/* Kernels can overlap on a multiprocessor only if they split L1 and shared memory alike. */
+moe4_status moe4_load_kernel(const moe4_kernel *kernel) {
+    cudaError_t error = cudaFuncSetAttribute(
+        kernel->function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel->shared_bytes);
+    if (error == cudaSuccess && kernel != &moe4_read_kernel)
+        error =
+            cudaFuncSetAttribute(kernel->function, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                 cudaSharedmemCarveoutMaxShared);
+    return moe4_cuda_status(error, kernel->name);
+}
+
+moe4_status moe4_load_kernels(void) {
+    for (int index = 0; index < KERNELS; index++)
+        MOE4_TRY(moe4_load_kernel(kernel_at(index)));
+    return MOE4_OK;
+}
+
+moe4_status moe4_launch(const moe4_kernel *kernel, int64_t blocks, void *params, void *stream) {
+    if (blocks > INT32_MAX)
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
+                         "tokens: the call needs %" PRId64 " blocks of %s, more than a grid holds",
+                         blocks, kernel->name);
+    cudaLaunchAttribute overlap = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                                   .val.programmaticStreamSerializationAllowed = 1};
+    cudaLaunchConfig_t config = {
+        .gridDim = {(unsigned)blocks, 1, 1},
+        .blockDim = {(unsigned)kernel->threads, 1, 1},
+        .dynamicSmemBytes = (size_t)kernel->shared_bytes,
+        .stream = stream,
+        .attrs = &overlap,
+        .numAttrs = 1,
+    };
+    MOE4_TRY(
+        moe4_cuda_status(cudaLaunchKernelExC(&config, kernel->function, &params), kernel->name));
+    for (int index = 0; index < KERNELS; index++)
+        if (kernel_at(index) == kernel)
+            atomic_fetch_add_explicit(&launches[index], 1, memory_order_relaxed);
+    return MOE4_OK;
+}

@@ -1,0 +1,27 @@
+/* From banks to the packing of kernels/packing.h, on the host. */
+#ifndef MOE4_GPU_PACK_H
+#define MOE4_GPU_PACK_H
+
+#include "common/internal.h"
+#include "kernels/kernels.h"
+
+/* The banks whose rows fill the first and the last 8 rows of a tile: gate and up, or down twice. */
+typedef struct moe4_pack_source {
+    const moe4_bank *banks[2];
+} moe4_pack_source;
+
+moe4_pack_source moe4_product_source(const moe4_layer *layer, moe4_product_index product);
+
+/* The sizes alone; the pointers are NULL. */
+moe4_packed moe4_packed_sizes(moe4_pack_source source);
+
+size_t moe4_panel_bytes(moe4_pack_source source);
+void moe4_pack_panel(moe4_pack_source source, int32_t expert, int32_t panel, void *to);
+
+/* All the experts', in the layouts of moe4_packed. There are no bytes of bias without a bias. */
+size_t moe4_alpha_bytes(moe4_pack_source source);
+size_t moe4_bias_bytes(moe4_pack_source source);
+void moe4_pack_alphas(moe4_pack_source source, float *to);
+void moe4_pack_biases(moe4_pack_source source, float *to);
+
+#endif

@@ -1,0 +1,199 @@
+/* Stable bucketing: a counting sort of the routes by expert, and the chunks that it falls into.
+ *
+ * A block takes a run of the routes, and each of its warps a slice of that run. A route's place is
+ * its expert's start, plus that expert's routes in earlier blocks, slices and lanes. */
+#include "kernels/routes.cuh"
+
+namespace {
+
+constexpr int THREADS = MOE4_BUCKET_THREADS;
+constexpr int WARPS = THREADS / 32;
+constexpr int BATCH = 4; /* loads of ids in flight in a lane */
+
+struct BlockRun {
+    int begin, end;
+
+    MOE4_DEVICE explicit BlockRun(const moe4_bucket_params &params) {
+        begin = min(static_cast<int>(blockIdx.x) * params.block_routes, params.routes.count);
+        end = min(begin + params.block_routes, params.routes.count);
+    }
+};
+
+/* Calls visit(route, expert) in every lane of the warp, 32 routes at a time and in order. */
+template <class Visit>
+MOE4_DEVICE void walk_slice(const moe4_routes &routes, BlockRun run, int slices, Visit visit) {
+    int length = (run.end - run.begin + slices - 1) / slices;
+    int begin = run.begin + static_cast<int>(threadIdx.x / 32) * length;
+    int end = min(begin + length, run.end);
+    for (int first = begin; first < end; first += 32 * BATCH) {
+        int route = first + static_cast<int>(threadIdx.x % 32), experts[BATCH];
+#pragma unroll
+        for (int i = 0; i < BATCH; i++)
+            experts[i] = expert_of_route(routes, route + 32 * i, end);
+#pragma unroll
+        for (int i = 0; i < BATCH; i++)
+            if (first + 32 * i < end)
+                visit(route + 32 * i, experts[i]);
+    }
+}
+
+/* A ballot for each bit is quicker than match.any when most lanes differ. */
+MOE4_DEVICE uint32_t lanes_with_expert(int expert, int experts) {
+    uint32_t lanes = __ballot_sync(ALL_LANES, expert != SKIPPED);
+    for (int bit = 1; bit < experts; bit *= 2) {
+        uint32_t set = __ballot_sync(ALL_LANES, expert & bit);
+        lanes &= expert & bit ? set : ~set;
+    }
+    return lanes;
+}
+
+/* Routes and chunks, summed together. */
+using Tally = int2;
+
+MOE4_DEVICE Tally warp_inclusive_sum(Tally value) {
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+        int routes = __shfl_up_sync(ALL_LANES, value.x, distance);
+        int chunks = __shfl_up_sync(ALL_LANES, value.y, distance);
+        if (threadIdx.x % 32 >= distance)
+            value = {value.x + routes, value.y + chunks};
+    }
+    return value;
+}
+
+/* Returns `total` plus the values of the threads below, and adds all the values to `total`. */
+MOE4_DEVICE Tally block_exclusive_sum(Tally value, Tally &total) {
+    __shared__ Tally warp_sums[WARPS];
+    uint32_t lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    Tally inclusive = warp_inclusive_sum(value);
+    if (lane == 31)
+        warp_sums[warp] = inclusive;
+    __syncthreads();
+    Tally of_warp = warp_sums[lane];
+    __syncthreads(); /* before the next call writes warp_sums again */
+    Tally below = {total.x + inclusive.x - value.x +
+                       __reduce_add_sync(ALL_LANES, lane < warp ? of_warp.x : 0),
+                   total.y + inclusive.y - value.y +
+                       __reduce_add_sync(ALL_LANES, lane < warp ? of_warp.y : 0)};
+    total.x += __reduce_add_sync(ALL_LANES, of_warp.x);
+    total.y += __reduce_add_sync(ALL_LANES, of_warp.y);
+    return below;
+}
+
+/* An expert's routes are split evenly, in granules, so that no chunk is a sliver. The blocks share
+ * the writing, since one expert may have all the chunks. */
+MOE4_DEVICE void write_chunks(const moe4_bucket_params &params, int expert, Tally start,
+                              Tally size) {
+    if (size.y == 0)
+        return;
+    int granules = (size.x + params.chunk_granule - 1) / params.chunk_granule;
+    int each = granules / size.y, longer = granules % size.y;
+    for (int part = blockIdx.x; part < size.y; part += gridDim.x) {
+        int first = (part * each + min(part, longer)) * params.chunk_granule;
+        int count = min((each + (part < longer)) * params.chunk_granule, size.x - first);
+        reinterpret_cast<int4 *>(params.routes.chunks)[start.y + part] = {expert, start.x + first,
+                                                                          count, 0};
+    }
+}
+
+/* Turns counts[slice][expert] into the place of that slice's first route to that expert, writes
+ * the chunks, and returns their number. */
+MOE4_DEVICE int place_experts(const moe4_bucket_params &params, int *counts, int slices) {
+    int experts = params.routes.experts;
+    Tally total = {0, 0};
+    for (int first = 0; first < experts; first += THREADS) {
+        int expert = first + threadIdx.x, routes = 0, in_earlier_blocks = 0;
+        if (expert < experts && params.histograms) {
+#pragma unroll 16
+            for (int block = 0; block < gridDim.x; block++) {
+                int count = __ldcg(params.histograms + block * experts + expert);
+                routes += count;
+                in_earlier_blocks += block < blockIdx.x ? count : 0;
+            }
+        } else if (expert < experts) {
+#pragma unroll 8
+            for (int slice = 0; slice < slices; slice++)
+                routes += counts[slice * experts + expert];
+        }
+        Tally size = {routes, (routes + params.chunk_routes - 1) / params.chunk_routes};
+        Tally start = block_exclusive_sum(size, total);
+        if (expert >= experts)
+            continue;
+        write_chunks(params, expert, start, size);
+        int place = start.x + in_earlier_blocks;
+        for (int slice = 0; slice < slices; slice++) {
+            int count = counts[slice * experts + expert];
+            counts[slice * experts + expert] = place;
+            place += count;
+        }
+    }
+    return total.y;
+}
+
+MOE4_DEVICE void clear(int *counts, int size) {
+    for (int i = threadIdx.x; i < size; i += THREADS)
+        counts[i] = 0;
+    __syncthreads();
+}
+
+__global__ void __launch_bounds__(THREADS)
+    histogram(const __grid_constant__ moe4_bucket_params params) {
+    __shared__ int counts[MOE4_MAX_EXPERTS];
+    int experts = params.routes.experts;
+    clear(counts, experts);
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    walk_slice(params.routes, BlockRun(params), WARPS, [&](int, int expert) {
+        if (expert != SKIPPED)
+            atomicAdd(&counts[expert], 1);
+    });
+    __syncthreads();
+    for (int expert = threadIdx.x; expert < experts; expert += THREADS)
+        params.histograms[blockIdx.x * experts + expert] = counts[expert];
+}
+
+__global__ void __launch_bounds__(THREADS)
+    bucket(const __grid_constant__ moe4_bucket_params params) {
+    extern __shared__ int counts[]; /* [slices][experts] */
+    const moe4_routes &routes = params.routes;
+    BlockRun run(params);
+    int slices = min(min(WARPS, MOE4_BUCKET_SHARED_COUNTS / routes.experts),
+                     params.block_routes / (32 * BATCH) + 1);
+    int *slice_counts = counts + threadIdx.x / 32 * routes.experts; /* later warps get no routes */
+    clear(counts, slices * routes.experts);
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+
+    walk_slice(routes, run, slices, [&](int, int expert) {
+        if (expert != SKIPPED)
+            atomicAdd(&slice_counts[expert], 1);
+    });
+    __syncthreads();
+    int chunks = place_experts(params, counts, slices);
+    __syncthreads();
+
+    walk_slice(routes, run, slices, [&](int route, int expert) {
+        uint32_t peers = lanes_with_expert(expert, routes.experts);
+        int place = expert == SKIPPED ? 0 : slice_counts[expert] + lanes_below(peers);
+        __syncwarp(); /* every peer has read the count before the first moves it on */
+        if (expert != SKIPPED) {
+            routes.order[place] = route;
+            if (lanes_below(peers) == 0)
+                slice_counts[expert] = place + __popc(peers);
+        }
+        __syncwarp();
+    });
+
+    int thread = blockIdx.x * THREADS + threadIdx.x;
+    for (int unused = chunks + thread; unused < routes.max_chunks; unused += gridDim.x * THREADS)
+        reinterpret_cast<int4 *>(routes.chunks)[unused] = {0, 0, 0, 0};
+    if (thread == 0)
+        *routes.counters = {chunks, {0, 0}};
+}
+
+} // namespace
+
+const moe4_kernel moe4_histogram_kernel = {
+    "histogram", (const void *)histogram, THREADS, 0, 0, 0, 0};
+const moe4_kernel moe4_bucket_kernel = {
+    "bucket", (const void *)bucket, THREADS, MOE4_BUCKET_SHARED_COUNTS * sizeof(int), 0, 0, 0};

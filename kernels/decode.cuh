@@ -1,0 +1,266 @@
+/* The decode schedule: one product on mma.sync, for experts with few routes, where the time goes
+ * into reading weights.
+ *
+ * A block takes a chunk of an expert's routes and part of a panel, over all of K. Weights are the
+ * instruction's 16-row operand and routes its 8-column one, so each output stays one chain, and an
+ * expert is read once for the whole chunk. Blocks are small: several share a multiprocessor and
+ * cover each other's start and end. */
+#pragma once
+
+#include "kernels/decoders.cuh"
+#include "kernels/epilogue.cuh"
+#include "kernels/routes.cuh"
+
+/* A block has WARPS warps of TILES tiles each, and up to 8 * GROUPS routes. Its ring has STAGES
+ * stages of UNITS units. */
+template <class Decoder, int WARPS, int TILES, int GROUPS, int UNITS, int STAGES, int KNOB = 0>
+struct Decode {
+    using Unit = typename Decoder::Unit;
+
+    static constexpr int THREADS = 32 * WARPS;
+    static constexpr int BLOCK_TILES = WARPS * TILES;
+    static constexpr int ROUTES = 8 * GROUPS;
+    static constexpr int ROW_PIECES = UNITS * MOE4_UNIT_COLUMNS / 8; /* of 16 bytes, in a stage */
+    static constexpr int ROWS_PER_PASS = THREADS / ROW_PIECES;
+    static constexpr int PASSES = (ROUTES + ROWS_PER_PASS - 1) / ROWS_PER_PASS;
+    static constexpr bool BULK = KNOB & 1;
+    static_assert(MOE4_PANEL_TILES % BLOCK_TILES == 0, "a block stays inside one panel");
+    static_assert(THREADS % ROW_PIECES == 0, "a pass copies whole rows");
+
+    struct Shared {
+        alignas(128) Unit weights[STAGES][UNITS][BLOCK_TILES];
+        uint4 inputs[STAGES][ROUTES][ROW_PIECES + 1]; /* the padding spreads rows over the banks */
+        int32_t routes[ROUTES];
+        Barrier landed[STAGES];
+    };
+
+    Shared &shared;
+    const moe4_product &product;
+    int expert, count, first_tile;
+    const Unit *weights;
+    const uint16_t *inputs[PASSES]; /* the rows that this thread copies */
+
+    /* Without bucketing, a route leads a chunk if its rank among its expert's is a multiple of
+     * ROUTES. Every warp works that out for itself. */
+    MOE4_DEVICE void find_chunk_led_by(const moe4_routes &routes, int leader) {
+        constexpr int WORDS = MOE4_UNBUCKETED_ROUTES / 32;
+        int lane = threadIdx.x % 32, experts[WORDS], rank = 0, following = 0;
+        expert = expert_of_route(routes, leader, routes.count);
+#pragma unroll
+        for (int i = 0; i < WORDS; i++)
+            experts[i] = expert_of_route(routes, 32 * i + lane, routes.count);
+#pragma unroll
+        for (int i = 0; i < WORDS; i++) {
+            int route = 32 * i + lane;
+            bool member = experts[i] == expert && route >= leader;
+            uint32_t members = __ballot_sync(ALL_LANES, member);
+            int place = following + lanes_below(members);
+            if (member && place < ROUTES && threadIdx.x < 32)
+                shared.routes[place] = route;
+            following += __popc(members);
+            rank += __popc(__ballot_sync(ALL_LANES, experts[i] == expert && route < leader));
+        }
+        count = expert == SKIPPED || rank % ROUTES ? 0 : min(following, ROUTES);
+    }
+
+    MOE4_DEVICE void copy_weights(int stage, int slot) {
+        constexpr int PIECES = BLOCK_TILES * sizeof(Unit) / 16;
+        uint64_t policy = KNOB & 2 ? evict_normal_policy() : evict_first_policy();
+        int units = min(UNITS, product.packed.units - stage * UNITS);
+        const Unit *from = weights + stage * UNITS * MOE4_PANEL_TILES;
+        if constexpr (BULK) {
+            if (threadIdx.x == 0 && units > 0) {
+                shared.landed[slot].arrive_expecting(units * PIECES * 16);
+                if (BLOCK_TILES == MOE4_PANEL_TILES)
+                    copy_bulk(shared.weights[slot], from, units * PIECES * 16, shared.landed[slot],
+                              policy);
+                else
+#pragma unroll
+                    for (int unit = 0; unit < UNITS; unit++)
+                        if (unit < units)
+                            copy_bulk(shared.weights[slot][unit], from + unit * MOE4_PANEL_TILES,
+                                      PIECES * 16, shared.landed[slot], policy);
+            }
+        } else {
+#pragma unroll
+            for (int first = 0; first < UNITS * PIECES; first += THREADS) {
+                int piece = first + threadIdx.x;
+                int skipped = piece / PIECES * (MOE4_PANEL_TILES - BLOCK_TILES) * sizeof(Unit) / 16;
+                if (piece < units * PIECES)
+                    copy_16_hinted(reinterpret_cast<uint4 *>(shared.weights[slot]) + piece,
+                                   reinterpret_cast<const uint4 *>(from) + piece + skipped, policy);
+            }
+        }
+    }
+
+    /* Columns past K are zeros, like the weights there. Rows past the count are left as they are:
+     * they reach only their own sums, which nobody stores. */
+    MOE4_DEVICE void copy_inputs(int stage, int slot) {
+        int piece = threadIdx.x % ROW_PIECES, column = (stage * ROW_PIECES + piece) * 8;
+        bool padding = column >= product.packed.columns;
+#pragma unroll
+        for (int pass = 0; pass < PASSES; pass++) {
+            int row = pass * ROWS_PER_PASS + threadIdx.x / ROW_PIECES;
+            if (row < count && column < product.packed.units * MOE4_UNIT_COLUMNS)
+                copy_16(&shared.inputs[slot][row][piece], inputs[pass] + (padding ? 0 : column),
+                        padding);
+        }
+        commit_copies();
+    }
+
+    template <int LIVE, int COUNT>
+    MOE4_DEVICE void multiply_units(float (&sums)[TILES][LIVE][4], int slot, int first) {
+        uint32_t lane = threadIdx.x % 32;
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            int unit = first + i;
+            Decoder decoders[TILES];
+#pragma unroll
+            for (int tile = 0; tile < TILES; tile++)
+                decoders[tile].fetch(shared.weights[slot][unit][threadIdx.x / 32 * TILES + tile]);
+#pragma unroll
+            for (int step = 0; step < MOE4_UNIT_STEPS; step += 2) {
+                uint32_t b[LIVE][4]; /* of two steps */
+#pragma unroll
+                for (int group = 0; group < LIVE; group++)
+                    load_matrices(
+                        b[group],
+                        &shared.inputs[slot][8 * group + lane % 8][8 * unit + 2 * step + lane / 8]);
+#pragma unroll
+                for (int later = 0; later < 2; later++)
+#pragma unroll
+                    for (int tile = 0; tile < TILES; tile++) {
+                        uint32_t a[4];
+                        decoders[tile].decode(step + later, a);
+#pragma unroll
+                        for (int group = 0; group < LIVE; group++)
+                            mma_bf16(sums[tile][group], a, b[group][2 * later],
+                                     b[group][2 * later + 1]);
+                    }
+            }
+        }
+    }
+
+    /* After the transposition a lane holds two neighbouring outputs of one route. */
+    MOE4_DEVICE void store(const float (&sums)[4], const TileScaling &scaling, int tile,
+                           int group) {
+        uint32_t first = transpose_matrix(scaling.apply(sums, 0));
+        uint32_t second = transpose_matrix(scaling.apply(sums, 1));
+        int row = 8 * group + threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
+        if (row >= count || tile * MOE4_TILE_ROWS >= product.packed.rows)
+            return;
+        if (product.gated) {
+            store_gated(product, shared.routes[row], 8 * tile + column, first, second);
+        } else {
+            store_plain(product, shared.routes[row], 16 * tile + column, first);
+            store_plain(product, shared.routes[row], 16 * tile + column + 8, second);
+        }
+    }
+
+    /* LIVE is the number of groups of 8 that hold routes. */
+    template <int LIVE>
+    MOE4_DEVICE void multiply_and_store() {
+        if constexpr (LIVE < GROUPS)
+            if (count > 8 * LIVE)
+                return multiply_and_store<LIVE + 1>();
+
+        int warp_tile = first_tile + threadIdx.x / 32 * TILES;
+        TileScaling scaling[TILES];
+#pragma unroll
+        for (int tile = 0; tile < TILES; tile++)
+            scaling[tile].load(product.packed, expert, warp_tile + tile);
+
+        float sums[TILES][LIVE][4] = {};
+        RingCursor<STAGES> ring;
+        int free_slot = STAGES - 1;
+#pragma unroll 1
+        for (int stage = 0; stage * UNITS < product.packed.units; stage++) {
+            wait_for_copies<STAGES - 2>();
+            __syncthreads(); /* this stage has landed, and every warp has left the one before */
+            copy_weights(stage + STAGES - 1, free_slot);
+            copy_inputs(stage + STAGES - 1, free_slot);
+            if (BULK)
+                shared.landed[ring.slot].wait(ring.parity);
+            int units = product.packed.units - stage * UNITS;
+            if (units >= UNITS)
+                multiply_units<LIVE, UNITS>(sums, ring.slot, 0);
+            else
+#pragma unroll 1
+                for (int unit = 0; unit < units; unit++)
+                    multiply_units<LIVE, 1>(sums, ring.slot, unit);
+            free_slot = ring.slot;
+            ring.advance();
+        }
+#pragma unroll
+        for (int tile = 0; tile < TILES; tile++)
+#pragma unroll
+            for (int group = 0; group < LIVE; group++)
+                store(sums[tile][group], scaling[tile], warp_tile + tile, group);
+    }
+
+    /* The down product starts once gate and up has passed its own wait, so the routes are final,
+     * and it fills its ring with weights while h is still being computed. */
+    MOE4_DEVICE void run(const moe4_routes &routes) {
+        constexpr int BLOCK_ROWS = BLOCK_TILES * MOE4_TILE_ROWS;
+        uint32_t blocks = (product.packed.rows + BLOCK_ROWS - 1) / BLOCK_ROWS;
+        int index = blockIdx.x / blocks;
+        first_tile = blockIdx.x % blocks * BLOCK_TILES;
+        if (BULK && threadIdx.x == 0) {
+            for (Barrier &landed : shared.landed)
+                landed.init(1);
+            fence_async_proxy();
+        }
+        if (product.gated)
+            wait_for_previous_kernel();
+        let_next_kernel_start();
+
+        int first = 0;
+        if (routes.chunks) {
+            moe4_chunk chunk = load_chunk(routes, index);
+            expert = chunk.expert, first = chunk.first, count = chunk.count;
+        } else {
+            find_chunk_led_by(routes, index);
+        }
+        if (count == 0) {
+            if (blockIdx.x == 0)
+                wait_for_previous_kernel(); /* or this kernel could end before the one ahead */
+            return;
+        }
+
+        weights = panel_start<Unit>(product.packed, expert, first_tile / MOE4_PANEL_TILES) +
+                  first_tile % MOE4_PANEL_TILES;
+#pragma unroll
+        for (int stage = 0; stage < STAGES - 1; stage++)
+            copy_weights(stage, stage);
+        if (routes.chunks && threadIdx.x < count)
+            shared.routes[threadIdx.x] = __ldcg(routes.order + first + threadIdx.x);
+        __syncthreads();
+#pragma unroll
+        for (int pass = 0; pass < PASSES; pass++) {
+            uint32_t route = shared.routes[min(
+                static_cast<int>(pass * ROWS_PER_PASS + threadIdx.x / ROW_PIECES), count - 1)];
+            inputs[pass] = product.in + static_cast<size_t>(route / product.routes_per_input) *
+                                            product.packed.columns;
+        }
+        wait_for_previous_kernel();
+#pragma unroll
+        for (int stage = 0; stage < STAGES - 1; stage++)
+            copy_inputs(stage, stage);
+        multiply_and_store<1>();
+    }
+};
+
+template <class Block>
+__global__ void __launch_bounds__(Block::THREADS)
+    decode(const __grid_constant__ moe4_decode_params params) {
+    extern __shared__ __align__(128) uint8_t decode_memory[];
+    Block block{*reinterpret_cast<typename Block::Shared *>(decode_memory), params.product};
+    block.run(params.routes);
+}
+
+#define MOE4_DECODE_KERNEL(name, ...)                                                              \
+    {                                                                                              \
+        name, (const void *)decode<__VA_ARGS__>, __VA_ARGS__::THREADS,                             \
+            sizeof(__VA_ARGS__::Shared), __VA_ARGS__::ROUTES, 8,                                   \
+            __VA_ARGS__::BLOCK_TILES *MOE4_TILE_ROWS                                               \
+    }

@@ -1,0 +1,208 @@
+/* The PTX instructions that the kernels use, one small wrapper each. wgmma is in wgmma.cuh. */
+#pragma once
+
+#include <cstdint>
+
+#define MOE4_DEVICE __device__ __forceinline__
+
+constexpr uint32_t ALL_LANES = 0xffffffffu;
+
+MOE4_DEVICE uint32_t shared_address(const void *pointer) {
+    return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+/* ---- Overlapping launches ---- */
+
+/* Returns once the kernel ahead in the stream has ended and its writes are visible. */
+MOE4_DEVICE void wait_for_previous_kernel() {
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+MOE4_DEVICE void let_next_kernel_start() {
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+/* ---- Barriers in shared memory ---- */
+
+struct Barrier {
+    uint64_t state;
+
+    MOE4_DEVICE void init(uint32_t arrivals) {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                     "r"(arrivals)
+                     : "memory");
+    }
+
+    MOE4_DEVICE void arrive() {
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this))
+                     : "memory");
+    }
+
+    /* One arrival for the whole warp. It has no branch, which would serialize wgmma around it. */
+    MOE4_DEVICE void arrive_warp(bool wanted = true) {
+        __syncwarp();
+        asm volatile("{\n"
+                     ".reg .pred leader;\n"
+                     "setp.ne.u32 leader, %1, 0;\n"
+                     "@leader mbarrier.arrive.shared::cta.b64 _, [%0];\n"
+                     "}" ::"r"(shared_address(this)),
+                     "r"(static_cast<uint32_t>(wanted && threadIdx.x % 32 == 0))
+                     : "memory");
+    }
+
+    /* The phase also waits for `bytes` of bulk copies. */
+    MOE4_DEVICE void arrive_expecting(uint32_t bytes) {
+        asm volatile(
+            "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+            "r"(bytes)
+            : "memory");
+    }
+
+    /* Arrives when this thread's copy_16 calls so far have landed. */
+    MOE4_DEVICE void arrive_after_copies() {
+        asm volatile(
+            "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+            : "memory");
+    }
+
+    /* On a new barrier, parity 1 returns at once. */
+    MOE4_DEVICE void wait(uint32_t parity) {
+        asm volatile("{\n"
+                     ".reg .pred done;\n"
+                     "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+                     "@!done bra AGAIN;\n"
+                     "}" ::"r"(shared_address(this)),
+                     "r"(parity)
+                     : "memory");
+    }
+};
+
+/* A position in a ring, and the parity of the lap. */
+template <int SLOTS>
+struct RingCursor {
+    uint32_t slot = 0, parity = 0;
+
+    MOE4_DEVICE void advance() {
+        if (++slot == SLOTS) {
+            slot = 0;
+            parity ^= 1;
+        }
+    }
+};
+
+/* Orders ordinary accesses to shared memory before those of bulk copies and wgmma. */
+MOE4_DEVICE void fence_async_proxy() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+/* ---- Copies from global to shared memory ---- */
+
+/* Copies 16 bytes, or writes 16 zeros and reads nothing. */
+MOE4_DEVICE void copy_16(void *to, const void *from, bool zeros) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+                 "l"(from), "r"(zeros ? 0 : 16)
+                 : "memory");
+}
+
+/* For bytes that are read once, and should not push others out of L2. */
+MOE4_DEVICE uint64_t evict_first_policy() {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
+}
+
+MOE4_DEVICE uint64_t evict_normal_policy() {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
+}
+
+MOE4_DEVICE void copy_16_hinted(void *to, const void *from, uint64_t policy) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2;" ::"r"(
+                     shared_address(to)),
+                 "l"(from), "l"(policy)
+                 : "memory");
+}
+
+MOE4_DEVICE void commit_copies() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+template <int PENDING>
+MOE4_DEVICE void wait_for_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+MOE4_DEVICE void copy_bulk(void *to, const void *from, uint32_t bytes, Barrier &landed,
+                           uint64_t policy) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+                 "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
+                 "l"(from), "r"(bytes), "r"(shared_address(&landed)), "l"(policy)
+                 : "memory");
+}
+
+MOE4_DEVICE void prefetch_to_l2(const void *from, uint32_t bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
+/* ---- Flags between blocks ---- */
+
+MOE4_DEVICE int32_t load_acquire(const int32_t *flag) {
+    int32_t value;
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+    return value;
+}
+
+MOE4_DEVICE void increment_release(int32_t *flag) {
+    asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(flag) : "memory");
+}
+
+/* ---- Matrix fragments ---- */
+
+/* Four 8 x 8 matrices of 16-bit values; lane 8 * m + r gives the address of row r of matrix m. */
+MOE4_DEVICE void load_matrices(uint32_t (&to)[4], const void *row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+
+MOE4_DEVICE void store_matrices_transposed(void *row, const uint32_t (&from)[4]) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                     shared_address(row)),
+                 "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+                 : "memory");
+}
+
+MOE4_DEVICE uint32_t transpose_matrix(uint32_t pair) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    return pair;
+}
+
+#define MOE4_DEFINE_MMA(type)                                                                      \
+    MOE4_DEVICE void mma_##type(float(&d)[4], const uint32_t(&a)[4], uint32_t b0, uint32_t b1) {   \
+        asm("mma.sync.aligned.m16n8k16.row.col.f32." #type "." #type ".f32 "                       \
+            "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                      \
+            : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                       \
+            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                       \
+    }
+
+MOE4_DEFINE_MMA(bf16)
+MOE4_DEFINE_MMA(f16)
+
+/* ---- Pairs of bf16 ---- */
+
+/* moe4_f32_to_bf16 of both. */
+MOE4_DEVICE uint32_t round_pair(float low, float high) {
+    uint32_t pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+MOE4_DEVICE float low_of(uint32_t pair) {
+    return __uint_as_float(pair << 16);
+}
+
+MOE4_DEVICE float high_of(uint32_t pair) {
+    return __uint_as_float(pair & 0xffff0000u);
+}

@@ -1,0 +1,131 @@
+/* wgmma with A in registers. Only files built for sm_90a may include this. */
+#pragma once
+
+#include "kernels/ptx.cuh"
+
+/* Registers written before this may be read by the wgmma after it. */
+MOE4_DEVICE void wgmma_fence() {
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+MOE4_DEVICE void wgmma_commit() {
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int PENDING>
+MOE4_DEVICE void wgmma_wait() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+/* Keeps the compiler from moving the registers' writes or reads across a fence or a wait. */
+template <int N>
+MOE4_DEVICE void pin(float (&registers)[N]) {
+#pragma unroll
+    for (float &value : registers)
+        asm volatile("" : "+f"(value));
+}
+
+template <int N>
+MOE4_DEVICE void pin(uint32_t (&registers)[N]) {
+#pragma unroll
+    for (uint32_t &value : registers)
+        asm volatile("" : "+r"(value));
+}
+
+/* Each warpgroup of a block must call one of these first thing, in a branch of its own. */
+template <int REGISTERS>
+MOE4_DEVICE void shrink_registers_to() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+template <int REGISTERS>
+MOE4_DEVICE void grow_registers_to() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+/* The B operand: rows of 64 values in shared memory, starting on a multiple of 1024 bytes. The
+ * 16-byte pieces of a row are swizzled, so that 8 rows of one piece cover all the banks. */
+struct SwizzledRows {
+    static constexpr int ROW_BYTES = 128;
+
+    static MOE4_DEVICE uint32_t offset(uint32_t row, uint32_t piece) {
+        return row * ROW_BYTES + (piece ^ row % 8) * 16;
+    }
+
+    /* Names columns 16 * step and on. */
+    static MOE4_DEVICE uint64_t descriptor(const void *rows, int step) {
+        constexpr uint64_t swizzle_128 = 1ull << 62, eight_rows = 8ull * ROW_BYTES / 16 << 32;
+        return swizzle_128 | eight_rows | (shared_address(rows) % (1u << 18) / 16 + 2 * step);
+    }
+};
+
+/* An asm statement needs its operands spelled out, for each width. */
+// clang-format off
+#define MOE4_SUMS_AT(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define MOE4_SUMS_8 MOE4_SUMS_AT(0)
+#define MOE4_SUMS_16 MOE4_SUMS_8, MOE4_SUMS_AT(4)
+#define MOE4_SUMS_24 MOE4_SUMS_16, MOE4_SUMS_AT(8)
+#define MOE4_SUMS_32 MOE4_SUMS_24, MOE4_SUMS_AT(12)
+#define MOE4_SUMS_40 MOE4_SUMS_32, MOE4_SUMS_AT(16)
+#define MOE4_SUMS_48 MOE4_SUMS_40, MOE4_SUMS_AT(20)
+#define MOE4_SUMS_56 MOE4_SUMS_48, MOE4_SUMS_AT(24)
+#define MOE4_SUMS_64 MOE4_SUMS_56, MOE4_SUMS_AT(28)
+#define MOE4_SUMS_72 MOE4_SUMS_64, MOE4_SUMS_AT(32)
+#define MOE4_SUMS_80 MOE4_SUMS_72, MOE4_SUMS_AT(36)
+#define MOE4_SUMS_88 MOE4_SUMS_80, MOE4_SUMS_AT(40)
+#define MOE4_SUMS_96 MOE4_SUMS_88, MOE4_SUMS_AT(44)
+#define MOE4_SUMS_104 MOE4_SUMS_96, MOE4_SUMS_AT(48)
+#define MOE4_SUMS_112 MOE4_SUMS_104, MOE4_SUMS_AT(52)
+#define MOE4_SUMS_120 MOE4_SUMS_112, MOE4_SUMS_AT(56)
+#define MOE4_SUMS_128 MOE4_SUMS_120, MOE4_SUMS_AT(60)
+#define MOE4_SUMS_136 MOE4_SUMS_128, MOE4_SUMS_AT(64)
+#define MOE4_SUMS_144 MOE4_SUMS_136, MOE4_SUMS_AT(68)
+
+#define MOE4_LIST_8 "%0, %1, %2, %3"
+#define MOE4_LIST_16 MOE4_LIST_8 ", %4, %5, %6, %7"
+#define MOE4_LIST_24 MOE4_LIST_16 ", %8, %9, %10, %11"
+#define MOE4_LIST_32 MOE4_LIST_24 ", %12, %13, %14, %15"
+#define MOE4_LIST_40 MOE4_LIST_32 ", %16, %17, %18, %19"
+#define MOE4_LIST_48 MOE4_LIST_40 ", %20, %21, %22, %23"
+#define MOE4_LIST_56 MOE4_LIST_48 ", %24, %25, %26, %27"
+#define MOE4_LIST_64 MOE4_LIST_56 ", %28, %29, %30, %31"
+#define MOE4_LIST_72 MOE4_LIST_64 ", %32, %33, %34, %35"
+#define MOE4_LIST_80 MOE4_LIST_72 ", %36, %37, %38, %39"
+#define MOE4_LIST_88 MOE4_LIST_80 ", %40, %41, %42, %43"
+#define MOE4_LIST_96 MOE4_LIST_88 ", %44, %45, %46, %47"
+#define MOE4_LIST_104 MOE4_LIST_96 ", %48, %49, %50, %51"
+#define MOE4_LIST_112 MOE4_LIST_104 ", %52, %53, %54, %55"
+#define MOE4_LIST_120 MOE4_LIST_112 ", %56, %57, %58, %59"
+#define MOE4_LIST_128 MOE4_LIST_120 ", %60, %61, %62, %63"
+#define MOE4_LIST_136 MOE4_LIST_128 ", %64, %65, %66, %67"
+#define MOE4_LIST_144 MOE4_LIST_136 ", %68, %69, %70, %71"
+
+/* d += a * b for 64 rows of a, 16 in each warp, and N rows of b. */
+#define MOE4_DEFINE_WGMMA(type, N, inputs)                                                         \
+    MOE4_DEVICE void wgmma_##type(float (&d)[N / 2], const uint32_t (&a)[4], uint64_t b) {         \
+        asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." #type "." #type             \
+                     " {" MOE4_LIST_##N "}, " inputs ", 1, 1, 1, 0;"                               \
+                     : MOE4_SUMS_##N                                                               \
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                        \
+    }
+
+MOE4_DEFINE_WGMMA(f16, 8, "{%4, %5, %6, %7}, %8")
+MOE4_DEFINE_WGMMA(bf16, 8, "{%4, %5, %6, %7}, %8")
+MOE4_DEFINE_WGMMA(bf16, 16, "{%8, %9, %10, %11}, %12")
+MOE4_DEFINE_WGMMA(bf16, 24, "{%12, %13, %14, %15}, %16")
+MOE4_DEFINE_WGMMA(bf16, 32, "{%16, %17, %18, %19}, %20")
+MOE4_DEFINE_WGMMA(bf16, 40, "{%20, %21, %22, %23}, %24")
+MOE4_DEFINE_WGMMA(bf16, 48, "{%24, %25, %26, %27}, %28")
+MOE4_DEFINE_WGMMA(bf16, 56, "{%28, %29, %30, %31}, %32")
+MOE4_DEFINE_WGMMA(bf16, 64, "{%32, %33, %34, %35}, %36")
+MOE4_DEFINE_WGMMA(bf16, 72, "{%36, %37, %38, %39}, %40")
+MOE4_DEFINE_WGMMA(bf16, 80, "{%40, %41, %42, %43}, %44")
+MOE4_DEFINE_WGMMA(bf16, 88, "{%44, %45, %46, %47}, %48")
+MOE4_DEFINE_WGMMA(bf16, 96, "{%48, %49, %50, %51}, %52")
+MOE4_DEFINE_WGMMA(bf16, 104, "{%52, %53, %54, %55}, %56")
+MOE4_DEFINE_WGMMA(bf16, 112, "{%56, %57, %58, %59}, %60")
+MOE4_DEFINE_WGMMA(bf16, 120, "{%60, %61, %62, %63}, %64")
+MOE4_DEFINE_WGMMA(bf16, 128, "{%64, %65, %66, %67}, %68")
+MOE4_DEFINE_WGMMA(bf16, 136, "{%68, %69, %70, %71}, %72")
+MOE4_DEFINE_WGMMA(bf16, 144, "{%72, %73, %74, %75}, %76")
+// clang-format on
