@@ -1,5 +1,8 @@
 #include "kernels/testing/vendor_conversions.h"
 
+/* cuda_fp4.h has unused parameters, and nvcc does not treat it as a system header. */
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_fp4.h>
