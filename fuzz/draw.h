@@ -1,0 +1,32 @@
+/* From a 64-bit key to a trial. A release may change what a key draws: saved cases hold no key. */
+#ifndef MOE4_FUZZ_DRAW_H
+#define MOE4_FUZZ_DRAW_H
+
+#include "fuzz/trial.h"
+
+/* The edge of the kernels that a case's sizes are drawn round. */
+typedef enum moe4_aim {
+    MOE4_AIM_TINY,
+    MOE4_AIM_WIDTHS,
+    MOE4_AIM_DECODE_GROUPS,
+    MOE4_AIM_PREFILL_CHUNKS,
+    MOE4_AIM_BUCKETS,
+    MOE4_AIM_LONG_ROWS,
+    MOE4_AIM_MANY_TILES,
+    MOE4_AIM_MANY_EXPERTS,
+    MOE4_AIM_ALL_AT_ONCE,
+    MOE4_AIM_COUNT
+} moe4_aim;
+
+const char *moe4_aim_name(moe4_aim aim);
+
+typedef struct moe4_drawn {
+    uint64_t key;
+    moe4_aim aim; /* of an operator that takes routes */
+    moe4_trial trial;
+} moe4_drawn;
+
+/* Takes well under a microsecond: no tensor is made. */
+moe4_drawn moe4_fuzz_draw(uint64_t key);
+
+#endif

@@ -1,0 +1,11 @@
+/* Makes a failing trial small. */
+#ifndef MOE4_FUZZ_SHRINK_H
+#define MOE4_FUZZ_SHRINK_H
+
+#include "fuzz/checks.h"
+
+/* Replaces `trial` and its `finding` with the smallest and plainest trial found that still shows a
+ * difference. An error of the device is left as it is, since every later call may fail too. */
+void moe4_fuzz_shrink(moe4_fuzz_worker *worker, moe4_trial *trial, moe4_finding *finding);
+
+#endif

@@ -1,0 +1,50 @@
+/* `moe4 fuzz` after its options are read. */
+#ifndef MOE4_TOOLS_FUZZ_H
+#define MOE4_TOOLS_FUZZ_H
+
+#include "fuzz/campaign.h"
+#include "tools/report.h"
+
+typedef enum moe4_fuzz_mode {
+    MOE4_FUZZ_CAMPAIGN,
+    MOE4_FUZZ_KEY,
+    MOE4_FUZZ_REPLAY,
+    MOE4_FUZZ_SAMPLE
+} moe4_fuzz_mode;
+
+typedef struct moe4_fuzz_request {
+    moe4_fuzz_mode mode;
+    moe4_campaign campaign; /* its filter, seed, budget and jobs */
+    uint64_t key;
+    const char *replay; /* a file, or a folder of them */
+    const char *save;   /* the folder for a failing case */
+    bool no_shrink;
+    bool verbose;
+    bool json;
+    const char *junit;
+} moe4_fuzz_request;
+
+/* Fuzzes `gpu`, or with NULL the vector oracle. Results go to `out`. Returns the exit code. */
+int moe4_fuzz_execute(const moe4_fuzz_request *request, moe4_device *gpu, FILE *out);
+
+/* One execution, as its parts share it. */
+typedef struct moe4_fuzz_job {
+    const moe4_fuzz_request *request;
+    moe4_fuzz_devices devices;
+    moe4_fuzz_worker worker;
+    moe4_report report;
+    FILE *text; /* NULL when the results go out as JSON */
+} moe4_fuzz_job;
+
+/* A line of the results for people. */
+void moe4_fuzz_say(const moe4_fuzz_job *job, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
+
+/* Prints and reports the count of each row and check. */
+void moe4_fuzz_report_rows(moe4_fuzz_job *job, const moe4_campaign_outcome *outcome);
+
+/* Shrinks and saves a drawn case that failed, and prints and reports how to replay it. */
+void moe4_fuzz_report_failure(moe4_fuzz_job *job, const moe4_drawn *drawn,
+                              const moe4_finding *finding);
+
+#endif

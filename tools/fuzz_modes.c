@@ -1,0 +1,204 @@
+/* The four ways in which `moe4 fuzz` comes by its cases. */
+#include "tools/fuzz.h"
+
+#include "common/checkpoint/json_file.h"
+#include "common/core/check.h"
+#include "fuzz/sample.h"
+#include "tools/cli/cli.h"
+#include "tools/cli/progress.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fnmatch.h>
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { SAMPLE_READ_BYTES = 1 << 20 };
+
+static void show_case(void *context, int64_t number, const moe4_drawn *drawn, double seconds) {
+    const moe4_fuzz_request *request = ((const moe4_fuzz_job *)context)->request;
+    const moe4_campaign *budget = &request->campaign;
+    if (request->verbose) {
+        char name[MOE4_TRIAL_NAME_SIZE];
+        moe4_trial_name(&drawn->trial, name);
+        moe4_note("key 0x%016" PRIx64 " %s", drawn->key, name);
+        return;
+    }
+    double of_cases = budget->cases ? (double)number / (double)budget->cases : 0;
+    double of_time = budget->seconds > 0 ? seconds / budget->seconds : 0;
+    moe4_progress(fmax(of_cases, of_time), "%" PRId64 " cases, %.0f s", number, seconds);
+}
+
+static moe4_status run_campaign(moe4_fuzz_job *job) {
+    moe4_campaign campaign = job->request->campaign;
+    campaign.devices = &job->devices;
+    campaign.on_case = show_case;
+    campaign.context = job;
+    moe4_fuzz_say(job, "Seed %" PRIu64 ", %d thread%s.", campaign.seed, campaign.jobs,
+                  campaign.jobs == 1 ? "" : "s");
+
+    moe4_campaign_outcome outcome;
+    MOE4_TRY(moe4_campaign_run(&campaign, &outcome));
+    moe4_report_set(&job->report, "seed", json_sprintf("%" PRIu64, campaign.seed));
+    moe4_report_set(&job->report, "cases", json_integer(outcome.cases));
+    moe4_report_set(&job->report, "seconds", json_real(outcome.seconds));
+    moe4_fuzz_report_rows(job, &outcome);
+
+    bool failed = outcome.finding.kind != MOE4_FOUND_NOTHING;
+    moe4_fuzz_say(job, "%" PRId64 " case%s in %.1f s: %s.", outcome.cases,
+                  outcome.cases == 1 ? "" : "s", outcome.seconds,
+                  failed ? "the last one FAILED" : "no difference");
+    if (failed)
+        moe4_fuzz_report_failure(job, &outcome.failure, &outcome.finding);
+    return MOE4_OK;
+}
+
+static void report_verdict(moe4_fuzz_job *job, moe4_check check) {
+    static const char *const words[MOE4_VERDICT_COUNT] = {"ok  ", "FAIL", "skip"};
+    moe4_fuzz_say(job, "%s  %s%s%s", words[check.verdict], check.name, check.message ? ": " : "",
+                  check.message ? check.message : "");
+    moe4_report_add(&job->report, check);
+}
+
+/* `path` is NULL for a trial that has no file. */
+static moe4_status run_trial(moe4_fuzz_job *job, const char *path, const moe4_trial *trial,
+                             moe4_finding *finding) {
+    char trial_name[MOE4_TRIAL_NAME_SIZE];
+    moe4_trial_name(trial, trial_name);
+    const char *name = path ? path : trial_name;
+    if (job->request->verbose)
+        moe4_note("%s", trial_name);
+
+    double start = moe4_seconds();
+    MOE4_TRY(moe4_in_context(name, moe4_fuzz_check_trial(&job->worker, trial, finding)));
+    bool failed = finding->kind != MOE4_FOUND_NOTHING;
+    report_verdict(job, (moe4_check){name, failed ? MOE4_FAILED : MOE4_PASSED,
+                                     failed ? finding->text : NULL, moe4_seconds() - start,
+                                     json_pack("{so}", "trial", moe4_trial_to_json(trial))});
+    return MOE4_OK;
+}
+
+static moe4_status run_key(moe4_fuzz_job *job) {
+    moe4_drawn drawn = moe4_fuzz_draw(job->request->key);
+    moe4_finding finding;
+    MOE4_TRY(run_trial(job, NULL, &drawn.trial, &finding));
+    if (finding.kind != MOE4_FOUND_NOTHING)
+        moe4_fuzz_report_failure(job, &drawn, &finding);
+    return MOE4_OK;
+}
+
+static moe4_status replay_file(moe4_fuzz_job *job, const char *path) {
+    moe4_trial trial;
+    moe4_finding finding;
+    MOE4_TRY(moe4_trial_load(path, &trial));
+    return run_trial(job, path, &trial, &finding);
+}
+
+static int is_saved_case(const struct dirent *entry) {
+    return fnmatch("*.json", entry->d_name, FNM_PERIOD) == 0;
+}
+
+static moe4_status run_replay(moe4_fuzz_job *job) {
+    const char *path = job->request->replay;
+    struct dirent **entries;
+    int count = scandir(path, &entries, is_saved_case, alphasort);
+    if (count < 0 && errno == ENOTDIR)
+        return replay_file(job, path);
+    if (count < 0)
+        return MOE4_FAIL(MOE4_ERROR_IO, "%s: %s", path, strerror(errno));
+
+    moe4_status status = MOE4_OK;
+    if (count == 0)
+        status = MOE4_FAIL(MOE4_ERROR_ARGUMENT, "%s: the folder has no .json file", path);
+    for (int i = 0; i < count; i++) {
+        moe4_path file;
+        if (status == MOE4_OK)
+            status = moe4_join_path(path, entries[i]->d_name, &file);
+        if (status == MOE4_OK)
+            status = replay_file(job, file.text);
+        free(entries[i]);
+    }
+    free((void *)entries);
+    return status;
+}
+
+static void report_kernels(moe4_fuzz_job *job) {
+    for (int kernel = 0; kernel < moe4_kernel_count(); kernel++) {
+        char name[128];
+        snprintf(name, sizeof name, "kernel/%s", moe4_kernel_name(kernel));
+        json_int_t launches = (json_int_t)moe4_kernel_launches(kernel);
+        report_verdict(job, (moe4_check){name, launches ? MOE4_PASSED : MOE4_FAILED,
+                                         launches ? NULL : "never launched", 0,
+                                         json_pack("{sI}", "launches", launches)});
+    }
+}
+
+static moe4_status run_sample(moe4_fuzz_job *job) {
+    job->worker.memory = MOE4_MEMORY_EXACT;
+    moe4_trial trial;
+    for (int i = 0; moe4_fuzz_sample(i, &trial); i++) {
+        moe4_finding finding;
+        MOE4_TRY(run_trial(job, NULL, &trial, &finding));
+        if (finding.kind == MOE4_FOUND_ERROR)
+            return MOE4_OK;
+    }
+    if (!job->devices.gpu || !job->devices.gpu->is_gpu) {
+        report_verdict(job, (moe4_check){"kernels", MOE4_SKIPPED, .message = "no GPU"});
+        return MOE4_OK;
+    }
+    /* The benchmark's kernel belongs to no operator. */
+    double microseconds;
+    MOE4_TRY(moe4_gpu_time_read(job->devices.gpu, SAMPLE_READ_BYTES, &microseconds));
+    report_kernels(job);
+    return MOE4_OK;
+}
+
+static void introduce(moe4_fuzz_job *job) {
+    const moe4_trial any = {0};
+    const moe4_fuzz_devices *devices = &job->devices;
+    moe4_profile profile = moe4_fuzz_profile(devices, &any);
+    const char *subject = devices->subjects[profile]->name;
+    const char *oracle = devices->oracles[profile]->name;
+    moe4_report_set_device(&job->report, devices->subjects[profile]);
+    if (!devices->gpu)
+        moe4_report_set(&job->report, "profile", json_string("all"));
+    moe4_report_set(&job->report, "oracle", moe4_json_text(oracle));
+    if (devices->gpu)
+        moe4_fuzz_say(job, "Comparing %s with the oracle, %s.", subject, oracle);
+    else if (moe4_fuzz_check_applies(devices, &any, MOE4_FUZZ_ORACLE))
+        moe4_fuzz_say(job, "No GPU is tested: comparing the vector oracle, %s, with the plain one.",
+                      subject);
+    else
+        moe4_fuzz_say(job, "No GPU is tested, and this processor has no vector oracle: checking "
+                           "only that the plain one agrees with itself.");
+}
+
+static moe4_status run_mode(moe4_fuzz_job *job, moe4_device *gpu, FILE *out) {
+    static moe4_status (*const modes[])(moe4_fuzz_job *) = {
+        [MOE4_FUZZ_CAMPAIGN] = run_campaign,
+        [MOE4_FUZZ_KEY] = run_key,
+        [MOE4_FUZZ_REPLAY] = run_replay,
+        [MOE4_FUZZ_SAMPLE] = run_sample,
+    };
+    const moe4_fuzz_request *request = job->request;
+    MOE4_TRY(moe4_fuzz_devices_open(gpu, &job->devices));
+    introduce(job);
+    MOE4_TRY(modes[request->mode](job));
+    if (request->json)
+        return moe4_report_print_json(&job->report, out);
+    if (request->mode == MOE4_FUZZ_REPLAY || request->mode == MOE4_FUZZ_SAMPLE)
+        moe4_report_print_summary(&job->report, out);
+    return MOE4_OK;
+}
+
+int moe4_fuzz_execute(const moe4_fuzz_request *request, moe4_device *gpu, FILE *out) {
+    moe4_fuzz_job job = {request, .report.command = "fuzz", .text = request->json ? NULL : out};
+    job.worker.devices = &job.devices;
+    moe4_status status = run_mode(&job, gpu, out);
+    int code = moe4_report_finish(&job.report, status, false, request->junit);
+    moe4_fuzz_worker_release(&job.worker);
+    moe4_fuzz_devices_close(&job.devices);
+    return code;
+}
