@@ -10,7 +10,7 @@ gate: ## fail unless the stamp is fresh and the oracle reproduces the goldens; n
 	@tools/gate/stamp.sh '$(GPU_DIGEST)'
 	@tools/setup/packages.sh build
 	@+$(call other_build,$(GATE_BUILD)) $(BUILD)/$(GATE_BUILD)/moe4
-	$(BUILD)/$(GATE_BUILD)/moe4 golden check --set golden/data --device cpu $(GATE_OPTIONS)
+	MOE4_ROOT=. $(BUILD)/$(GATE_BUILD)/moe4 golden check --device cpu $(GATE_OPTIONS)
 
 stamp: ## only say whether the stamp is fresh
 	@tools/gate/stamp.sh '$(GPU_DIGEST)'

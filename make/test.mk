@@ -27,8 +27,8 @@ test-goldens:
 	    $(call other_build,cpu-$$compiler) CC=$$compiler $(BUILD)/cpu-$$compiler/moe4 || exit; \
 	    for threads in 1 2; do \
 	        echo "Goldens, built with $$compiler, with --threads $$threads:"; \
-	        REQUIRE_GPU=0 $(BUILD)/cpu-$$compiler/moe4 golden check --set golden/data \
-	            --device cpu --threads $$threads || exit; \
+	        MOE4_ROOT=. $(BUILD)/cpu-$$compiler/moe4 golden check --device cpu \
+	            --threads $$threads || exit; \
 	    done; \
 	done
 

@@ -5,12 +5,10 @@
 #include "tools/commands.h"
 
 #include <errno.h>
+#include <signal.h>
 #include <string.h>
 
-#pragma weak moe4_run_command
-#pragma weak moe4_verify_command
 #pragma weak moe4_bench_command
-#pragma weak moe4_golden_command
 #pragma weak moe4_fuzz_command
 
 static const struct {
@@ -63,6 +61,7 @@ static int dispatch(int argc, char **argv) {
 }
 
 int main(int argc, char **argv) {
+    signal(SIGXFSZ, SIG_IGN); /* a write past `ulimit -f` then fails, and is cleaned up */
     int code = dispatch(argc - 1, argv + 1);
     moe4_progress_clear();
     errno = 0;
