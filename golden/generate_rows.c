@@ -214,11 +214,13 @@ static void redraw_bf16(moe4_stream *stream, int64_t columns, int low, int high,
         store_bf16(weights, column, moe4_draw_number(stream, BF16, low, high));
 }
 
-/* What only a format with an exponent for each weight can hold. Every other expert stays finite. */
+/* What only a format with an exponent for each weight can hold. Most experts stay finite. */
 static void add_bf16_extremes(const moe4_weight_row *row, moe4_stream *stream, uint8_t *weights) {
     moe4_value_kind kind = row->spec->values;
     bool rare = moe4_one_in(stream, 4);
-    bool wild = row->part % 2 && moe4_one_in(stream, (uint32_t)row->rows / 2);
+    /* One such row of gate or up turns all of d into NaN, so they are far rarer there. */
+    uint32_t odds = row->projection == MOE4_DOWN ? 16 : 2 * (uint32_t)row->rows;
+    bool wild = row->part % 4 == 1 && moe4_one_in(stream, odds);
 
     if (kind == MOE4_VALUES_WIDE || kind == MOE4_VALUES_ANY_BITS)
         redraw_bf16(stream, row->columns, rare ? -133 : -14, 6, weights);
