@@ -149,20 +149,17 @@ static moe4_status print_json(const run_request *request, const run_state *run) 
     const moe4_device *device = run->runner.device;
     const int64_t *dims = run->call.dims;
     json_t *summary = json_pack(
-        "{si ss ss so sI sI sI sI sI sI ss ss ss ss ss sb}", "version", MOE4_REPORT_VERSION,
+        "{si ss ss so sI sI sI sI sI sI ss ss ss ss ss ss sb}", "version", MOE4_REPORT_VERSION,
         "command", "run", "moe4", moe4_version(), "output", moe4_json_text(request->output),
         "layer", (json_int_t)request->layer, "tokens", (json_int_t)dims[MOE4_DIM_TOKENS], "top_k",
         (json_int_t)dims[MOE4_DIM_TOP_K], "experts", (json_int_t)dims[MOE4_DIM_EXPERTS], "hidden",
         (json_int_t)dims[MOE4_DIM_HIDDEN], "intermediate", (json_int_t)dims[MOE4_DIM_INTERMEDIATE],
         "variant", run->variant->name, "recipe", run->variant->recipe->name, "schedule",
         moe4_schedule_names[run->schedule], "profile", moe4_profiles[device->profile].name,
-        "device", device->name, "is_gpu", device->is_gpu);
-    if (!summary)
-        return MOE4_FAIL(MOE4_ERROR_MEMORY, "out of memory");
-    (void)json_dumpf(summary, stdout, JSON_INDENT(2) | JSON_ENSURE_ASCII);
-    putchar('\n');
+        "device", device->name, "toolkit", device->toolkit, "gpu", device->is_gpu);
+    moe4_status status = moe4_print_json(summary, stdout);
     json_decref(summary);
-    return MOE4_OK;
+    return status;
 }
 
 static void print_line(const run_request *request, const run_state *run) {

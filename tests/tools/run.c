@@ -112,7 +112,7 @@ TEST(run, prints_json_and_takes_a_profile) {
     CHECK_TEXT(moe4_safetensors_metadata(open_output(j, output), "profile"), "sm80");
     json_t *summary = json_loads(output.out, 0, NULL);
     int version = 0, hidden = 0, is_gpu = 1;
-    json_unpack(summary, "{si si sb}", "version", &version, "hidden", &hidden, "is_gpu", &is_gpu);
+    json_unpack(summary, "{si si sb}", "version", &version, "hidden", &hidden, "gpu", &is_gpu);
     json_decref(summary);
     CHECK(version == 1 && hidden == TEST_MODEL_WIDTH && !is_gpu);
 }
