@@ -7,7 +7,8 @@ PARSER_BUILD := $(BUILD)/fuzz-parsers
 PARSERS := $(filter-out support,$(basename $(notdir $(wildcard fuzz/parsers/*.c))))
 
 PARSER_FLAGS := -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all
-PARSER_SOURCES := $(call sources,common,c) tools/input.c fuzz/parsers/support.c
+PARSER_SOURCES := $(call sources,common,c) tools/input.c fuzz/parsers/support.c fuzz/trial.c \
+                  $(addprefix golden/,digest.c set.c set_read.c spec.c spec_json.c)
 PARSER_OBJECTS := $(PARSER_SOURCES:%.c=$(PARSER_BUILD)/obj/%.o)
 
 .PHONY: fuzz-parsers $(PARSERS:%=fuzz-parser-%)
@@ -15,6 +16,7 @@ fuzz-parsers: $(PARSERS:%=fuzz-parser-%) ## fuzz the parsers (PARSER_RUNS=, PARS
 
 # Each run starts from the seeds alone. A finding is saved as TARGET-crash-*, which TARGET replays.
 $(PARSERS:%=fuzz-parser-%): fuzz-parser-%: $(PARSER_BUILD)/bin/% $(PARSER_BUILD)/seeds/ready
+	@MOE4_FUZZ_SEEDS=1 $< $(PARSER_BUILD)/seeds/$*/* > $<.log 2>&1 || { cat $<.log; exit 1; }
 	@rm -rf $<.corpus && mkdir $<.corpus
 	@$< -seed=$(PARSER_SEED) -runs=$(PARSER_RUNS) -timeout=25 -len_control=0 \
 	    -dict=$(PARSER_BUILD)/seeds/$*.dict \

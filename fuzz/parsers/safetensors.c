@@ -6,7 +6,7 @@ static void check_tensors(const moe4_safetensors *file) {
         const moe4_tensor *tensor = moe4_safetensors_at(file, i);
         moe4_fuzz_touch(tensor->data, tensor->bytes);
         moe4_fuzz_require(moe4_safetensors_find(file, tensor->name) == tensor, "a name is found");
-        moe4_fuzz_accepted(moe4_tensor_expect(tensor, tensor->dtype, 0, NULL));
+        moe4_fuzz_require(moe4_format_shape(tensor->rank, tensor->shape).text[1], "it has a shape");
     }
 }
 

@@ -70,9 +70,41 @@ def input_seeds() -> list[bytes]:
     ]
 
 
+def case(operator: str) -> dict[str, object]:
+    formats = {"gate_up_format": "nvfp4", "down_format": "bf16"}
+    layer = {"variant": "w4a16", "activation": "silu", "bias": True, "strided": False}
+    sizes = {"tokens": 0, "top_k": 2, "experts": 3, "hidden": 32, "intermediate": 16}
+    data = {"seed": "7", "values": "ordinary", "routes": "skewed", "first_token": 0}
+    return {
+        "generator": 1,
+        "operator": operator,
+        "layer": {**layer, **formats, "first_expert": 1},
+        **sizes,
+        **data,
+    }
+
+
+def saved_case_seeds() -> list[bytes]:
+    head = {"format": "moe4-fuzz-case", "version": 1, "schedule": "decode", "profile": "sm90"}
+    return [text({**head, "case": case(op)}) for op in ("forward", "combine", "step_f16")]
+
+
+def golden_seeds() -> list[bytes]:
+    nothing = "99aa06d3014798d86001c324468d497f"  # XXH3-128 of no bytes
+    machine = {"name": "a", "recipe": "w4a16", "profile": "sm90", "gpu": "GPU", "toolkit": "CUDA"}
+    entry = {**machine, "inputs": {"x": nothing}, "stages": {"y": nothing}, "tensors": True}
+    files = {"checkpoint": "model", "layer": 0, "input": "in", "variant": "w4a16"}
+    head = {"format": "moe4-goldens", "version": 1, "count": 1, "digest": nothing}
+    tensors = safetensors({"a/x": ("BF16", [0, 32]), "a/y": ("BF16", [0, 32])})
+    return [
+        text({**head, "goldens": [{**entry, key: source}]}) + b"\0" + tensors
+        for key, source in (("case", case("forward")), ("files", files))
+    ]
+
+
 def seeds() -> dict[str, list[bytes]]:
     mixed = safetensors({"a": ("F4", [2, 3]), "b": ("F32", []), "c": ("U16", [0, 2])})
-    index = {"weight_map": {"a": "a.safetensors", "b": "./a.safetensors", "c": "b.safetensors"}}
+    index = {"weight_map": {"a": "a.safetensors", "b": "./a.safetensors"}}
     quantization = b"\0" + text({"quantization": NVFP4})
     return {
         "safetensors": [mixed, with_length(mixed)],
@@ -80,6 +112,8 @@ def seeds() -> dict[str, list[bytes]]:
         "config": [text(QWEN) + quantization, b"\xef\xbb\xbf" + text(GEMMA) + quantization],
         "loader": loader_seeds(),
         "input": input_seeds(),
+        "goldens": golden_seeds(),
+        "saved_case": saved_case_seeds(),
     }
 
 

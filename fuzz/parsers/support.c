@@ -19,6 +19,7 @@ void moe4_fuzz_require(bool condition, const char *what) {
 bool moe4_fuzz_accepted(moe4_status status) {
     if (status == MOE4_OK)
         return true;
+    moe4_fuzz_require(!getenv("MOE4_FUZZ_SEEDS"), "a seed is valid");
     moe4_fuzz_require(status != MOE4_ERROR_MEMORY, "a small input takes little memory");
     moe4_fuzz_require(*moe4_last_error(), "a failure has a message");
     moe4_set_error("%s", "");

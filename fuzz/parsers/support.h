@@ -14,7 +14,8 @@ typedef struct moe4_fuzz_bytes {
 /* Aborts, which libFuzzer reports as a finding. */
 void moe4_fuzz_require(bool condition, const char *what);
 
-/* Whether `status` is MOE4_OK. A failure must blame the input, and have a message of its own. */
+/* Whether `status` is MOE4_OK. A failure must blame the input, and have a message of its own.
+ * With MOE4_FUZZ_SEEDS set nothing may fail, so that seeds cannot go stale unnoticed. */
 bool moe4_fuzz_accepted(moe4_status status);
 
 /* Reads every byte, for the sanitizers to see. */
