@@ -62,8 +62,9 @@ static uint32_t global_scale(const moe4_weight_row *at, moe4_format format, moe4
         return moe4_pack_number(F32, at->part % 2 ? -1 : 1, unit);
     case MOE4_VALUES_SIGNED_ZEROS:
         return sign | (moe4_one_in(stream, 8) ? 0 : ordinary);
-    case MOE4_VALUES_ANY_BITS:
-        return moe4_one_in(stream, 4) ? moe4_draw_finite(stream, F32) : sign | ordinary;
+    case MOE4_VALUES_ANY_BITS: /* any whose alpha is finite, since a layer refuses the others */
+        return sign | (moe4_one_in(stream, 4) ? moe4_draw_positive(stream, F32, -149, 127 + unit)
+                                              : ordinary);
     default:
         return ordinary;
     }
