@@ -12,9 +12,12 @@ enum { MOE4_STEP_PRODUCT_COST = 64, MOE4_SCALAR_COST = 32 };
 
 typedef void moe4_task_fn(const void *context, int64_t task);
 
-/* Runs independent tasks in the contract's floating-point mode, on up to `threads` threads (0:
- * OpenMP's default). The calling thread runs them alone if `work`, their total, is small, or if it
- * is already in a parallel region. */
+/* `threads`, or OpenMP's default if that is 0. */
+int moe4_thread_count(int threads);
+
+/* Runs independent tasks in the contract's floating-point mode, on moe4_thread_count(threads)
+ * threads. The calling thread runs them alone if `work`, their total, is small, if it is already in
+ * a parallel region, or if the process was forked after it had used threads. */
 void moe4_parallel_for(int threads, int64_t tasks, int64_t work, moe4_task_fn *run,
                        const void *context);
 

@@ -13,6 +13,9 @@
  * its threads do not compete with ours. */
 enum { DEPTH = 64 };
 
+/* OpenBLAS has buffers for only so many callers at once. */
+enum { MOST_THREADS = 32 };
+
 typedef double block_values[MOE4_BLOCK_INPUTS][MOE4_BLOCK_ROWS];
 
 typedef struct reference {
@@ -129,7 +132,8 @@ static void run_batch(const moe4_batch *batch, const void *context) {
     const moe4_layer *layer = batch->layer;
     reference job = *(const reference *)context;
     job.batch = batch;
-    int threads = moe4_as_cpu(layer->device)->threads;
+    int threads =
+        (int)moe4_min(moe4_thread_count(moe4_as_cpu(layer->device)->threads), MOST_THREADS);
     int64_t d_work = batch->held_routes * layer->hidden * MOE4_SCALAR_COST;
     int64_t work = d_work * layer->intermediate;
     moe4_parallel_for(threads, moe4_batch_task_count(batch, MOE4_GATE), work, gate_up_task, &job);

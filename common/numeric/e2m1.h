@@ -7,7 +7,7 @@
 enum { MOE4_E2M1_MAX = 0x7, MOE4_E2M1_SIGN = 0x8 };
 
 MOE4_INLINE float moe4_e2m1_to_f32(uint8_t code) {
-    return moe4_minifloat_to_f32(code & (MOE4_E2M1_SIGN - 1u), code & MOE4_E2M1_SIGN, 1, 1);
+    return moe4_minifloat_to_f32(code & (MOE4_E2M1_SIGN - 1u), (code & MOE4_E2M1_SIGN) != 0, 1, 1);
 }
 
 /* To nearest, ties to even, saturating at 6. The format has no NaN: one becomes +6, as in CUDA. */

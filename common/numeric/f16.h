@@ -9,7 +9,7 @@ enum { MOE4_F16_INF = 0x7c00, MOE4_F16_NAN = 0x7fff, MOE4_F16_SIGN = 0x8000 };
 /* Exact. Every NaN becomes MOE4_F32_NAN. */
 MOE4_INLINE float moe4_f16_to_f32(uint16_t value) {
     uint32_t magnitude = value & (MOE4_F16_SIGN - 1u);
-    int negative = value >= MOE4_F16_SIGN;
+    uint32_t negative = value >= MOE4_F16_SIGN;
     if (magnitude > MOE4_F16_INF)
         return moe4_f32_from_bits(MOE4_F32_NAN);
     if (magnitude == MOE4_F16_INF)

@@ -5,14 +5,14 @@
 
 #include "common/numeric/bits.h"
 
-/* `magnitude` is the exponent field above the fraction. */
-MOE4_INLINE float moe4_minifloat_to_f32(uint32_t magnitude, int negative, int fraction_bits,
+/* `magnitude` is the exponent field above the fraction, and `sign` is 0 or 1. */
+MOE4_INLINE float moe4_minifloat_to_f32(uint32_t magnitude, uint32_t sign, int fraction_bits,
                                         int bias) {
     uint32_t field = magnitude >> fraction_bits;
-    uint32_t normal = field ? field : 1u;
+    uint32_t normal = field + (field == 0);
     uint32_t significand = magnitude - ((normal - 1u) << fraction_bits);
     uint32_t unit = (normal + (uint32_t)(127 - bias - fraction_bits)) << 23;
-    return (float)significand * moe4_f32_from_bits(negative ? unit | MOE4_F32_SIGN : unit);
+    return (float)significand * moe4_f32_from_bits(sign << 31 | unit);
 }
 
 /* The magnitude nearest to |value|, ties to even, but at most `largest`. Not for NaN. */

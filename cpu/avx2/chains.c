@@ -150,12 +150,14 @@ typedef struct step_operands {
 static MOE4_AVX2 __attribute__((noinline)) __m256 redo_lanes(step_operands at, int parity,
                                                              int lanes, __m256i product_rank,
                                                              __m256 before, __m256 after) {
+    int32_t product_ranks[LANES];
+    memcpy(product_ranks, &product_rank, sizeof product_ranks);
     for (int lane = 0; lane < LANES; lane++) {
         if (!(lanes >> lane & 1))
             continue;
         /* Nothing changes a NaN, and no finite product an Inf: a bad token stays cheap. */
         uint32_t c = moe4_f32_bits(before[lane]);
-        bool products_are_finite = ((__v8si)product_rank)[lane] < SPECIAL_RANK;
+        bool products_are_finite = product_ranks[lane] < SPECIAL_RANK;
         if (c != MOE4_F32_NAN && !((c & ~MOE4_F32_SIGN) == MOE4_F32_INF && products_are_finite)) {
             uint16_t weights[DEPTH];
             for (int k = 0; k < DEPTH; k++)
@@ -232,9 +234,10 @@ MOE4_AVX2 void moe4_chains_avx2(const moe4_profile_row *profile, const moe4_row_
         }
     }
 
-    for (int i = 0; i < inputs->count; i++)
-        for (int row = 0; row < tiles * MOE4_AVX2_ROWS; row++)
-            sums[i][row] = chains[row / MOE4_AVX2_ROWS][i][row % 2][row % MOE4_AVX2_ROWS / 2];
+    for (int t = 0; t < tiles; t++)
+        for (int i = 0; i < inputs->count; i++)
+            for (int row = 0; row < MOE4_AVX2_ROWS; row++)
+                sums[i][t * MOE4_AVX2_ROWS + row] = chains[t][i][row % 2][row / 2];
 }
 
 bool moe4_has_avx2(void) {

@@ -9,7 +9,7 @@ TEST(cpu_device, refuses_wrong_options) {
     REFUSED_WITH(options.profile, 99, moe4_cpu_open(&options, &device), "profile is 99");
     REFUSED_WITH(options.path, 99, moe4_cpu_open(&options, &device), "path is 99");
     REFUSED_WITH(options.threads, -1, moe4_cpu_open(&options, &device), "threads is -1");
-    REFUSED_WITH(options.threads, 1ll << 32, moe4_cpu_open(&options, &device), "threads is");
+    REFUSED_WITH(options.threads, 1LL << 32, moe4_cpu_open(&options, &device), "threads is");
     CHECK(!device);
     moe4_device_close(device);
 }

@@ -5,6 +5,8 @@
 #include <fenv.h>
 #include <math.h>
 #include <pthread.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #ifdef __x86_64__
 #include <pmmintrin.h>
@@ -85,6 +87,23 @@ TEST(threads, an_openmp_team_may_share_a_layer) {
 
 TEST(threads, pthreads_may_share_a_layer) {
     check_shared_layer(call_from_pthreads);
+}
+
+TEST(threads, a_forked_child_does_not_wait_for_its_parents) {
+    const moe4_case *c = shared_case(MOE4_VALUES_ORDINARY);
+    moe4_device *cpu = cpu_open(MOE4_PROFILE_SM90, MOE4_CPU_AUTO, TEAM);
+    const moe4_layer *layer = cpu_layer(cpu, c);
+    moe4_forward_args expected = cpu_forward(cpu, c);
+    moe4_forward_args args = cpu_forward_args(c);
+    int status = -1;
+    pid_t child = fork();
+    if (child == 0) {
+        alarm(60); /* a hang becomes a failure */
+        _exit(moe4_layer_forward(layer, &args) != MOE4_OK ||
+              memcmp(args.y, expected.y, cpu_elements(c, MOE4_LAYER_Y) * sizeof(uint16_t)) != 0);
+    }
+    CHECK(child > 0 && waitpid(child, &status, 0) == child);
+    CHECK_EQUAL(status, 0);
 }
 
 /* In the threads that the oracle will use, too: OpenMP keeps its team from region to region. */

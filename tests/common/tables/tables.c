@@ -46,8 +46,8 @@ TEST(tables, operand_sizes_hold_at_the_limits) {
                                           [MOE4_DIM_INTERMEDIATE] = 16};
     const moe4_operand *experts = moe4_operators[MOE4_OP_EXPERTS].operands;
     const moe4_operand *step = moe4_operators[MOE4_OP_STEP_F16].operands;
-    CHECK_EQUAL(moe4_operand_bytes(&experts[MOE4_LAYER_D], dims), 1ll << 43);
-    CHECK_EQUAL(moe4_operand_elements(&experts[MOE4_LAYER_H], dims), 1ll << 30);
+    CHECK_EQUAL(moe4_operand_bytes(&experts[MOE4_LAYER_D], dims), 1LL << 43);
+    CHECK_EQUAL(moe4_operand_elements(&experts[MOE4_LAYER_H], dims), 1LL << 30);
     CHECK_EQUAL(moe4_operand_bytes(&experts[MOE4_LAYER_Y], dims), 0);
-    CHECK_EQUAL(moe4_operand_bytes(&step[MOE4_STEP_C], dims), 1ll << 31);
+    CHECK_EQUAL(moe4_operand_bytes(&step[MOE4_STEP_C], dims), 1LL << 31);
 }
