@@ -97,9 +97,10 @@ static moe4_status check_no_taps(examination *e) {
     return run_again(e, options, "without taps");
 }
 
+/* Auto only picks among the others, so it is run just where it was drawn. */
 static moe4_status check_schedules(examination *e) {
     for (int s = 0; s < MOE4_SCHEDULE_COUNT && e->finding->kind == MOE4_FOUND_NOTHING; s++) {
-        if ((moe4_schedule)s == e->trial->schedule)
+        if (s == MOE4_SCHEDULE_AUTO || (moe4_schedule)s == e->trial->schedule)
             continue;
         char what[64];
         snprintf(what, sizeof what, "in the schedule %s", moe4_schedule_names[s]);

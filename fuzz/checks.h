@@ -24,7 +24,7 @@ typedef enum moe4_fuzz_check {
     MOE4_FUZZ_ORACLE,    /* the oracle's */
     MOE4_FUZZ_REPEAT,    /* a second one, on other poison */
     MOE4_FUZZ_NO_TAPS,   /* one without taps */
-    MOE4_FUZZ_SCHEDULES, /* one in each other schedule */
+    MOE4_FUZZ_SCHEDULES, /* one in each other schedule but auto */
     MOE4_FUZZ_BATCH,     /* one of some of the tokens, in another order */
     MOE4_FUZZ_CHECK_COUNT
 } moe4_fuzz_check;

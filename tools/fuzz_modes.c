@@ -15,8 +15,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { SAMPLE_READ_BYTES = 1 << 20 };
-
 static void show_case(void *context, int64_t number, const moe4_drawn *drawn, double seconds) {
     const moe4_fuzz_request *request = ((const moe4_fuzz_job *)context)->request;
     const moe4_campaign *budget = &request->campaign;
@@ -129,9 +127,13 @@ static void report_kernels(moe4_fuzz_job *job) {
         char name[128];
         snprintf(name, sizeof name, "kernel/%s", moe4_kernel_name(kernel));
         json_int_t launches = (json_int_t)moe4_kernel_launches(kernel);
-        report_verdict(job, (moe4_check){name, launches ? MOE4_PASSED : MOE4_FAILED,
-                                         launches ? NULL : "never launched", 0,
-                                         json_pack("{sI}", "launches", launches)});
+        moe4_check check = {name, MOE4_PASSED, .details = json_pack("{sI}", "launches", launches)};
+        if (launches == 0) {
+            bool of_benchmark = strcmp(moe4_kernel_name(kernel), "read") == 0;
+            check.verdict = of_benchmark ? MOE4_SKIPPED : MOE4_FAILED;
+            check.message = of_benchmark ? "only the benchmark's floor uses it" : "never launched";
+        }
+        report_verdict(job, check);
     }
 }
 
@@ -144,14 +146,10 @@ static moe4_status run_sample(moe4_fuzz_job *job) {
         if (finding.kind == MOE4_FOUND_ERROR)
             return MOE4_OK;
     }
-    if (!job->devices.gpu || !job->devices.gpu->is_gpu) {
+    if (job->devices.gpu && job->devices.gpu->is_gpu)
+        report_kernels(job);
+    else
         report_verdict(job, (moe4_check){"kernels", MOE4_SKIPPED, .message = "no GPU"});
-        return MOE4_OK;
-    }
-    /* The benchmark's kernel belongs to no operator. */
-    double microseconds;
-    MOE4_TRY(moe4_gpu_time_read(job->devices.gpu, SAMPLE_READ_BYTES, &microseconds));
-    report_kernels(job);
     return MOE4_OK;
 }
 

@@ -1,7 +1,7 @@
 /* `moe4 fuzz`: as a command, and in this process on a device with a planted fault. */
+#include "tools/fuzz.h"
 #include "tests/fuzz/faulty_device.h"
 #include "tests/support/test.h"
-#include "tools/fuzz.h"
 
 #include <stdlib.h>
 
