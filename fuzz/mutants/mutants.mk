@@ -1,0 +1,18 @@
+# Planted faults. MUTANTS narrows them to some names, and may hold options such as --jobs 2.
+
+mutants_driver = python3 -B -u -m fuzz.mutants $(1) --work $(BUILD)/mutants
+
+.PHONY: mutants mutants-bundle mutants-import lint-mutants
+
+mutants: ## plant each fault in a copy, and show which check catches it
+	@$(call mutants_driver,run) $(MUTANTS)
+
+mutants-bundle: ## build the GPU's mutants into a folder that runs on another machine
+	@$(call mutants_driver,bundle) $(MUTANTS)
+
+mutants-import: ## put the last results, or RESULTS=FILE, into the manual's table
+	@$(call mutants_driver,import) $(if $(RESULTS),--results $(call quote,$(RESULTS)))
+
+lint: lint-mutants
+lint-mutants:
+	@$(call mutants_driver,apply-check)
