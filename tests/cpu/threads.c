@@ -106,18 +106,22 @@ TEST(threads, a_forked_child_does_not_wait_for_its_parents) {
     CHECK_EQUAL(status, 0);
 }
 
-/* In the threads that the oracle will use, too: OpenMP keeps its team from region to region. */
-static void set_team_mode(int rounding, bool flush) {
-#pragma omp parallel num_threads(TEAM)
-    {
-        fesetround(rounding);
+static void set_mode(int rounding, bool flush) {
+    fesetround(rounding);
 #ifdef __x86_64__
-        const unsigned both = _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON;
-        _mm_setcsr(flush ? _mm_getcsr() | both : _mm_getcsr() & ~both);
+    const unsigned both = _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON;
+    _mm_setcsr(flush ? _mm_getcsr() | both : _mm_getcsr() & ~both);
 #else
-        (void)flush;
+    (void)flush;
 #endif
-    }
+}
+
+/* In the threads that the oracle will use, too. libomp copies the caller's mode to them for each
+ * region; libgomp's keep their own. */
+static void set_team_mode(int rounding, bool flush) {
+    set_mode(rounding, flush);
+#pragma omp parallel num_threads(TEAM)
+    set_mode(rounding, flush);
 }
 
 static void reset_team_mode(void *unused) {
