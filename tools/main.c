@@ -9,7 +9,6 @@
 #include <string.h>
 
 #pragma weak moe4_bench_command
-#pragma weak moe4_fuzz_command
 
 static const struct {
     const char *name;

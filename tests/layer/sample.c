@@ -1,6 +1,10 @@
 /* What compute-sanitizer runs: small calls that launch every kernel, on buffers of exact size. */
 #include "tests/layer/harness.h"
 
+#ifdef MOE4_WITH_CUDA
+#include "gpu/gpu.h"
+#endif
+
 static void check_exactly(target on, moe4_case_spec spec) {
     char name[MOE4_SPEC_NAME_SIZE];
     moe4_spec_name(&spec, name);
@@ -51,3 +55,16 @@ TEST_ON_GPU(gpu_sample, many_routes) {
     spec.tokens = 2500;
     check_exactly(on, spec);
 }
+
+#ifdef MOE4_WITH_CUDA
+/* Directly, since the benchmark's own thousands of launches would take a sanitizer minutes. */
+TEST(gpu_sample, the_read_kernel) {
+    enum { PIECES = 5000, PIECE_BYTES = 16 };
+    moe4_device *gpu = test_gpu();
+    moe4_read_params params = {.pieces = PIECES};
+    params.memory = to_device(gpu, NULL, PIECES * PIECE_BYTES);
+    params.sink = to_device(gpu, NULL, sizeof *params.sink);
+    CHECK_OK(moe4_launch(&moe4_read_kernel, 2, &params, NULL));
+    CHECK_EQUAL(*(uint32_t *)from_device(gpu, params.sink, sizeof *params.sink), UINT32_MAX);
+}
+#endif
