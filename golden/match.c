@@ -28,7 +28,7 @@ static void fail_input(const moe4_golden *golden, const char *name, moe4_match *
     if (!source->checkpoint)
         fail(match, "the generator no longer makes the recorded %s", name);
     else if (find_operand(source->spec.op, name) >= 0)
-        fail(match, "the input has changed since the recording: its %s differs", name);
+        fail(match, "the input has changed since the recording: the tensor %s differs", name);
     else if (strcmp(name, "layer") == 0)
         fail(match, "the checkpoint has changed since the recording: its sizes, formats or "
                     "activation differ");

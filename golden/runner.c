@@ -168,11 +168,11 @@ static bool check_guard(const layout *plan, const buffer *before, const buffer *
     if (at == end)
         return true;
     if (before && (!after || at - begin < end - at))
-        snprintf(result->damage, sizeof result->damage, "a write %zu bytes past the end of %s",
-                 at - begin, before->name);
+        snprintf(result->damage, sizeof result->damage, "a write past the end of %s, at byte +%zu",
+                 before->name, at - begin);
     else if (after)
-        snprintf(result->damage, sizeof result->damage, "a write %zu bytes before the start of %s",
-                 end - at, after->name);
+        snprintf(result->damage, sizeof result->damage,
+                 "a write before the start of %s, at byte -%zu", after->name, end - at);
     return false;
 }
 

@@ -135,9 +135,22 @@ static void print_heading(const checker *k, const moe4_device *device) {
     fflush(text);
 }
 
+/* Paths that stand in for nothing would look checked. */
+static moe4_status check_paths_apply(const checker *k) {
+    for (size_t i = 0; i < k->set.count; i++)
+        if (k->set.goldens[i].source.checkpoint &&
+            moe4_golden_selected(k->job, k->set.goldens[i].source.name))
+            return MOE4_OK;
+    return MOE4_FAIL(
+        MOE4_ERROR_ARGUMENT,
+        "a checkpoint or an input is given, but none of these goldens was recorded from one");
+}
+
 static moe4_status check_set(checker *k) {
     const moe4_golden_job *job = k->job;
     MOE4_TRY(moe4_golden_open(job, &k->set));
+    if (job->checkpoint || job->input)
+        MOE4_TRY(check_paths_apply(k));
     const moe4_device *device = k->device.device;
     if (!device) {
         MOE4_TRY(open_oracle(k, k->set.goldens[0].profile));
