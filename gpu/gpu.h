@@ -43,7 +43,8 @@ moe4_status moe4_cuda_status(cudaError_t error, const char *action);
 moe4_status moe4_gpu_enter(const moe4_device *device, int *previous);
 moe4_status moe4_gpu_leave(const moe4_device *device, int previous, moe4_status status);
 
-/* launch.c. The GPU must be current. */
+/* launch.c. The GPU must be current to load or launch. */
+const moe4_kernel *moe4_product_kernel_of(moe4_format format, moe4_product_kernel kind);
 moe4_status moe4_load_kernel(const moe4_kernel *kernel);
 moe4_status moe4_load_kernels(void);
 moe4_status moe4_launch(const moe4_kernel *kernel, int64_t blocks, void *params, void *stream);

@@ -5,22 +5,31 @@
 #include <stdatomic.h>
 
 static const moe4_kernel *const single_kernels[] = {
-    &moe4_histogram_kernel,    &moe4_bucket_kernel,  &moe4_prefill_nvfp4_kernel,
-    &moe4_prefill_bf16_kernel, &moe4_combine_kernel, &moe4_step_mma_kernel,
-    &moe4_step_wgmma_kernel,   &moe4_read_kernel,
+    &moe4_histogram_kernel, &moe4_bucket_kernel,     &moe4_combine_kernel,
+    &moe4_step_mma_kernel,  &moe4_step_wgmma_kernel, &moe4_read_kernel,
+};
+
+static const moe4_format_kernels *const format_kernels[MOE4_FORMAT_COUNT] = {
+    [MOE4_FORMAT_NVFP4] = &moe4_nvfp4_kernels,
+    [MOE4_FORMAT_BF16] = &moe4_bf16_kernels,
 };
 
 enum {
-    DECODE_KERNELS = MOE4_FORMAT_COUNT * MOE4_DECODE_SIZES,
-    KERNELS = DECODE_KERNELS + sizeof single_kernels / sizeof single_kernels[0]
+    PRODUCT_KERNELS = MOE4_FORMAT_COUNT * MOE4_PRODUCT_KERNELS,
+    KERNELS = PRODUCT_KERNELS + sizeof single_kernels / sizeof single_kernels[0]
 };
 
 static atomic_uint_least64_t launches[KERNELS];
 
+const moe4_kernel *moe4_product_kernel_of(moe4_format format, moe4_product_kernel kind) {
+    return &format_kernels[format]->products[kind];
+}
+
 static const moe4_kernel *kernel_at(int index) {
-    if (index < DECODE_KERNELS)
-        return &moe4_decode_kernels[index / MOE4_DECODE_SIZES][index % MOE4_DECODE_SIZES];
-    return single_kernels[index - DECODE_KERNELS];
+    if (index < PRODUCT_KERNELS)
+        return &format_kernels[index / MOE4_PRODUCT_KERNELS]
+                    ->products[index % MOE4_PRODUCT_KERNELS];
+    return single_kernels[index - PRODUCT_KERNELS];
 }
 
 int moe4_kernel_count(void) {

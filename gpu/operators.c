@@ -91,7 +91,7 @@ static int64_t job_count(const layer_run *run, int product) {
 
 static moe4_status decode(const layer_run *run) {
     for (int product = 0; product < MOE4_PRODUCT_COUNT; product++) {
-        moe4_decode_params params = {run->routes, run->products[product]};
+        moe4_decode_params params = {run->routes, run->products[product], product > 0};
         MOE4_TRY(moe4_launch(run->plan.kernels[product], job_count(run, product), &params,
                              run->call->stream));
     }
@@ -102,10 +102,15 @@ static moe4_status decode(const layer_run *run) {
 static moe4_status prefill(const layer_run *run) {
     const moe4_kernel *const *kernels = run->plan.kernels;
     int64_t multiprocessors = moe4_as_gpu(run->call->layer->device)->multiprocessors;
-    moe4_prefill_params params = {.routes = run->routes,
-                                  .products = {run->products[0], run->products[1]}};
+    moe4_prefill_params params = {
+        .routes = run->routes,
+        .products = {run->products[0], run->products[1]},
+        .chunk_routes = run->plan.chunk_routes,
+        .weights_read_once = run->plan.weights_read_once,
+    };
     for (; params.begin < MOE4_PRODUCT_COUNT; params.begin = params.end) {
         int64_t jobs = 0;
+        params.tickets = &run->routes.counters->tickets[params.begin];
         while (params.end < MOE4_PRODUCT_COUNT && kernels[params.end] == kernels[params.begin])
             jobs += job_count(run, params.end++);
         MOE4_TRY(moe4_launch(kernels[params.begin], jobs < multiprocessors ? jobs : multiprocessors,

@@ -3,16 +3,13 @@
 #include "gpu/gpu.h"
 
 enum {
-    SMALLEST_CHUNK_ROUTES = 8,
+    NARROW_ROUTES = 16,
+    AUTO_DECODE_ROUTES = 96,
+    LEAST_PREFILL_ROUTES = 64,
     ONE_BLOCK_ROUTES = 4096, /* up to here, one block buckets sooner than two kernels do */
     BUCKET_BLOCK_ROUTES = 2048,
     MAX_BUCKET_BLOCKS = 128,
     MAX_HISTOGRAM_COUNTS = 1 << 17
-};
-
-static const moe4_kernel *const prefill_kernels[MOE4_FORMAT_COUNT] = {
-    [MOE4_FORMAT_NVFP4] = &moe4_prefill_nvfp4_kernel,
-    [MOE4_FORMAT_BF16] = &moe4_prefill_bf16_kernel,
 };
 
 static int64_t least(int64_t a, int64_t b) {
@@ -23,30 +20,35 @@ static int64_t route_count(const int64_t *dims) {
     return dims[MOE4_DIM_TOKENS] * dims[MOE4_DIM_TOP_K];
 }
 
-static moe4_decode_size decode_size(const int64_t *dims) {
-    int64_t routes = route_count(dims), experts = dims[MOE4_DIM_EXPERTS];
-    if (dims[MOE4_DIM_TOKENS] <= 8)
-        return MOE4_DECODE_8;
-    return routes <= 8 * experts ? MOE4_DECODE_16 : MOE4_DECODE_32;
+/* Decode wins only while saving the bucketing kernel counts for more than prefill's deeper ring. */
+static moe4_product_kernel choose_kernel(const moe4_call *call) {
+    int64_t routes = route_count(call->dims);
+    if (call->schedule == MOE4_SCHEDULE_PREFILL ||
+        (call->schedule == MOE4_SCHEDULE_AUTO && routes > AUTO_DECODE_ROUTES))
+        return MOE4_PREFILL;
+    if (routes <= NARROW_ROUTES)
+        return MOE4_DECODE_NARROW;
+    bool few_each = call->dims[MOE4_DIM_TOKENS] <= 8 || routes <= 4 * call->dims[MOE4_DIM_EXPERTS];
+    return few_each ? MOE4_DECODE_8 : MOE4_DECODE_32;
 }
 
 moe4_plan moe4_plan_call(const moe4_call *call) {
-    int64_t routes = route_count(call->dims);
-    moe4_plan plan = {.schedule = call->schedule};
-    if (plan.schedule == MOE4_SCHEDULE_AUTO)
-        plan.schedule = routes <= 20 * call->dims[MOE4_DIM_EXPERTS] ? MOE4_SCHEDULE_DECODE
-                                                                    : MOE4_SCHEDULE_PREFILL;
-    plan.bucketed = plan.schedule == MOE4_SCHEDULE_PREFILL || routes > MOE4_UNBUCKETED_ROUTES;
-    for (moe4_product_index product = 0; product < MOE4_PRODUCT_COUNT; product++) {
-        moe4_format format =
-            call->layer->banks[product == MOE4_PRODUCT_DOWN ? MOE4_DOWN : MOE4_UP].format;
-        plan.kernels[product] = plan.schedule == MOE4_SCHEDULE_PREFILL
-                                    ? prefill_kernels[format]
-                                    : &moe4_decode_kernels[format][decode_size(call->dims)];
-    }
+    moe4_product_kernel kind = choose_kernel(call);
+    int64_t routes = route_count(call->dims), mean = routes / call->dims[MOE4_DIM_EXPERTS];
+    moe4_plan plan = {
+        .schedule = kind == MOE4_PREFILL ? MOE4_SCHEDULE_PREFILL : MOE4_SCHEDULE_DECODE,
+        .bucketed = kind == MOE4_PREFILL || routes > MOE4_UNBUCKETED_ROUTES,
+        .kernels = {moe4_product_kernel_of(call->layer->banks[MOE4_UP].format, kind),
+                    moe4_product_kernel_of(call->layer->banks[MOE4_DOWN].format, kind)},
+        .chunk_granule = kind == MOE4_PREFILL ? MOE4_PREFILL_GRANULE : MOE4_DECODE_GRANULE,
+    };
+    /* Room for an expert with half as many routes again as the mean, and no more: what chunks do
+     * not take of shared memory deepens the ring. */
+    int64_t wanted = moe4_divide_up(mean + mean / 2, MOE4_PREFILL_GRANULE) * MOE4_PREFILL_GRANULE;
+    int64_t most = least(plan.kernels[0]->chunk_routes, plan.kernels[1]->chunk_routes);
     plan.chunk_routes =
-        (int32_t)least(plan.kernels[0]->chunk_routes, plan.kernels[1]->chunk_routes);
-    plan.chunk_granule = plan.kernels[0]->chunk_granule;
+        (int32_t)least(wanted < LEAST_PREFILL_ROUTES ? LEAST_PREFILL_ROUTES : wanted, most);
+    plan.weights_read_once = mean < plan.chunk_routes;
     return plan;
 }
 
@@ -71,8 +73,8 @@ moe4_workspace_layout moe4_lay_out_workspace(const int64_t *dims) {
     size_t histogram_counts = (size_t)moe4_bucket_blocks(dims) * (size_t)dims[MOE4_DIM_EXPERTS];
     layout.counters = moe4_reserve(&layout.bytes, sizeof(moe4_counters));
     layout.histograms = moe4_reserve(&layout.bytes, histogram_counts * sizeof(int32_t));
-    layout.chunks = moe4_reserve(
-        &layout.bytes, (size_t)moe4_max_chunks(dims, SMALLEST_CHUNK_ROUTES) * sizeof(moe4_chunk));
+    layout.chunks = moe4_reserve(&layout.bytes, (size_t)moe4_max_chunks(dims, MOE4_DECODE_GRANULE) *
+                                                    sizeof(moe4_chunk));
     layout.order = moe4_reserve(&layout.bytes, routes * sizeof(int32_t));
     layout.h = moe4_reserve(&layout.bytes,
                             routes * (size_t)dims[MOE4_DIM_INTERMEDIATE] * sizeof(uint16_t));

@@ -10,6 +10,7 @@ typedef struct moe4_plan {
     bool bucketed;
     const moe4_kernel *kernels[MOE4_PRODUCT_COUNT];
     int32_t chunk_routes, chunk_granule; /* what both kernels take */
+    bool weights_read_once;
 } moe4_plan;
 
 moe4_plan moe4_plan_call(const moe4_call *call);

@@ -188,12 +188,11 @@ __global__ void __launch_bounds__(THREADS)
     for (int unused = chunks + thread; unused < routes.max_chunks; unused += gridDim.x * THREADS)
         reinterpret_cast<int4 *>(routes.chunks)[unused] = {0, 0, 0, 0};
     if (thread == 0)
-        *routes.counters = {chunks, {0, 0}};
+        *routes.counters = {chunks, {}};
 }
 
 } // namespace
 
-const moe4_kernel moe4_histogram_kernel = {
-    "histogram", (const void *)histogram, THREADS, 0, 0, 0, 0};
+const moe4_kernel moe4_histogram_kernel = {"histogram", (const void *)histogram, THREADS, 0, 0, 0};
 const moe4_kernel moe4_bucket_kernel = {
-    "bucket", (const void *)bucket, THREADS, MOE4_BUCKET_SHARED_COUNTS * sizeof(int), 0, 0, 0};
+    "bucket", (const void *)bucket, THREADS, MOE4_BUCKET_SHARED_COUNTS * sizeof(int), 0, 0};

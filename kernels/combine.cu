@@ -58,4 +58,4 @@ __global__ void __launch_bounds__(THREADS)
 
 } // namespace
 
-const moe4_kernel moe4_combine_kernel = {"combine", (const void *)combine, THREADS, 0, 0, 0, 0};
+const moe4_kernel moe4_combine_kernel = {"combine", (const void *)combine, THREADS, 0, 0, 0};

@@ -11,19 +11,21 @@
 #include "kernels/epilogue.cuh"
 #include "kernels/routes.cuh"
 
-/* A block has WARPS warps of TILES tiles each, and up to 8 * GROUPS routes. Its ring has STAGES
- * stages of UNITS units. */
-template <class Decoder, int WARPS, int TILES, int GROUPS, int UNITS, int STAGES, int KNOB = 0>
+/* A block has 4 warps of TILES tiles each, and up to 8 * GROUPS routes. Its ring has STAGES stages
+ * of UNITS units. */
+template <class Decoder, int TILES, int GROUPS, int UNITS, int STAGES>
 struct Decode {
     using Unit = typename Decoder::Unit;
 
-    static constexpr int THREADS = 32 * WARPS;
+    static constexpr int WARPS = 4, THREADS = 32 * WARPS;
     static constexpr int BLOCK_TILES = WARPS * TILES;
+    static constexpr int BLOCK_ROWS = BLOCK_TILES * MOE4_TILE_ROWS;
     static constexpr int ROUTES = 8 * GROUPS;
     static constexpr int ROW_PIECES = UNITS * MOE4_UNIT_COLUMNS / 8; /* of 16 bytes, in a stage */
     static constexpr int ROWS_PER_PASS = THREADS / ROW_PIECES;
     static constexpr int PASSES = (ROUTES + ROWS_PER_PASS - 1) / ROWS_PER_PASS;
-    static constexpr bool BULK = KNOB & 1;
+
+    static constexpr int PANEL_BYTES = MOE4_PANEL_TILES * sizeof(Unit);
     static_assert(MOE4_PANEL_TILES % BLOCK_TILES == 0, "a block stays inside one panel");
     static_assert(THREADS % ROW_PIECES == 0, "a pass copies whole rows");
 
@@ -31,7 +33,6 @@ struct Decode {
         alignas(128) Unit weights[STAGES][UNITS][BLOCK_TILES];
         uint4 inputs[STAGES][ROUTES][ROW_PIECES + 1]; /* the padding spreads rows over the banks */
         int32_t routes[ROUTES];
-        Barrier landed[STAGES];
     };
 
     Shared &shared;
@@ -65,31 +66,16 @@ struct Decode {
 
     MOE4_DEVICE void copy_weights(int stage, int slot) {
         constexpr int PIECES = BLOCK_TILES * sizeof(Unit) / 16;
-        uint64_t policy = KNOB & 2 ? evict_normal_policy() : evict_first_policy();
         int units = min(UNITS, product.packed.units - stage * UNITS);
-        const Unit *from = weights + stage * UNITS * MOE4_PANEL_TILES;
-        if constexpr (BULK) {
-            if (threadIdx.x == 0 && units > 0) {
-                shared.landed[slot].arrive_expecting(units * PIECES * 16);
-                if (BLOCK_TILES == MOE4_PANEL_TILES)
-                    copy_bulk(shared.weights[slot], from, units * PIECES * 16, shared.landed[slot],
-                              policy);
-                else
+        const uint4 *from =
+            reinterpret_cast<const uint4 *>(weights + stage * UNITS * MOE4_PANEL_TILES);
+        uint4 *to = reinterpret_cast<uint4 *>(shared.weights[slot]);
 #pragma unroll
-                    for (int unit = 0; unit < UNITS; unit++)
-                        if (unit < units)
-                            copy_bulk(shared.weights[slot][unit], from + unit * MOE4_PANEL_TILES,
-                                      PIECES * 16, shared.landed[slot], policy);
-            }
-        } else {
-#pragma unroll
-            for (int first = 0; first < UNITS * PIECES; first += THREADS) {
-                int piece = first + threadIdx.x;
-                int skipped = piece / PIECES * (MOE4_PANEL_TILES - BLOCK_TILES) * sizeof(Unit) / 16;
-                if (piece < units * PIECES)
-                    copy_16_hinted(reinterpret_cast<uint4 *>(shared.weights[slot]) + piece,
-                                   reinterpret_cast<const uint4 *>(from) + piece + skipped, policy);
-            }
+        for (int first = 0; first < UNITS * PIECES; first += THREADS) {
+            int piece = first + threadIdx.x;
+            int of_other_blocks = piece / PIECES * (PANEL_BYTES / 16 - PIECES);
+            if (piece < units * PIECES)
+                copy_16_hinted(to + piece, from + piece + of_other_blocks, evict_first_policy());
         }
     }
 
@@ -171,25 +157,23 @@ struct Decode {
             scaling[tile].load(product.packed, expert, warp_tile + tile);
 
         float sums[TILES][LIVE][4] = {};
-        RingCursor<STAGES> ring;
-        int free_slot = STAGES - 1;
+        int slot = 0, free_slot = STAGES - 1;
 #pragma unroll 1
         for (int stage = 0; stage * UNITS < product.packed.units; stage++) {
             wait_for_copies<STAGES - 2>();
             __syncthreads(); /* this stage has landed, and every warp has left the one before */
             copy_weights(stage + STAGES - 1, free_slot);
             copy_inputs(stage + STAGES - 1, free_slot);
-            if (BULK)
-                shared.landed[ring.slot].wait(ring.parity);
+
             int units = product.packed.units - stage * UNITS;
             if (units >= UNITS)
-                multiply_units<LIVE, UNITS>(sums, ring.slot, 0);
+                multiply_units<LIVE, UNITS>(sums, slot, 0);
             else
 #pragma unroll 1
                 for (int unit = 0; unit < units; unit++)
-                    multiply_units<LIVE, 1>(sums, ring.slot, unit);
-            free_slot = ring.slot;
-            ring.advance();
+                    multiply_units<LIVE, 1>(sums, slot, unit);
+            free_slot = slot;
+            slot = slot + 1 == STAGES ? 0 : slot + 1;
         }
 #pragma unroll
         for (int tile = 0; tile < TILES; tile++)
@@ -198,19 +182,13 @@ struct Decode {
                 store(sums[tile][group], scaling[tile], warp_tile + tile, group);
     }
 
-    /* The down product starts once gate and up has passed its own wait, so the routes are final,
-     * and it fills its ring with weights while h is still being computed. */
-    MOE4_DEVICE void run(const moe4_routes &routes) {
-        constexpr int BLOCK_ROWS = BLOCK_TILES * MOE4_TILE_ROWS;
+    /* Where the routes are final before the kernel ahead ends, as they are for down, the ring fills
+     * with weights while that kernel is still computing the inputs. */
+    MOE4_DEVICE void run(const moe4_routes &routes, bool routes_are_final) {
         uint32_t blocks = (product.packed.rows + BLOCK_ROWS - 1) / BLOCK_ROWS;
         int index = blockIdx.x / blocks;
         first_tile = blockIdx.x % blocks * BLOCK_TILES;
-        if (BULK && threadIdx.x == 0) {
-            for (Barrier &landed : shared.landed)
-                landed.init(1);
-            fence_async_proxy();
-        }
-        if (product.gated)
+        if (!routes_are_final)
             wait_for_previous_kernel();
         let_next_kernel_start();
 
@@ -227,8 +205,9 @@ struct Decode {
             return;
         }
 
-        weights = panel_start<Unit>(product.packed, expert, first_tile / MOE4_PANEL_TILES) +
-                  first_tile % MOE4_PANEL_TILES;
+        const uint8_t *panel =
+            panel_start(product.packed, expert, first_tile / MOE4_PANEL_TILES, PANEL_BYTES);
+        weights = reinterpret_cast<const Unit *>(panel) + first_tile % MOE4_PANEL_TILES;
 #pragma unroll
         for (int stage = 0; stage < STAGES - 1; stage++)
             copy_weights(stage, stage);
@@ -237,10 +216,10 @@ struct Decode {
         __syncthreads();
 #pragma unroll
         for (int pass = 0; pass < PASSES; pass++) {
-            uint32_t route = shared.routes[min(
-                static_cast<int>(pass * ROWS_PER_PASS + threadIdx.x / ROW_PIECES), count - 1)];
-            inputs[pass] = product.in + static_cast<size_t>(route / product.routes_per_input) *
-                                            product.packed.columns;
+            int row = pass * ROWS_PER_PASS + threadIdx.x / ROW_PIECES;
+            uint32_t route = shared.routes[min(row, count - 1)];
+            size_t input_row = route / product.routes_per_input;
+            inputs[pass] = product.in + input_row * product.packed.columns;
         }
         wait_for_previous_kernel();
 #pragma unroll
@@ -255,12 +234,5 @@ __global__ void __launch_bounds__(Block::THREADS)
     decode(const __grid_constant__ moe4_decode_params params) {
     extern __shared__ __align__(128) uint8_t decode_memory[];
     Block block{*reinterpret_cast<typename Block::Shared *>(decode_memory), params.product};
-    block.run(params.routes);
+    block.run(params.routes, params.routes_are_final);
 }
-
-#define MOE4_DECODE_KERNEL(name, ...)                                                              \
-    {                                                                                              \
-        name, (const void *)decode<__VA_ARGS__>, __VA_ARGS__::THREADS,                             \
-            sizeof(__VA_ARGS__::Shared), __VA_ARGS__::ROUTES, 8,                                   \
-            __VA_ARGS__::BLOCK_TILES *MOE4_TILE_ROWS                                               \
-    }

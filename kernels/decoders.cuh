@@ -2,7 +2,6 @@
  * steps. `fetch` runs well ahead of `decode`, to hide the latency of shared memory. */
 #pragma once
 
-#include "kernels/kernels.h"
 #include "kernels/packing.h"
 #include "kernels/ptx.cuh"
 
@@ -49,11 +48,3 @@ struct Bf16Decoder {
         a[0] = pairs.x, a[1] = pairs.y, a[2] = pairs.z, a[3] = pairs.w;
     }
 };
-
-/* The first unit of a panel. The same tile's next unit is MOE4_PANEL_TILES further on. */
-template <class Unit>
-MOE4_DEVICE const Unit *panel_start(const moe4_packed &packed, int expert, int panel) {
-    size_t panels_before = static_cast<size_t>(expert) * packed.panels + panel;
-    return reinterpret_cast<const Unit *>(packed.weights) +
-           panels_before * packed.units * MOE4_PANEL_TILES;
-}

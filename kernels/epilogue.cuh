@@ -1,10 +1,17 @@
-/* What follows a chain in the recipe, the same in every schedule. */
+/* What every schedule does alike: finding a panel, and what follows a chain in the recipe. */
 #pragma once
 
 #include "common/numeric/activation.h"
 #include "kernels/kernels.h"
 #include "kernels/packing.h"
 #include "kernels/ptx.cuh"
+
+/* `panel_bytes` are those of one unit of each of a panel's tiles. */
+MOE4_DEVICE const uint8_t *panel_start(const moe4_packed &packed, int expert, int panel,
+                                       uint32_t panel_bytes) {
+    size_t panels_before = static_cast<size_t>(expert) * packed.panels + panel;
+    return packed.weights + panels_before * packed.units * panel_bytes;
+}
 
 /* The scaling of the two rows of a tile whose sums this lane holds. */
 struct TileScaling {

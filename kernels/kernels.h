@@ -17,9 +17,9 @@ typedef struct moe4_kernel {
     const void *function;
     int32_t threads;
     int32_t shared_bytes;
-    int32_t chunk_routes;  /* a product's largest chunk */
-    int32_t chunk_granule; /* a chunk costs as much as the next multiple of this */
-    int32_t block_rows;    /* the packed rows that a product takes at a time */
+    int32_t chunk_routes; /* a product's largest chunk */
+
+    int32_t block_rows; /* the packed rows that a product takes at a time */
 } moe4_kernel;
 
 /* ---- Routes ---- */
@@ -34,7 +34,7 @@ typedef struct moe4_chunk {
 
 typedef struct moe4_counters {
     int32_t chunks;
-    uint32_t tickets[2]; /* blocks of work handed out, by the product that a launch begins with */
+    uint32_t tickets[3]; /* jobs handed out, for each launch of the prefill kernel */
 } moe4_counters;
 
 typedef struct moe4_routes {
@@ -57,9 +57,10 @@ enum {
 
 typedef struct moe4_bucket_params {
     moe4_routes routes;
-    int32_t chunk_routes, chunk_granule; /* those of the kernel that follows */
-    int32_t block_routes;                /* each block takes this many, in order */
-    int32_t *histograms; /* [blocks][experts]; with one block, NULL and no histogram kernel */
+    int32_t chunk_routes;  /* the most in a chunk */
+    int32_t chunk_granule; /* a chunk costs as much as the next multiple of this */
+    int32_t block_routes;  /* each block takes this many, in order */
+    int32_t *histograms;   /* [blocks][experts]; with one block, NULL and no histogram kernel */
 } moe4_bucket_params;
 
 extern const moe4_kernel moe4_histogram_kernel;
@@ -98,26 +99,34 @@ typedef struct moe4_product {
 typedef struct moe4_decode_params {
     moe4_routes routes;
     moe4_product product;
+    bool routes_are_final; /* the kernel ahead writes none of `routes`, and has waited for them */
 } moe4_decode_params;
 
-typedef enum moe4_decode_size {
-    MOE4_DECODE_8,
-    MOE4_DECODE_16,
-    MOE4_DECODE_32,
-    MOE4_DECODE_SIZES
-} moe4_decode_size;
-
-extern const moe4_kernel moe4_decode_kernels[MOE4_FORMAT_COUNT][MOE4_DECODE_SIZES];
+enum { MOE4_DECODE_GRANULE = 8, MOE4_PREFILL_GRANULE = 16, MOE4_PREFILL_MAX_ROUTES = 144 };
 
 /* A block for each multiprocessor. One launch does the products from `begin` to before `end`. */
 typedef struct moe4_prefill_params {
     moe4_routes routes;
     moe4_product products[MOE4_PRODUCT_COUNT];
     int32_t begin, end;
+    uint32_t *tickets;      /* one of the counters' */
+    int32_t chunk_routes;   /* bucketing's: a multiple of the granule */
+    bool weights_read_once; /* most experts have one chunk, so L2 need not keep their weights */
 } moe4_prefill_params;
 
-extern const moe4_kernel moe4_prefill_nvfp4_kernel;
-extern const moe4_kernel moe4_prefill_bf16_kernel;
+typedef enum moe4_product_kernel {
+    MOE4_DECODE_NARROW, /* 8 routes by half a panel, to spread one token over the whole GPU */
+    MOE4_DECODE_8,
+    MOE4_DECODE_32,
+    MOE4_PREFILL,
+    MOE4_PRODUCT_KERNELS
+} moe4_product_kernel;
+
+typedef struct moe4_format_kernels {
+    moe4_kernel products[MOE4_PRODUCT_KERNELS];
+} moe4_format_kernels;
+
+extern const moe4_format_kernels moe4_nvfp4_kernels, moe4_bf16_kernels;
 
 /* ---- The combine: a thread for each MOE4_COMBINE_COLUMNS of y ---- */
 

@@ -11,6 +11,11 @@ MOE4_DEVICE uint32_t shared_address(const void *pointer) {
     return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+/* Tells the compiler that all lanes agree, so that it can keep the value in a uniform register. */
+MOE4_DEVICE int uniform(int value) {
+    return __shfl_sync(ALL_LANES, value, 0);
+}
+
 /* ---- Overlapping launches ---- */
 
 /* Returns once the kernel ahead in the stream has ended and its writes are visible. */
@@ -39,14 +44,14 @@ struct Barrier {
     }
 
     /* One arrival for the whole warp. It has no branch, which would serialize wgmma around it. */
-    MOE4_DEVICE void arrive_warp(bool wanted = true) {
+    MOE4_DEVICE void arrive_warp() {
         __syncwarp();
         asm volatile("{\n"
                      ".reg .pred leader;\n"
                      "setp.ne.u32 leader, %1, 0;\n"
                      "@leader mbarrier.arrive.shared::cta.b64 _, [%0];\n"
                      "}" ::"r"(shared_address(this)),
-                     "r"(static_cast<uint32_t>(wanted && threadIdx.x % 32 == 0))
+                     "r"(static_cast<uint32_t>(threadIdx.x % 32 == 0))
                      : "memory");
     }
 
@@ -78,12 +83,11 @@ struct Barrier {
 };
 
 /* A position in a ring, and the parity of the lap. */
-template <int SLOTS>
 struct RingCursor {
     uint32_t slot = 0, parity = 0;
 
-    MOE4_DEVICE void advance() {
-        if (++slot == SLOTS) {
+    MOE4_DEVICE void advance(uint32_t slots) {
+        if (++slot == slots) {
             slot = 0;
             parity ^= 1;
         }
@@ -139,10 +143,6 @@ MOE4_DEVICE void copy_bulk(void *to, const void *from, uint32_t bytes, Barrier &
                  "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
                  "l"(from), "r"(bytes), "r"(shared_address(&landed)), "l"(policy)
                  : "memory");
-}
-
-MOE4_DEVICE void prefetch_to_l2(const void *from, uint32_t bytes) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
 
 /* ---- Flags between blocks ---- */

@@ -31,4 +31,4 @@ __global__ void __launch_bounds__(THREADS)
 
 } // namespace
 
-const moe4_kernel moe4_read_kernel = {"read", (const void *)read_only, THREADS, 0, 0, 0, 0};
+const moe4_kernel moe4_read_kernel = {"read", (const void *)read_only, THREADS, 0, 0, 0};

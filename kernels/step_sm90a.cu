@@ -60,7 +60,6 @@ __global__ void __launch_bounds__(THREADS) step(const __grid_constant__ moe4_ste
 
 } // namespace
 
-const moe4_kernel moe4_step_mma_kernel = {"step_mma", (const void *)step<false>, THREADS, 0, 0, 0,
-                                          0};
+const moe4_kernel moe4_step_mma_kernel = {"step_mma", (const void *)step<false>, THREADS, 0, 0, 0};
 const moe4_kernel moe4_step_wgmma_kernel = {
-    "step_wgmma", (const void *)step<true>, THREADS, 0, 0, 0, 0};
+    "step_wgmma", (const void *)step<true>, THREADS, 0, 0, 0};

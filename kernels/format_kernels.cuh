@@ -1,0 +1,22 @@
+/* Every kernel that a decoder gives. A format's file is one use of MOE4_FORMAT_KERNELS. */
+#pragma once
+
+#include "kernels/decode.cuh"
+#include "kernels/prefill.cuh"
+
+/* `units` go into a stage of a whole panel: as many as make about 9 KB. */
+// clang-format off
+#define MOE4_FORMAT_KERNELS(name, Decoder, units)                                                  \
+    const moe4_format_kernels moe4_##name##_kernels = {{                                           \
+        MOE4_DECODE_KERNEL(#name "_decode_narrow", Decode<Decoder, 1, 1, 2 * (units), 3>),         \
+        MOE4_DECODE_KERNEL(#name "_decode_8", Decode<Decoder, 2, 1, units, 4>),                    \
+        MOE4_DECODE_KERNEL(#name "_decode_32", Decode<Decoder, 2, 4, units, 3>),                   \
+        {#name "_prefill", (const void *)prefill::products<Decoder>, prefill::THREADS,             \
+         prefill::SHARED_BYTES, prefill::Multiplier<Decoder>::max_routes(),                        \
+         prefill::PARTS * MOE4_PANEL_ROWS},                                                        \
+    }}
+
+#define MOE4_DECODE_KERNEL(name, ...)                                                              \
+    {name, (const void *)decode<__VA_ARGS__>, __VA_ARGS__::THREADS, sizeof(__VA_ARGS__::Shared),   \
+     __VA_ARGS__::ROUTES, __VA_ARGS__::BLOCK_ROWS}
+// clang-format on

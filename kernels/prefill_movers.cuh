@@ -1,0 +1,207 @@
+/* The warps of a prefill block that move data: planner, loaders, relay and storers. They are the
+ * same for every format. */
+#pragma once
+
+#include "kernels/epilogue.cuh"
+#include "kernels/prefill_jobs.cuh"
+#include "kernels/routes.cuh"
+
+namespace prefill {
+
+/* ---- The planner ---- */
+
+MOE4_DEVICE uint32_t jobs_per_chunk(const moe4_product &product) {
+    return (product.packed.panels + PARTS - 1) / PARTS;
+}
+
+MOE4_DEVICE void look_up_routes(const moe4_prefill_params &params, Job &job, moe4_chunk chunk,
+                                uint32_t routes_per_input) {
+    int lane = threadIdx.x % 32;
+    uint32_t routes[ROUTE_WORDS];
+#pragma unroll
+    for (int i = 0; i < ROUTE_WORDS; i++)
+        routes[i] = __ldcg(params.routes.order + chunk.first + min(32 * i + lane, chunk.count - 1));
+#pragma unroll
+    for (int i = 0; i < ROUTE_WORDS; i++) {
+        job.routes[32 * i + lane] = routes[i];
+        job.input_rows[i][lane % 8][lane / 8] = routes[i] / routes_per_input;
+    }
+}
+
+MOE4_DEVICE void describe_job(const moe4_prefill_params &params, Job &job, int which,
+                              uint32_t ticket) {
+    const moe4_product &product = params.products[which];
+    int index = ticket / jobs_per_chunk(product);
+    int panel = ticket % jobs_per_chunk(product) * PARTS;
+    moe4_chunk chunk = load_chunk(params.routes, index);
+    look_up_routes(params, job, chunk, product.routes_per_input);
+    if (threadIdx.x % 32 != 0)
+        return;
+    job.product = which;
+    job.chunk = index;
+    job.expert = chunk.expert;
+    job.count = chunk.count;
+    if (panel + 1 < product.packed.panels) {
+        job.parts[0] = {panel, 0, chunk.count};
+        job.parts[1] = {panel + 1, 0, chunk.count};
+    } else { /* a last panel on its own: the warpgroups share the routes instead */
+        int half = (chunk.count + 2 * GRANULE - 1) / (2 * GRANULE) * GRANULE;
+        job.parts[0] = {panel, 0, min(half, chunk.count)};
+        job.parts[1] = {panel, chunk.count > half ? half : 0, chunk.count - half};
+    }
+    /* Waits for the chunk's h. Those jobs have lower tickets, so running blocks hold them. */
+    if (which > params.begin) {
+        int stores = jobs_per_chunk(params.products[params.begin]) * (STORERS / 32);
+        while (load_acquire(&params.routes.chunks[index].finished) < stores)
+            __nanosleep(100);
+    }
+}
+
+MOE4_DEVICE void plan_jobs(const Block &block) {
+    const moe4_prefill_params &params = block.params;
+    Control &control = block.control();
+    uint32_t chunks = __ldcg(&params.routes.counters->chunks), wanted_parity = 0;
+    for (RingCursor queue;; queue.advance(JOBS)) {
+        uint32_t ticket = 0;
+        if (threadIdx.x % 32 == 0)
+            ticket = atomicAdd(params.tickets, 1);
+        ticket = uniform(ticket);
+        int which = params.begin;
+        while (which < params.end && ticket >= chunks * jobs_per_chunk(params.products[which]))
+            ticket -= chunks * jobs_per_chunk(params.products[which++]);
+
+        control.job_stored[queue.slot].wait(queue.parity ^ 1);
+        if (which < params.end)
+            describe_job(params, control.jobs[queue.slot], which, ticket);
+        else if (threadIdx.x % 32 == 0)
+            control.jobs[queue.slot].count = 0;
+        control.job_planned[queue.slot].arrive_warp();
+        if (which == params.end)
+            return;
+        /* Drawing no earlier than needed leaves the last jobs to the blocks that are free. */
+        control.job_wanted.wait(wanted_parity);
+        wanted_parity ^= 1;
+    }
+}
+
+/* ---- The loaders ---- */
+
+/* Columns past K are zeros, like the weights there. Rows past the count are left as they are: they
+ * reach only their own sums, which nobody stores. */
+MOE4_DEVICE void gather_inputs(const Job &job, int count, const uint16_t *in, int columns, int unit,
+                               uint8_t *rows_in_slot) {
+    int piece = threadIdx.x % 8, row = threadIdx.x % LOADERS / 8;
+    int column = unit * MOE4_UNIT_COLUMNS + piece * 8;
+    bool padding = column >= columns;
+    const uint8_t *from = reinterpret_cast<const uint8_t *>(in + (padding ? 0 : column));
+    uint8_t *to = rows_in_slot + SwizzledRows::offset(row, piece);
+    uint32_t row_bytes = 2 * columns;
+#pragma unroll
+    for (int i = 0; i < ROUTE_WORDS; i++) {
+        if (32 * i >= count)
+            break;
+        uint4 four = *reinterpret_cast<const uint4 *>(job.input_rows[i][row]);
+        const uint32_t input_rows[] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+        for (int j = 0; j < 4; j++) {
+            int further = 32 * i + 8 * j;
+            if (further < MAX_ROUTES && further < count - row)
+                copy_16(to + further * SwizzledRows::ROW_BYTES,
+                        from + static_cast<size_t>(input_rows[j]) * row_bytes, padding);
+        }
+    }
+}
+
+MOE4_DEVICE void load_job(const Block &block, const Job &job, RingCursor &ring) {
+    constexpr int PLAN_AHEAD_UNITS = 6; /* about the time that planning takes */
+    Control &control = block.control();
+    const moe4_product &product = block.product(job);
+    const uint8_t *weights =
+        panel_start(product.packed, job.expert, job.parts[0].panel, block.panel_bytes);
+    const uint16_t *in = product.in;
+    int count = job.count, units = product.packed.units, columns = product.packed.columns;
+    bool two_panels = job.parts[1].panel != job.parts[0].panel;
+#pragma unroll 1
+    for (int unit = 0; unit < units; unit++, ring.advance(block.slots)) {
+        if (threadIdx.x == 32 && unit == max(units - PLAN_AHEAD_UNITS, 0))
+            control.job_wanted.arrive();
+        control.slot_empty[ring.slot].wait(ring.parity ^ 1);
+        if (threadIdx.x == 0) {
+            Barrier &full = control.slot_full[ring.slot];
+            uint64_t policy =
+                block.params.weights_read_once ? evict_first_policy() : evict_normal_policy();
+            full.arrive_expecting((two_panels ? 2 : 1) * block.panel_bytes);
+            copy_bulk(block.weights(ring.slot, 0), weights, block.panel_bytes, full, policy);
+            if (two_panels)
+                copy_bulk(block.weights(ring.slot, 1), weights + units * block.panel_bytes,
+                          block.panel_bytes, full, policy);
+        }
+        weights += block.panel_bytes;
+        gather_inputs(job, count, in, columns, unit, block.inputs(ring.slot));
+        control.slot_gathered[ring.slot].arrive_after_copies();
+    }
+}
+
+MOE4_DEVICE void load_jobs(const Block &block) {
+    RingCursor ring;
+    for (RingCursor queue; const Job *job = block.await_job(queue); queue.advance(JOBS))
+        load_job(block, *job, ring);
+}
+
+/* ---- The relay ---- */
+
+/* wgmma may read what ordinary copies wrote only after a proxy fence. That is slow, so it has a
+ * warp of its own instead of stalling the multipliers. */
+MOE4_DEVICE void relay_jobs(const Block &block) {
+    RingCursor ring;
+    for (RingCursor queue; const Job *job = block.await_job(queue); queue.advance(JOBS))
+        for (int units = block.product(*job).packed.units; units > 0; units--) {
+            block.control().slot_gathered[ring.slot].wait(ring.parity);
+            fence_async_proxy();
+            block.control().slot_full[ring.slot].arrive_warp();
+            ring.advance(block.slots);
+        }
+}
+
+/* ---- The storers ---- */
+
+MOE4_DEVICE void store_part(const moe4_product &product, const Job &job, Part part,
+                            const StagedRow *staged) {
+    int storer = threadIdx.x % STORERS;
+    const int32_t *routes = job.routes + part.first;
+    if (product.gated) {
+        int tile = storer % 8, column = (part.panel * MOE4_PANEL_TILES + tile) * 8;
+        if (2 * column >= product.packed.rows)
+            return;
+#pragma unroll 1
+        for (int row = storer / 8; row < part.count; row += STORERS / 8)
+            store_gated(product, routes[row], column, staged[row][2 * tile],
+                        staged[row][2 * tile + 1]);
+    } else {
+        int piece = storer % 16, column = part.panel * MOE4_PANEL_ROWS + piece * 8;
+        if (column >= product.packed.rows)
+            return;
+#pragma unroll 4
+        for (int row = storer / 16; row < part.count; row += STORERS / 16)
+            store_plain(product, routes[row], column, staged[row][piece]);
+    }
+}
+
+MOE4_DEVICE void store_jobs(const Block &block) {
+    Control &control = block.control();
+    uint32_t staging_parity = 0;
+    for (RingCursor queue; const Job *job = block.await_job(queue); queue.advance(JOBS)) {
+#pragma unroll 1
+        for (int part = 0; part < PARTS; part++) {
+            control.staging_full[part].wait(staging_parity);
+            store_part(block.product(*job), *job, job->parts[part], block.staged(part));
+            control.staging_empty[part].arrive_warp();
+        }
+        staging_parity ^= 1;
+        if (job->product + 1 < block.params.end && threadIdx.x % 32 == 0)
+            increment_release(&block.params.routes.chunks[job->chunk].finished);
+        control.job_stored[queue.slot].arrive_warp();
+    }
+}
+
+} // namespace prefill
