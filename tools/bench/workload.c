@@ -1,0 +1,178 @@
+#include "tools/bench/workload.h"
+
+#include <stdlib.h>
+
+static const moe4_operand *operand_at(int index) {
+    return &moe4_operators[MOE4_OP_FORWARD].operands[index];
+}
+
+moe4_status moe4_bench_layers_open(moe4_bench_layers *layers, moe4_device *gpu,
+                                   const moe4_case_spec *spec) {
+    layers->gpu = gpu;
+    layers->spec = *spec;
+    MOE4_TRY(moe4_case_generate(spec, &layers->weights));
+    MOE4_TRY(moe4_cpu_open(NULL, &layers->oracle.device));
+    MOE4_TRY(moe4_runner_load(&layers->oracle, &layers->weights));
+    for (int copy = 0; copy < MOE4_BENCH_COPIES; copy++)
+        MOE4_TRY(moe4_layer_create(gpu, &layers->weights.desc, &layers->copies[copy]));
+    return MOE4_OK;
+}
+
+void moe4_bench_layers_close(moe4_bench_layers *layers) {
+    for (int copy = 0; copy < MOE4_BENCH_COPIES; copy++)
+        moe4_layer_destroy(layers->copies[copy]);
+    moe4_runner_release(&layers->oracle);
+    moe4_device_close(layers->oracle.device);
+    moe4_case_free(&layers->weights);
+}
+
+static size_t stored_matrix_bytes(const moe4_case_spec *spec, moe4_format format) {
+    const moe4_format_row *row = &moe4_formats[format];
+    int64_t weights = spec->hidden * spec->intermediate;
+    return (size_t)(weights * row->weight_bits / 8 +
+                    (row->scale_columns ? weights / row->scale_columns : 0));
+}
+
+size_t moe4_stored_expert_bytes(const moe4_case_spec *spec) {
+    return 2 * stored_matrix_bytes(spec, spec->gate_up_format) +
+           stored_matrix_bytes(spec, spec->down_format);
+}
+
+/* Short calls need many to a graph, or its launch would show in their time. */
+static int64_t calls_in_graph(int64_t tokens) {
+    int64_t turns = tokens <= 4 ? 16 : tokens <= 64 ? 4 : tokens <= 1024 ? 2 : 1;
+    return turns * MOE4_BENCH_COPIES;
+}
+
+static double mean_experts_touched(const moe4_workload *work, const int32_t *ids) {
+    int64_t routes = work->tokens * work->layers->spec.top_k, touched = 0;
+    for (int64_t call = 0; call < work->calls; call++) {
+        bool seen[MOE4_MAX_EXPERTS] = {0};
+        for (int64_t route = call * routes; route < (call + 1) * routes; route++) {
+            touched += !seen[ids[route]];
+            seen[ids[route]] = true;
+        }
+    }
+    return (double)touched / (double)work->calls;
+}
+
+static moe4_status predict(moe4_workload *work, moe4_runner *oracle, const moe4_case *inputs) {
+    moe4_case sample = {0};
+    int64_t count =
+        moe4_sample_tokens(work->calls * work->tokens, MOE4_BENCH_CHECKED_TOKENS, work->checked);
+    moe4_status status = moe4_case_select(inputs, work->checked, count, &sample);
+    if (status == MOE4_OK)
+        status = moe4_runner_run(oracle, &sample, (moe4_run_options){0}, &work->expected);
+    moe4_case_free(&sample);
+    return status;
+}
+
+static moe4_status upload(moe4_workload *work, const moe4_case *inputs) {
+    moe4_device *gpu = work->layers->gpu;
+    for (int i = 0; i < MOE4_MAX_OPERANDS; i++) {
+        size_t bytes = moe4_operand_bytes(operand_at(i), inputs->dims);
+        if (operand_at(i)->role != MOE4_ROLE_TAP)
+            MOE4_TRY(moe4_device_alloc(gpu, bytes, &work->tensors[i]));
+        if (operand_at(i)->role == MOE4_ROLE_INPUT)
+            MOE4_TRY(moe4_device_upload(gpu, work->tensors[i], inputs->inputs[i], bytes));
+    }
+    MOE4_TRY(moe4_layer_workspace_size(work->layers->copies[0], work->tokens,
+                                       work->layers->spec.top_k, &work->workspace_bytes));
+    return moe4_device_alloc(gpu, work->workspace_bytes, &work->workspace);
+}
+
+moe4_status moe4_workload_open(moe4_workload *work, moe4_bench_layers *layers, int64_t tokens) {
+    work->layers = layers;
+    work->tokens = tokens;
+    work->calls = calls_in_graph(tokens);
+    moe4_case_spec spec = layers->spec;
+    spec.tokens = work->calls * tokens;
+    moe4_case inputs = {0};
+    moe4_status status = moe4_case_generate_inputs(&spec, &layers->weights.desc, &inputs);
+    if (status == MOE4_OK) {
+        work->touched_bytes = mean_experts_touched(work, inputs.inputs[MOE4_LAYER_IDS]) *
+                              (double)moe4_stored_expert_bytes(&spec);
+        status = predict(work, &layers->oracle, &inputs);
+    }
+    if (status == MOE4_OK)
+        status = upload(work, &inputs);
+    moe4_case_free(&inputs);
+    return status;
+}
+
+void moe4_workload_close(moe4_workload *work) {
+    if (!work->layers)
+        return;
+    for (int i = 0; i < MOE4_MAX_OPERANDS; i++)
+        moe4_device_free(work->layers->gpu, work->tensors[i]);
+    moe4_device_free(work->layers->gpu, work->workspace);
+    moe4_result_free(&work->expected);
+}
+
+/* Where a token's part of a tensor starts. */
+static void *token_at(const moe4_workload *work, int tensor, int64_t token) {
+    const moe4_case_spec *spec = &work->layers->spec;
+    int64_t dims[MOE4_DIM_COUNT] = {[MOE4_DIM_TOKENS] = token,
+                                    [MOE4_DIM_TOP_K] = spec->top_k,
+                                    [MOE4_DIM_HIDDEN] = spec->hidden};
+    return (uint8_t *)work->tensors[tensor] + moe4_operand_bytes(operand_at(tensor), dims);
+}
+
+typedef struct graph_calls {
+    const moe4_workload *work;
+    moe4_schedule schedule;
+} graph_calls;
+
+static moe4_status enqueue_calls(void *context, void *stream) {
+    const graph_calls *calls = context;
+    const moe4_workload *work = calls->work;
+    for (int64_t call = 0; call < work->calls; call++) {
+        moe4_forward_args args = {
+            .size = sizeof args,
+            .tokens = work->tokens,
+            .top_k = work->layers->spec.top_k,
+            .schedule = calls->schedule,
+            .x = token_at(work, MOE4_LAYER_X, call * work->tokens),
+            .ids = token_at(work, MOE4_LAYER_IDS, call * work->tokens),
+            .weights = token_at(work, MOE4_LAYER_WEIGHTS, call * work->tokens),
+            .y = token_at(work, MOE4_LAYER_Y, call * work->tokens),
+            .workspace = work->workspace,
+            .workspace_bytes = work->workspace_bytes,
+            .stream = stream,
+        };
+        MOE4_TRY(moe4_layer_forward(work->layers->copies[call % MOE4_BENCH_COPIES], &args));
+    }
+    return MOE4_OK;
+}
+
+static moe4_status check_outputs(const moe4_workload *work, moe4_timing *timing) {
+    size_t hidden = (size_t)work->layers->spec.hidden;
+    const uint16_t *expected = work->expected.outputs[MOE4_LAYER_Y];
+    uint16_t *row = malloc(hidden * sizeof *row);
+    moe4_status status =
+        row ? MOE4_OK : MOE4_FAIL(MOE4_ERROR_MEMORY, "out of memory for a row of y");
+    for (int64_t i = 0; i < work->expected.dims[MOE4_DIM_TOKENS] && status == MOE4_OK; i++) {
+        status = moe4_device_download(work->layers->gpu, row,
+                                      token_at(work, MOE4_LAYER_Y, work->checked[i]),
+                                      hidden * sizeof *row);
+        for (size_t column = 0; column < hidden && status == MOE4_OK; column++, timing->compared++)
+            timing->differing += row[column] != *expected++;
+    }
+    free(row);
+    return status;
+}
+
+moe4_status moe4_workload_time(const moe4_workload *work, moe4_schedule schedule,
+                               moe4_timing *timing) {
+    const uint8_t poison = 0xff;
+    moe4_device *gpu = work->layers->gpu;
+    size_t y_bytes =
+        (size_t)(work->calls * work->tokens * work->layers->spec.hidden) * sizeof(uint16_t);
+    graph_calls calls = {work, schedule};
+    *timing = (moe4_timing){0};
+    MOE4_TRY(moe4_device_fill(gpu, work->tensors[MOE4_LAYER_Y], poison, y_bytes));
+    MOE4_TRY(moe4_device_fill(gpu, work->workspace, poison, work->workspace_bytes));
+    MOE4_TRY(moe4_graph_time(gpu, enqueue_calls, &calls, &timing->microseconds));
+    timing->microseconds /= (double)work->calls;
+    return check_outputs(work, timing);
+}
