@@ -59,6 +59,8 @@ def cells(result: Result | None) -> tuple[str, str, str]:
         return "not run", "", ""
     if result.error is None:
         error = "no finite y"
+    elif 0 < result.error < 0.001:
+        error = "under 0.1%"
     else:
         error = f"{result.error:.1%}" if result.error else "none"
     verdict = "lets it through" if result.within_tolerance else "catches it"
