@@ -195,6 +195,9 @@ static void store_bf16(uint8_t *weights, int64_t column, uint32_t value) {
 
 static void widen_coded_row(const moe4_weight_row *row, uint8_t *weights) {
     uint8_t codes[MOE4_MAX_WIDTH / 2], scales[MOE4_MAX_WIDTH / BLOCK];
+    /* For analyzers, which cannot tell that a row has a block. */
+    memset(codes, 0, (size_t)row->columns / 2);
+    memset(scales, 0, (size_t)row->columns / BLOCK);
     moe4_generate_nvfp4_row(row, codes, scales);
     for (int64_t column = 0; column < row->columns; column++)
         store_bf16(weights, column,
