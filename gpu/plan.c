@@ -4,7 +4,7 @@
 
 enum {
     NARROW_ROUTES = 16,
-    AUTO_DECODE_ROUTES = 96,
+    AUTO_DECODE_ROUTES = 64,
     LEAST_PREFILL_ROUTES = 64,
     ONE_BLOCK_ROUTES = 4096, /* up to here, one block buckets sooner than two kernels do */
     BUCKET_BLOCK_ROUTES = 2048,

@@ -9,7 +9,7 @@
 #define MOE4_FORMAT_KERNELS(name, Decoder, units)                                                  \
     const moe4_format_kernels moe4_##name##_kernels = {{                                           \
         MOE4_DECODE_KERNEL(#name "_decode_narrow", Decode<Decoder, 1, 1, 2 * (units), 3>),         \
-        MOE4_DECODE_KERNEL(#name "_decode_8", Decode<Decoder, 2, 1, units, 4>),                    \
+        MOE4_DECODE_KERNEL(#name "_decode_8", Decode<Decoder, 2, 1, 2 * (units), 2>),              \
         MOE4_DECODE_KERNEL(#name "_decode_32", Decode<Decoder, 2, 4, units, 3>),                   \
         {#name "_prefill", (const void *)prefill::products<Decoder>, prefill::THREADS,             \
          prefill::SHARED_BYTES, prefill::Multiplier<Decoder>::max_routes(),                        \

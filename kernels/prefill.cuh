@@ -16,7 +16,6 @@
 
 namespace prefill {
 
-constexpr int THREADS = 512;
 constexpr int MOVER_REGISTERS = 48, MULTIPLIER_REGISTERS = 208;
 constexpr int TILES = MOE4_PANEL_TILES / 4; /* of a multiplier warp */
 static_assert((MOVER_REGISTERS + MULTIPLIER_REGISTERS) * THREADS / 2 <= 65536, "an SM's registers");
@@ -134,7 +133,7 @@ struct Multiplier {
     }
 
     MOE4_DEVICE void multiply_jobs() {
-        for (RingCursor queue; const Job *job = block.await_job(queue); queue.advance(JOBS))
+        for (RingCursor queue; const Job *job = block.await_job(queue); block.leave_job(queue))
             multiply_narrowest<1, max_routes() / GRANULE>(*job, uniform(job->parts[part].count));
     }
 };

@@ -12,6 +12,7 @@ constexpr int MAX_ROUTES = MOE4_PREFILL_MAX_ROUTES;
 constexpr int GRANULE = MOE4_PREFILL_GRANULE;
 constexpr int ROUTE_WORDS = (MAX_ROUTES + 31) / 32;
 constexpr int PARTS = 2; /* warpgroups that multiply */
+constexpr int THREADS = 512;
 constexpr int LOADERS = 64;
 constexpr int STORERS = 128;
 constexpr int JOBS = 4;
@@ -33,7 +34,7 @@ struct Job {
 
 struct Control {
     Job jobs[JOBS];
-    Barrier job_wanted, job_planned[JOBS], job_stored[JOBS];
+    Barrier job_wanted, job_planned[JOBS], job_left[JOBS];
     Barrier slot_gathered[MAX_SLOTS], slot_full[MAX_SLOTS], slot_empty[MAX_SLOTS];
     Barrier staging_full[PARTS], staging_empty[PARTS];
 
@@ -41,7 +42,7 @@ struct Control {
         job_wanted.init(1);
         for (int i = 0; i < JOBS; i++) {
             job_planned[i].init(1);
-            job_stored[i].init(STORERS / 32);
+            job_left[i].init(THREADS / 32 - 1); /* every warp but the planner */
         }
         for (int i = 0; i < MAX_SLOTS; i++) {
             slot_gathered[i].init(LOADERS);
@@ -110,6 +111,12 @@ struct Block {
         control().job_planned[queue.slot].wait(queue.parity);
         const Job &job = control().jobs[queue.slot];
         return uniform(job.count) ? &job : nullptr;
+    }
+
+    /* Once every warp has left a job, the planner may write another over it. */
+    MOE4_DEVICE void leave_job(RingCursor &queue) const {
+        control().job_left[queue.slot].arrive_warp();
+        queue.advance(JOBS);
     }
 };
 

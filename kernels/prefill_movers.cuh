@@ -70,7 +70,7 @@ MOE4_DEVICE void plan_jobs(const Block &block) {
         while (which < params.end && ticket >= chunks * jobs_per_chunk(params.products[which]))
             ticket -= chunks * jobs_per_chunk(params.products[which++]);
 
-        control.job_stored[queue.slot].wait(queue.parity ^ 1);
+        control.job_left[queue.slot].wait(queue.parity ^ 1);
         if (which < params.end)
             describe_job(params, control.jobs[queue.slot], which, ticket);
         else if (threadIdx.x % 32 == 0)
@@ -144,7 +144,7 @@ MOE4_DEVICE void load_job(const Block &block, const Job &job, RingCursor &ring) 
 
 MOE4_DEVICE void load_jobs(const Block &block) {
     RingCursor ring;
-    for (RingCursor queue; const Job *job = block.await_job(queue); queue.advance(JOBS))
+    for (RingCursor queue; const Job *job = block.await_job(queue); block.leave_job(queue))
         load_job(block, *job, ring);
 }
 
@@ -154,7 +154,7 @@ MOE4_DEVICE void load_jobs(const Block &block) {
  * warp of its own instead of stalling the multipliers. */
 MOE4_DEVICE void relay_jobs(const Block &block) {
     RingCursor ring;
-    for (RingCursor queue; const Job *job = block.await_job(queue); queue.advance(JOBS))
+    for (RingCursor queue; const Job *job = block.await_job(queue); block.leave_job(queue))
         for (int units = block.product(*job).packed.units; units > 0; units--) {
             block.control().slot_gathered[ring.slot].wait(ring.parity);
             fence_async_proxy();
@@ -190,7 +190,7 @@ MOE4_DEVICE void store_part(const moe4_product &product, const Job &job, Part pa
 MOE4_DEVICE void store_jobs(const Block &block) {
     Control &control = block.control();
     uint32_t staging_parity = 0;
-    for (RingCursor queue; const Job *job = block.await_job(queue); queue.advance(JOBS)) {
+    for (RingCursor queue; const Job *job = block.await_job(queue); block.leave_job(queue)) {
 #pragma unroll 1
         for (int part = 0; part < PARTS; part++) {
             control.staging_full[part].wait(staging_parity);
@@ -200,7 +200,6 @@ MOE4_DEVICE void store_jobs(const Block &block) {
         staging_parity ^= 1;
         if (job->product + 1 < block.params.end && threadIdx.x % 32 == 0)
             increment_release(&block.params.routes.chunks[job->chunk].finished);
-        control.job_stored[queue.slot].arrive_warp();
     }
 }
 
