@@ -8,8 +8,6 @@
 #include <signal.h>
 #include <string.h>
 
-#pragma weak moe4_bench_command
-
 static const struct {
     const char *name;
     const char *summary;
@@ -53,7 +51,7 @@ static int dispatch(int argc, char **argv) {
         return MOE4_EXIT_OK;
     }
     for (size_t i = 0; i < MOE4_COUNT_OF(commands); i++)
-        if (strcmp(argv[0], commands[i].name) == 0 && commands[i].run)
+        if (strcmp(argv[0], commands[i].name) == 0)
             return commands[i].run(argc, argv);
     return moe4_usage_error("", "unknown %s '%s'", argv[0][0] == '-' ? "option" : "command",
                             argv[0]);
