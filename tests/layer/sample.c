@@ -3,6 +3,7 @@
 
 #ifdef MOE4_WITH_CUDA
 #include "gpu/gpu.h"
+#include "gpu/plan.h"
 #endif
 
 static void check_exactly(target on, moe4_case_spec spec) {
@@ -27,16 +28,27 @@ TEST_ON_GPU(gpu_sample, every_operator) {
     }
 }
 
-TEST_ON_GPU(gpu_sample, every_format_and_activation) {
-    static const int64_t token_counts[] = {1, 9, 20, 40, 300};
+/* From one token to many routes an expert, since the sizes choose the kernels. */
+static const struct {
+    int32_t tokens, top_k, experts;
+} batches[] = {{1, 2, 3}, {6, 4, 5}, {20, 2, 16}, {40, 2, 3}, {300, 2, 3}};
+
+static moe4_case_spec batch_spec(size_t index, int format) {
     moe4_case_spec spec = ragged;
+    spec.gate_up_format = spec.down_format = (moe4_format)format;
+    spec.tokens = batches[index].tokens;
+    spec.top_k = batches[index].top_k;
+    spec.experts = batches[index].experts;
+    return spec;
+}
+
+TEST_ON_GPU(gpu_sample, every_format_and_activation) {
     for (int format = 0; format < MOE4_FORMAT_COUNT; format++)
         for (int activation = 0; activation < MOE4_ACTIVATION_COUNT; activation++)
-            for (size_t i = 0; i < MOE4_COUNT_OF(token_counts); i++) {
-                spec.gate_up_format = spec.down_format = (moe4_format)format;
+            for (size_t i = 0; i < MOE4_COUNT_OF(batches); i++) {
+                moe4_case_spec spec = batch_spec(i, format);
                 spec.activation = (moe4_activation)activation;
-                spec.tokens = token_counts[i];
-                spec.bias = !spec.bias;
+                spec.bias = (i + (size_t)activation) % 2;
                 check_exactly(on, spec);
             }
 }
@@ -57,6 +69,27 @@ TEST_ON_GPU(gpu_sample, many_routes) {
 }
 
 #ifdef MOE4_WITH_CUDA
+static bool some_batch_launches(int format, const moe4_kernel *kernel) {
+    for (size_t i = 0; i < MOE4_COUNT_OF(batches); i++) {
+        const moe4_case *c = generate(batch_spec(i, format));
+        moe4_call call = {.layer = build_layer(test_cpu(), &c->desc)};
+        memcpy(call.dims, c->dims, sizeof call.dims);
+        for (call.schedule = 0; (int)call.schedule < MOE4_SCHEDULE_COUNT; call.schedule++)
+            if (moe4_plan_call(&call).kernels[0] == kernel)
+                return true;
+    }
+    return false;
+}
+
+/* So that a change of the plan shows before a GPU is spent on it. */
+TEST(sample, has_a_batch_for_every_product_kernel) {
+    for (int format = 0; format < MOE4_FORMAT_COUNT; format++)
+        for (moe4_product_kernel kind = 0; kind < MOE4_PRODUCT_KERNELS; kind++) {
+            const moe4_kernel *kernel = moe4_product_kernel_of((moe4_format)format, kind);
+            CHECK_THAT(some_batch_launches(format, kernel), "none launches %s", kernel->name);
+        }
+}
+
 /* Directly, since the benchmark's own thousands of launches would take a sanitizer minutes. */
 TEST(gpu_sample, the_read_kernel) {
     enum { PIECES = 5000, PIECE_BYTES = 16 };

@@ -6,11 +6,11 @@ static test_output set_up_without_jansson(const char *no_install) {
     if (!test_exists(script))
         test_skip("the sources are not here");
     test_setenv("NO_INSTALL", no_install);
-    return RUN("sh", "-c",
-               "cd \"$1\" && echo 'echo ran apt-get \"$@\"' >apt-get && echo 'echo 0' >id && "
-               "echo '[ \"$4\" = libjansson-dev ] || echo install ok installed' >dpkg-query && "
-               "sed -i '1i #!/bin/sh' * && chmod +x * && PATH=$PWD:$PATH \"$0\" build",
-               script, test_folder());
+    const char *command =
+        "cd \"$1\" && echo 'echo ran apt-get \"$@\"' >apt-get && echo 'echo 0' >id && "
+        "echo '[ \"$4\" = libjansson-dev ] || echo install ok installed' >dpkg-query && "
+        "sed -i '1i #!/bin/sh' * && chmod +x * && PATH=$PWD:$PATH \"$0\" build";
+    return RUN("sh", "-c", command, script, test_folder());
 }
 
 TEST(packages, only_what_is_missing_is_installed) {

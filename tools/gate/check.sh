@@ -55,7 +55,7 @@ sanitize() {
     sanitizer=$(PATH=$PATH:/usr/local/cuda/bin command -v compute-sanitizer) ||
         { echo 'compute-sanitizer is not installed'; return 1; }
     "$sanitizer" --tool "$tool" --error-exitcode 1 --print-limit 20 "$@" \
-        ./moe4-tests --kernels gpu_sample | tee "$SCRATCH/$tool" &&
+        ./moe4-tests --kernels gpu_sample/ | tee "$SCRATCH/$tool" &&
         require_every_kernel "$SCRATCH/$tool"
 }
 
