@@ -32,9 +32,10 @@ test-goldens:
 	    done; \
 	done
 
+# Without warnings, since sanitizers make gcc give false ones.
 sanitize: ## run the tests under AddressSanitizer and UndefinedBehaviorSanitizer
 	@+$(call other_build,sanitize) CC=gcc programs \
-	    CFLAGS='-O1 -g -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover=all'
+	    CFLAGS='-w -O2 -g -fsanitize=address,undefined -fno-sanitize-recover=all'
 	@$(call tests_briefly,$(BUILD)/sanitize)
 
 coverage: ## measure the coverage of common/ and cpu/, and fail under the thresholds
