@@ -1,6 +1,7 @@
 # Planted faults. MUTANTS narrows them to some names, and may hold options such as --jobs 2.
 
-mutants_driver = python3 -B -u -m fuzz.mutants $(1) --work $(BUILD)/mutants
+# -S keeps an installed package named fuzz from hiding this one.
+mutants_driver = python3 -BSu -m fuzz.mutants $(1) --work $(BUILD)/mutants
 
 .PHONY: mutants mutants-bundle mutants-import lint-mutants
 

@@ -13,4 +13,4 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 python3 -W ignore -m tarfile -e "$(dirname "$0")/mutants.tar.xz" "$work"
 cd "$work"
-PATH=$PATH:/usr/local/cuda/bin python3 -u -m fuzz.mutants run-bundle --results "$results" "$@"
+PATH=$PATH:/usr/local/cuda/bin python3 -Su -m fuzz.mutants run-bundle --results "$results" "$@"

@@ -15,7 +15,7 @@ from fuzz.mutants.hunt import MOE4, Check, Hunt
 from fuzz.mutants.patches import MutantError, read_patches
 
 MAKEFILE = "build/moe4: cpu/moe4.sh\n\tsh -n $< && mkdir -p build && install $< $@\n"
-CHECKS = [Check("cheap", MOE4, "cheap", 1), Check("dear", MOE4, "dear", 60)]
+CHECKS = [Check("cheap", MOE4, "cheap", 3), Check("dear", MOE4, "dear", 60)]
 
 
 class Driver(unittest.TestCase):
@@ -55,7 +55,7 @@ class Driver(unittest.TestCase):
                 "both": ("cheap", "FAIL here"),
                 "late": ("dear", ""),
                 "crash": ("cheap", "ended by SIGTERM"),
-                "hang": ("cheap", "still running after 1 s"),
+                "hang": ("cheap", "still running after 3 s"),
                 "survivor": (None, None),
             },
         )
