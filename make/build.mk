@@ -34,7 +34,7 @@ programs: $(BUILD)/moe4 $(BUILD)/moe4-tests
 $(BUILD)/compile.flags: FORCE
 	$(call remember,$(call quote,$(CC) $(MOE4_CPPFLAGS) $(MOE4_CFLAGS)))
 ifneq ($(CUDA),1)
-	@echo 'Building the CPU device alone ($(if $(NVCC),CUDA=0,no nvcc was found)).'
+	@echo 'Building the CPU device alone in $(BUILD) ($(if $(NVCC),CUDA=0,no nvcc was found)).'
 endif
 
 # With the objects' names, so that a deleted source leaves the programs too.
