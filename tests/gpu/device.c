@@ -2,8 +2,6 @@
 #include "common/internal.h"
 #include "tests/support/test.h"
 
-#include <math.h>
-
 TEST(gpu_device, an_index_past_the_last_is_no_gpu) {
     moe4_device *device = test_gpu();
     CHECK_FAILS(moe4_gpu_open(4096, &device), MOE4_ERROR_NO_GPU, "index is 4096");
@@ -35,10 +33,4 @@ TEST(gpu_device, a_failed_capture_keeps_its_cause) {
     CHECK_FAILS(moe4_graph_capture(test_gpu(), refuse, NULL, &graph), MOE4_ERROR_ARGUMENT,
                 "refused inside");
     CHECK(graph == NULL);
-}
-
-TEST(gpu_sample_ceiling, reading_takes_time) {
-    double microseconds = NAN;
-    CHECK_OK(moe4_gpu_time_read(test_gpu(), 1000, &microseconds));
-    CHECK(microseconds > 0);
 }

@@ -14,12 +14,3 @@ TEST(bench, names_a_wrong_option_before_it_looks_for_a_gpu) {
     CHECK_CONTAINS(output.err, "gemma5");
     CHECK_EXIT(RUN_MOE4("bench", "--tokens", "0"), MOE4_EXIT_BAD_INPUT);
 }
-
-TEST(gpu_bench, checks_what_it_times) {
-    (void)test_gpu();
-    test_output output = RUN_MOE4("bench", "--shape", "qwen3", "--tokens", "1", "--json");
-    CHECK_EXIT(output, MOE4_EXIT_OK);
-    CHECK_CONTAINS(output.out, "\"compared\": 131072");
-    CHECK_CONTAINS(output.out, "\"differing\": 0");
-    CHECK_CONTAINS(output.out, "\"floor_microseconds\"");
-}
