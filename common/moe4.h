@@ -47,6 +47,32 @@ MOE4_API const char *moe4_last_error(void);
 /* The library's MOE4_VERSION, which may be later than the header's. */
 MOE4_API const char *moe4_version(void);
 
+/* The element types of safetensors. Each argument says which of them it takes. */
+typedef enum moe4_dtype {
+    MOE4_BF16 = 0,
+    MOE4_F16 = 1,
+    MOE4_F32 = 2,
+    MOE4_F64 = 3,
+    MOE4_C64 = 4,
+    MOE4_I8 = 5,
+    MOE4_I16 = 6,
+    MOE4_I32 = 7,
+    MOE4_I64 = 8,
+    MOE4_U8 = 9,
+    MOE4_U16 = 10,
+    MOE4_U32 = 11,
+    MOE4_U64 = 12,
+    MOE4_BOOL = 13,
+    MOE4_F8_E4M3 = 14,
+    MOE4_F8_E5M2 = 15,
+    MOE4_F8_E8M0 = 16,
+    MOE4_F8_E4M3FNUZ = 17,
+    MOE4_F8_E5M2FNUZ = 18,
+    MOE4_F6_E2M3 = 19,
+    MOE4_F6_E3M2 = 20,
+    MOE4_F4 = 21
+} moe4_dtype;
+
 /* ---- Devices ---- */
 
 /* Whose tensor core the CPU device predicts. */
@@ -108,11 +134,20 @@ MOE4_API moe4_status moe4_device_synchronize(moe4_device *device, void *stream);
 typedef enum moe4_format {
     /* Two E2M1 codes a byte, the even column low, and an E4M3 scale for each 16 columns. */
     MOE4_FORMAT_NVFP4 = 0,
-    MOE4_FORMAT_BF16 = 1
+    MOE4_FORMAT_BF16 = 1,
+    /* The same codes, and an E8M0 scale for each 32 columns. */
+    MOE4_FORMAT_MXFP4 = 2,
+    /* q * scale + offset. A row is one stream of unsigned q, least significant bit first. */
+    MOE4_FORMAT_AFFINE2 = 3,
+    MOE4_FORMAT_AFFINE3 = 4,
+    MOE4_FORMAT_AFFINE4 = 5,
+    MOE4_FORMAT_AFFINE5 = 6,
+    MOE4_FORMAT_AFFINE6 = 7,
+    MOE4_FORMAT_AFFINE8 = 8
 } moe4_format;
 
 /* One projection of all the experts of a layer, borrowed from host memory. Each array has one
- * entry an expert. What `weights` and `scales` point to needs no alignment. */
+ * entry an expert. What `weights`, `scales` and `offsets` point to needs no alignment. */
 typedef struct moe4_bank {
     size_t size;
     moe4_format format;
@@ -120,26 +155,68 @@ typedef struct moe4_bank {
     int64_t rows;               /* outputs: I for gate and up, H for down */
     int64_t columns;            /* inputs */
     const void *const *weights; /* [rows, columns] in the format's storage */
-    const void *const *scales;  /* NVFP4: E4M3 [rows, columns / 16], not tiled */
+    const void *const *scales;  /* [rows, columns / the columns of a scale], not tiled */
     int64_t weight_stride;      /* bytes from row to row; 0: contiguous */
     int64_t scale_stride;
     const float *global_scales; /* factors, ModelOpt's weight_scale_2; NULL: all 1 */
     const float *const *biases; /* f32 [rows]; NULL: none */
+    const float *input_scales;  /* factors, for the recipes that quantize their input */
+    const void *const *offsets; /* affine: laid out like the scales */
+    int32_t group_size;         /* affine: the columns of a scale, 32, 64 or 128 */
+    moe4_dtype scale_dtype;     /* affine: of scales and offsets, bf16, f16 or f32 */
 } moe4_bank;
 
+/* h = act(g) * u, or act(u) in a layer without a gate. */
 typedef enum moe4_activation {
     MOE4_ACTIVATION_SILU = 0,
-    MOE4_ACTIVATION_GELU_TANH = 1
+    MOE4_ACTIVATION_GELU_TANH = 1,
+    MOE4_ACTIVATION_RELU2 = 2, /* max(x, 0)^2 */
+    /* gpt-oss's, which needs a gate: h = (u + 1) * g * sigmoid(1.702 g), with g at most the limit
+     * and u within it. */
+    MOE4_ACTIVATION_CLAMPED_SWIGLU = 3
 } moe4_activation;
+
+/* What a router makes of its logits. */
+typedef enum moe4_scoring {
+    MOE4_SCORING_SOFTMAX = 0,     /* over all the experts */
+    MOE4_SCORING_TOP_SOFTMAX = 1, /* over the chosen ones */
+    MOE4_SCORING_SIGMOID = 2
+} moe4_scoring;
+
+/* Chooses the `top_k` highest scores; of equal ones the lower id wins. */
+typedef struct moe4_router {
+    size_t size;
+    const moe4_bank *logits;     /* one matrix, with a row for each expert of the model */
+    const float *selection_bias; /* [rows], added to the scores for the choice alone; NULL: none */
+    const float *expert_scales;  /* [rows], a last factor of the weights; NULL: none */
+    const float *norm_scales;    /* [H]: the router sees rms_norm(x) * these / sqrt(H); NULL: x */
+    float norm_epsilon;
+    moe4_scoring scoring;
+    int32_t top_k;
+    int32_t normalize;  /* if not 0, the weights are divided by their sum */
+    int32_t groups;     /* of consecutive experts, each scored by its best two; 0: no groups */
+    int32_t top_groups; /* the choice is among this many of them */
+    float scale;        /* a factor of all the weights; 0: 1 */
+    int32_t reserved;
+} moe4_router;
 
 typedef struct moe4_layer_desc {
     size_t size;
-    const moe4_bank *gate; /* gate and up have one format; down may have another */
+    const moe4_bank *gate; /* may be NULL; the three may differ in format */
     const moe4_bank *up;
     const moe4_bank *down;
     const char *variant; /* NULL: "w4a16" */
     moe4_activation activation;
-    int32_t first_expert; /* the id of the banks' first expert; ids that they lack are skipped */
+    int32_t first_expert;   /* the id of the banks' first expert; ids that they lack are skipped */
+    float activation_limit; /* of MOE4_ACTIVATION_CLAMPED_SWIGLU; 0: 7 */
+    int32_t weights_scale_input; /* if not 0, a route's weight multiplies x instead of d */
+    /* The rest of a model's MoE block, for moe4_layer_block. Each may be NULL, and each bank holds
+     * one matrix. */
+    const moe4_router *router;
+    const struct moe4_layer_desc *shared; /* one expert that sees every token, added last */
+    const moe4_bank *shared_gate; /* one row; the sigmoid of its logit weights that expert */
+    const moe4_bank *latent_in;   /* before the routed experts, which are then narrower than x */
+    const moe4_bank *latent_out;  /* after their combine */
 } moe4_layer_desc;
 
 /* Immutable once built, so threads and streams may share it. */
@@ -177,7 +254,11 @@ typedef enum moe4_stage {
     MOE4_STAGE_G = 0, /* [T, k, I], the gate projection */
     MOE4_STAGE_U = 1, /* [T, k, I], the up projection */
     MOE4_STAGE_H = 2, /* [T, k, I], act(g) * u */
-    MOE4_STAGE_D = 3  /* [T, k, H], the down projection */
+    MOE4_STAGE_D = 3, /* [T, k, H], the down projection */
+    /* Only in recipes that quantize a projection's input: its codes times their block scales. */
+    MOE4_STAGE_GATE_INPUT = 4, /* [T, k, H] */
+    MOE4_STAGE_UP_INPUT = 5,   /* [T, k, H] */
+    MOE4_STAGE_DOWN_INPUT = 6  /* [T, k, I] */
 } moe4_stage;
 
 #define MOE4_MAX_STAGES 16

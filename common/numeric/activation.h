@@ -49,8 +49,33 @@ MOE4_INLINE float moe4_gelu_tanh(float x) {
     return x * moe4_logistic2(x * fmaf(x * x, -0x1.a5a7dp-4f, -0x1.26aec2p+1f));
 }
 
+MOE4_INLINE float moe4_sigmoid(float x) {
+    return x != x ? x : moe4_logistic2(x * -0x1.715476p+0f);
+}
+
+/* The comparisons here and below pass a NaN on, which fmaxf and fminf would not. */
+MOE4_INLINE float moe4_relu2(float x) {
+    return x < 0.0f ? 0.0f : x * x;
+}
+
+MOE4_INLINE float moe4_clamped_swiglu(float g, float u, float limit) {
+    float gate = g > limit ? limit : g;
+    float up = u > limit ? limit : u < -limit ? -limit : u;
+    return (up + 1.0f) * (gate * moe4_logistic2(gate * -0x1.3a4cbep+1f)); /* 1.702 / ln 2 */
+}
+
+/* Of an activation that takes one value. */
 MOE4_INLINE float moe4_activate(moe4_activation activation, float x) {
-    return activation == MOE4_ACTIVATION_SILU ? moe4_silu(x) : moe4_gelu_tanh(x);
+    if (activation == MOE4_ACTIVATION_SILU)
+        return moe4_silu(x);
+    return activation == MOE4_ACTIVATION_GELU_TANH ? moe4_gelu_tanh(x) : moe4_relu2(x);
+}
+
+/* h before its rounding, in a layer with a gate. */
+MOE4_INLINE float moe4_gated(moe4_activation activation, float limit, float g, float u) {
+    if (activation == MOE4_ACTIVATION_CLAMPED_SWIGLU)
+        return moe4_clamped_swiglu(g, u, limit);
+    return moe4_activate(activation, g) * u;
 }
 
 #endif
