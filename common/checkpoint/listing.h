@@ -1,0 +1,51 @@
+/* Everything that one layer of a checkpoint holds of its MoE block, healthy or not. */
+#ifndef MOE4_CHECKPOINT_LISTING_H
+#define MOE4_CHECKPOINT_LISTING_H
+
+#include "common/checkpoint/config.h"
+#include "common/checkpoint/matrix.h"
+#include "common/checkpoint/shards.h"
+
+/* The router's tensors that are no matrix, named as in moe4_router. */
+typedef enum moe4_vector_role {
+    MOE4_VECTOR_SELECTION_BIAS,
+    MOE4_VECTOR_EXPERT_SCALES,
+    MOE4_VECTOR_NORM_SCALES,
+    MOE4_VECTOR_COUNT
+} moe4_vector_role;
+
+typedef struct moe4_vector {
+    const char *folder;
+    moe4_tensor_name name;     /* "" if the family has none */
+    const moe4_tensor *tensor; /* NULL if absent; not checked */
+    int64_t length;
+} moe4_vector;
+
+/* As [length, 1], with the failures of moe4_matrix_view. */
+moe4_status moe4_vector_view(const moe4_vector *vector, moe4_view *view);
+
+typedef struct moe4_listing {
+    /* Every matrix that the config calls for, present or not, by role and then by expert. */
+    moe4_matrix *matrices;
+    size_t count;
+    moe4_vector vectors[MOE4_VECTOR_COUNT];
+    /* Some tensor of the block beyond the routed experts is there. If none is, the folder serves
+     * only for given routes. */
+    bool has_block;
+    const char **unread; /* tensors of the block that moe4 does not know: a layer is refused */
+    size_t unread_count;
+} moe4_listing;
+
+/* Opens the layer's shards and reads no value. It fails only if the layer has no experts, a shard
+ * cannot be read, or the quantization is unsupported. Tensors and strings live as long as the
+ * checkpoint. Free the listing after a failure too. */
+moe4_status moe4_checkpoint_list(moe4_checkpoint *checkpoint, int32_t layer, moe4_listing *listing);
+void moe4_listing_free(moe4_listing *listing);
+
+/* Fails, saying why `name`, one of `unread`, cannot be ignored. */
+moe4_status moe4_checkpoint_refuse_unread(const moe4_checkpoint *checkpoint, const char *name);
+
+const moe4_model_config *moe4_checkpoint_config(const moe4_checkpoint *checkpoint);
+moe4_shards *moe4_checkpoint_shards(moe4_checkpoint *checkpoint);
+
+#endif
