@@ -111,15 +111,18 @@ static void combine_batch(const moe4_batch *batch, const moe4_call *call, int th
     const moe4_layer *layer = batch->layer;
     const float *weights = call->tensors[MOE4_LAYER_WEIGHTS];
     uint16_t *y = call->tensors[MOE4_LAYER_Y];
-    moe4_combine_args args = {.tokens = batch->tokens,
-                              .hidden = layer->hidden,
-                              .top_k = (int32_t)batch->top_k,
-                              .experts = layer->experts,
-                              .d = batch->stages[MOE4_STAGE_D],
-                              .ids = batch->ids,
-                              .weights = weights + batch->first_token * batch->top_k,
-                              .y = y + batch->first_token * layer->hidden};
-    moe4_combine_ref(&args, layer->first_expert, threads);
+    moe4_combination combination = {
+        .d = batch->stages[MOE4_STAGE_D],
+        .ids = batch->ids,
+        .weights = weights + batch->first_token * batch->top_k,
+        .shared = moe4_shared_term_from(call->shared, batch->first_token, layer->hidden),
+        .y = y + batch->first_token * layer->hidden,
+        .tokens = batch->tokens,
+        .top_k = batch->top_k,
+        .hidden = layer->hidden,
+        .first_expert = layer->first_expert,
+        .experts = layer->experts};
+    moe4_combine_ref(&combination, threads);
 }
 
 static void run_batch(const moe4_batch *batch, const void *context) {

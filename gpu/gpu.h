@@ -3,6 +3,7 @@
 #define MOE4_GPU_GPU_H
 
 #include "common/internal.h"
+#include "kernels/combine.h"
 #include "kernels/kernels.h"
 
 #include <cuda_runtime_api.h>

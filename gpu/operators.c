@@ -125,6 +125,7 @@ static moe4_status combine(const moe4_call *call, moe4_combine_params params) {
     params.top_k = (int32_t)call->dims[MOE4_DIM_TOP_K];
     params.hidden = (int32_t)call->dims[MOE4_DIM_HIDDEN];
     params.experts = (int32_t)call->dims[MOE4_DIM_EXPERTS];
+    params.shared = call->shared;
     int64_t threads = (int64_t)params.tokens * (params.hidden / MOE4_COMBINE_COLUMNS);
     return moe4_launch(&moe4_combine_kernel, moe4_divide_up(threads, moe4_combine_kernel.threads),
                        &params, call->stream);

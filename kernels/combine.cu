@@ -1,19 +1,60 @@
-/* y = B(sum), where sum = fmaf(weight, d, sum) over a token's routes in slot order. */
+/* y = B(sum), where sum = fmaf(weight, d, sum) over a token's routes in slot order, and then over
+ * the shared expert. */
+#include "common/numeric/activation.h"
+#include "kernels/combine.cuh"
+#include "kernels/combine.h"
 #include "kernels/routes.cuh"
 
 namespace {
 
 constexpr int THREADS = 128;
-constexpr int BATCH = 8; /* slots whose loads are in flight together */
+constexpr int LOADS = 8; /* of 16 bytes, in flight together */
 
-static_assert(MOE4_COMBINE_COLUMNS * sizeof(uint16_t) == sizeof(uint4), "one load a slot");
+static_assert(MOE4_COMBINE_COLUMNS == PIECE_COLUMNS<MOE4_BF16>, "a thread stores one piece");
 
-MOE4_DEVICE void accumulate(float (&sums)[MOE4_COMBINE_COLUMNS], float weight, uint4 d) {
-    const uint32_t pairs[] = {d.x, d.y, d.z, d.w};
+using Sums = float[MOE4_COMBINE_COLUMNS];
+
+template <typename Value, int BATCH>
+MOE4_DEVICE void load_slots(const Value *values, size_t route, int slots, Value absent,
+                            Value (&to)[BATCH]) {
+    int loads = values ? slots : 0;
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
-        sums[2 * i] = fmaf(weight, low_of(pairs[i]), sums[2 * i]);
-        sums[2 * i + 1] = fmaf(weight, high_of(pairs[i]), sums[2 * i + 1]);
+    for (int i = 0; i < BATCH; i++)
+        to[i] = i < loads ? __ldcg(values + route + i) : absent;
+}
+
+/* `run` counts the MOE4_COMBINE_COLUMNS of the token's row. */
+template <moe4_dtype DTYPE>
+MOE4_DEVICE void add_routes(const moe4_combine_params &params, size_t token, size_t run,
+                            Sums &sums) {
+    constexpr int PIECES = MOE4_COMBINE_COLUMNS / PIECE_COLUMNS<DTYPE>;
+    constexpr int BATCH = LOADS / PIECES;
+    size_t row_pieces = params.hidden / PIECE_COLUMNS<DTYPE>;
+    const uint4 *column = static_cast<const uint4 *>(params.d) + run * PIECES;
+    for (int first = 0; first < params.top_k; first += BATCH) {
+        size_t route = token * params.top_k + first;
+        int32_t ids[BATCH];
+        float weights[BATCH];
+        load_slots(params.ids, route, params.top_k - first, params.first_expert, ids);
+        load_slots(params.weights, route, params.top_k - first, 1.0f, weights);
+        bool held[BATCH];
+#pragma unroll
+        for (int i = 0; i < BATCH; i++)
+            held[i] = first + i < params.top_k &&
+                      held_expert(ids[i], params.first_expert, params.experts) != SKIPPED;
+        wait_for_previous_kernel();
+        let_next_kernel_start();
+        uint4 d[LOADS];
+#pragma unroll
+        for (int i = 0; i < LOADS; i++) {
+            size_t piece = (route + i / PIECES) * row_pieces + i % PIECES;
+            d[i] = held[i / PIECES] ? __ldcg(column + piece) : uint4{};
+        }
+#pragma unroll
+        for (int i = 0; i < LOADS; i++)
+            if (held[i / PIECES])
+                accumulate_piece<DTYPE>(sums + i % PIECES * PIECE_COLUMNS<DTYPE>,
+                                        weights[i / PIECES], d[i]);
     }
 }
 
@@ -26,34 +67,18 @@ __global__ void __launch_bounds__(THREADS)
     size_t token = run / runs_per_row;
     if (token >= params.tokens)
         return;
-    const uint4 *column = reinterpret_cast<const uint4 *>(params.d) + run % runs_per_row;
 
-    float sums[MOE4_COMBINE_COLUMNS] = {};
-    for (int first = 0; first < params.top_k; first += BATCH) {
-        size_t route = token * params.top_k + first;
-        bool held[BATCH];
-        float weights[BATCH];
-        uint4 d[BATCH];
-#pragma unroll
-        for (int i = 0; i < BATCH; i++) {
-            bool exists = first + i < params.top_k;
-            int32_t id = exists ? __ldcg(params.ids + route + i) : SKIPPED;
-            weights[i] = exists ? __ldcg(params.weights + route + i) : 0.0f;
-            held[i] = held_expert(id, params.first_expert, params.experts) != SKIPPED;
-        }
-        wait_for_previous_kernel();
-        let_next_kernel_start();
-#pragma unroll
-        for (int i = 0; i < BATCH; i++)
-            d[i] = held[i] ? __ldcg(column + (route + i) * runs_per_row) : uint4{};
-#pragma unroll
-        for (int i = 0; i < BATCH; i++)
-            if (held[i])
-                accumulate(sums, weights[i], d[i]);
+    Sums sums = {};
+    if (params.d_is_f32)
+        add_routes<MOE4_F32>(params, token, run % runs_per_row, sums);
+    else
+        add_routes<MOE4_BF16>(params, token, run % runs_per_row, sums);
+    if (params.shared.d) {
+        uint4 d = __ldcg(reinterpret_cast<const uint4 *>(params.shared.d) + run);
+        const float *logits = params.shared.logits;
+        accumulate_piece<MOE4_BF16>(sums, logits ? moe4_sigmoid(__ldcg(logits + token)) : 1.0f, d);
     }
-    reinterpret_cast<uint4 *>(params.y)[run] = {
-        round_pair(sums[0], sums[1]), round_pair(sums[2], sums[3]), round_pair(sums[4], sums[5]),
-        round_pair(sums[6], sums[7])};
+    reinterpret_cast<uint4 *>(params.y)[run] = round_piece<MOE4_BF16>(sums);
 }
 
 } // namespace

@@ -128,22 +128,6 @@ typedef struct moe4_format_kernels {
 
 extern const moe4_format_kernels moe4_nvfp4_kernels, moe4_bf16_kernels;
 
-/* ---- The combine: a thread for each MOE4_COMBINE_COLUMNS of y ---- */
-
-enum { MOE4_COMBINE_COLUMNS = 8 };
-
-typedef struct moe4_combine_params {
-    const uint16_t *d;
-    const int32_t *ids;
-    const float *weights;
-    uint16_t *y;
-    int32_t tokens, top_k, hidden;
-    int32_t first_expert, experts;
-    bool follows_products; /* then the ids and weights are there before the kernel ahead ends */
-} moe4_combine_params;
-
-extern const moe4_kernel moe4_combine_kernel;
-
 /* ---- One tensor-core instruction: a block for each tile ---- */
 
 typedef struct moe4_step_params {

@@ -2,6 +2,7 @@
 #ifndef MOE4_TABLES_OPERATORS_H
 #define MOE4_TABLES_OPERATORS_H
 
+#include "common/core/shared_term.h"
 #include "common/moe4.h"
 #include "common/tables/dtypes.h"
 
@@ -78,6 +79,7 @@ typedef struct moe4_call {
     void *workspace;
     size_t workspace_bytes;
     void *stream;
+    moe4_shared_term shared; /* of a forward or a combine, set only by a block, past the checks */
 } moe4_call;
 
 typedef struct moe4_operator {
