@@ -1,9 +1,9 @@
 #include "common/core/bank.h"
 
 #include "common/core/check.h"
-#include "common/core/layer.h"
 #include "common/core/sized.h"
 #include "common/numeric/e4m3.h"
+#include "common/numeric/mxfp4.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -19,55 +19,85 @@ static moe4_status resolve_stride(const char *name, int64_t row_bytes, int64_t *
     return moe4_check_range(name, *stride, row_bytes, LARGEST_STRIDE);
 }
 
-moe4_status moe4_bank_read(const moe4_bank *callers, moe4_bank *bank) {
-    MOE4_TRY(MOE4_READ_SIZED(moe4_bank, biases, callers, bank));
-    MOE4_TRY(moe4_check_range("format", bank->format, 0, MOE4_FORMAT_COUNT - 1));
-    MOE4_TRY(moe4_check_range("experts", bank->experts, 1, MOE4_MAX_EXPERTS));
-    MOE4_TRY(moe4_check_width("rows", bank->rows));
-    MOE4_TRY(moe4_check_width("columns", bank->columns));
+static moe4_status check_affine_fields(const moe4_bank *bank) {
+    if (bank->group_size != 32 && bank->group_size != 64 && bank->group_size != 128)
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
+                         "group_size is %" PRId32 ", but must be 32, 64 or 128", bank->group_size);
+    moe4_dtype dtype = bank->scale_dtype;
+    MOE4_TRY(moe4_check_range("scale_dtype", dtype, 0, MOE4_DTYPE_COUNT - 1));
+    if (dtype != MOE4_BF16 && dtype != MOE4_F16 && dtype != MOE4_F32)
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "scale_dtype is %s, but must be BF16, F16 or F32",
+                         moe4_dtypes[dtype].name);
+    return moe4_check_pointer("offsets", bank->offsets);
+}
 
-    const moe4_format_row *format = &moe4_formats[bank->format];
-    MOE4_TRY(moe4_check_pointer("weights", bank->weights));
-    MOE4_TRY(resolve_stride("weight_stride", bank->columns * format->weight_bits / 8,
-                            &bank->weight_stride));
-    if (!format->scale_columns) {
+static moe4_status resolve_scales(moe4_bank *bank) {
+    if (moe4_formats[bank->format].is_affine) {
+        MOE4_TRY(check_affine_fields(bank));
+    } else {
+        bank->offsets = NULL;
+        bank->group_size = 0;
+        bank->scale_dtype = MOE4_BF16;
+    }
+    int scale_columns = moe4_bank_scale_columns(bank);
+    if (!scale_columns) {
         bank->scales = NULL;
         bank->scale_stride = 0;
         return MOE4_OK;
     }
+    if (bank->columns % scale_columns != 0)
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
+                         "columns is %" PRId64 ", but must be a multiple of the %d that share a "
+                         "scale in this %s bank",
+                         bank->columns, scale_columns, moe4_formats[bank->format].name);
     MOE4_TRY(moe4_check_pointer("scales", bank->scales));
-    return resolve_stride("scale_stride", bank->columns / format->scale_columns,
-                          &bank->scale_stride);
+    return resolve_stride("scale_stride", moe4_bank_scale_row_bytes(bank), &bank->scale_stride);
+}
+
+static moe4_status read_all_but_rows(const moe4_bank *callers, moe4_bank *bank) {
+    MOE4_TRY(MOE4_READ_SIZED(moe4_bank, scale_dtype, callers, bank));
+    MOE4_TRY(moe4_check_range("format", bank->format, 0, MOE4_FORMAT_COUNT - 1));
+    MOE4_TRY(moe4_check_range("experts", bank->experts, 1, MOE4_MAX_EXPERTS));
+    MOE4_TRY(moe4_check_width("columns", bank->columns));
+    MOE4_TRY(moe4_check_pointer("weights", bank->weights));
+    MOE4_TRY(
+        resolve_stride("weight_stride", moe4_bank_weight_row_bytes(bank), &bank->weight_stride));
+    return resolve_scales(bank);
+}
+
+moe4_status moe4_bank_read(const moe4_bank *callers, moe4_bank *bank) {
+    MOE4_TRY(read_all_but_rows(callers, bank));
+    return moe4_check_width("rows", bank->rows);
+}
+
+moe4_status moe4_bank_read_matrix(const moe4_bank *callers, moe4_bank *bank) {
+    MOE4_TRY(read_all_but_rows(callers, bank));
+    if (bank->experts != 1)
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
+                         "experts is %" PRId32 ", but this bank must hold one matrix",
+                         bank->experts);
+    return moe4_check_range("rows", bank->rows, 1, MOE4_MAX_WIDTH);
 }
 
 static moe4_status check_entries(const moe4_bank *bank, int32_t expert) {
     MOE4_TRY(moe4_check_pointer("its entry of weights", bank->weights[expert]));
     if (bank->scales)
         MOE4_TRY(moe4_check_pointer("its entry of scales", bank->scales[expert]));
+    if (bank->offsets)
+        MOE4_TRY(moe4_check_pointer("its entry of offsets", bank->offsets[expert]));
     if (!bank->biases)
         return MOE4_OK;
     MOE4_TRY(moe4_check_pointer("its entry of biases", bank->biases[expert]));
     return moe4_check_alignment("its entry of biases", bank->biases[expert], sizeof(float));
 }
 
-static moe4_status check_global_scale(const moe4_bank *bank, int32_t expert) {
-    float scale = bank->global_scales[expert];
-    if (!isfinite(scale))
-        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "the global scale is not finite (%g)", (double)scale);
-    if (!isfinite(moe4_bank_alpha(bank, expert)))
-        return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
-                         "the global scale %g is too large: alpha, %g times it, overflows f32",
-                         (double)scale, (double)moe4_formats[bank->format].alpha_factor);
-    return MOE4_OK;
-}
-
 static moe4_status check_block_scales(const moe4_bank *bank, int32_t expert) {
-    size_t blocks = (size_t)(bank->columns / moe4_formats[bank->format].scale_columns);
+    size_t blocks = (size_t)moe4_bank_scale_row_bytes(bank);
     for (int64_t row = 0; row < bank->rows; row++) {
         const uint8_t *scales = moe4_bank_scale_row(bank, expert, row);
-        const uint8_t *found = memchr(scales, MOE4_E4M3_NAN, blocks);
-        if (!found)
-            found = memchr(scales, MOE4_E4M3_NAN | MOE4_E4M3_SIGN, blocks);
+        const uint8_t *found = memchr(scales, MOE4_E8M0_NAN, blocks); /* a NaN in E4M3 too */
+        if (!found && bank->format == MOE4_FORMAT_NVFP4)
+            found = memchr(scales, MOE4_E4M3_NAN, blocks);
         if (found)
             return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
                              "the block scale at [%" PRId64 ", %td] is not finite (NaN, 0x%02x)",
@@ -76,11 +106,35 @@ static moe4_status check_block_scales(const moe4_bank *bank, int32_t expert) {
     return MOE4_OK;
 }
 
+/* Of an affine bank's scales or offsets. The top 16 bits hold the exponent in all three types. */
+static moe4_status check_group_values(const moe4_bank *bank, const char *kind,
+                                      const uint8_t *values) {
+    const uint16_t exponent = bank->scale_dtype == MOE4_F16 ? 0x7c00 : 0x7f80;
+    int64_t bytes = moe4_bank_scale_bytes(bank);
+    int64_t groups = bank->columns / bank->group_size;
+    for (int64_t row = 0; row < bank->rows; row++)
+        for (int64_t group = 0; group < groups; group++) {
+            uint16_t top;
+            memcpy(&top, values + row * bank->scale_stride + (group + 1) * bytes - 2, sizeof top);
+            if ((top & exponent) == exponent)
+                return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
+                                 "the %s at [%" PRId64 ", %" PRId64 "] is not finite", kind, row,
+                                 group);
+        }
+    return MOE4_OK;
+}
+
 static moe4_status check_expert(const moe4_bank *bank, int32_t expert) {
     MOE4_TRY(check_entries(bank, expert));
-    if (bank->global_scales)
-        MOE4_TRY(check_global_scale(bank, expert));
-    return bank->scales ? check_block_scales(bank, expert) : MOE4_OK;
+    if (bank->global_scales && !isfinite(bank->global_scales[expert]))
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "the global scale is not finite (%g)",
+                         (double)bank->global_scales[expert]);
+    if (!bank->scales)
+        return MOE4_OK;
+    if (!bank->offsets)
+        return check_block_scales(bank, expert);
+    MOE4_TRY(check_group_values(bank, "scale", bank->scales[expert]));
+    return check_group_values(bank, "offset", bank->offsets[expert]);
 }
 
 moe4_status moe4_bank_check_experts(const moe4_bank *bank) {
@@ -105,9 +159,11 @@ moe4_status moe4_bank_copy(const moe4_bank *bank, moe4_bank *copy) {
     copy->weights = copy_entries(bank->weights, experts * sizeof(void *));
     copy->scales = copy_entries(bank->scales, experts * sizeof(void *));
     copy->biases = copy_entries(bank->biases, experts * sizeof(float *));
+    copy->offsets = copy_entries(bank->offsets, experts * sizeof(void *));
+    copy->input_scales = copy_entries(bank->input_scales, experts * sizeof(float));
     copy->global_scales = global_scales;
     if (!global_scales || !copy->weights || !copy->scales != !bank->scales ||
-        !copy->biases != !bank->biases)
+        !copy->biases != !bank->biases || !copy->offsets != !bank->offsets || !copy->input_scales != !bank->input_scales)
         return MOE4_FAIL(MOE4_ERROR_MEMORY, "out of memory for a bank of %zu experts", experts);
     for (size_t expert = 0; expert < experts; expert++)
         global_scales[expert] = bank->global_scales ? bank->global_scales[expert] : 1.0f;
@@ -118,5 +174,7 @@ void moe4_bank_release(moe4_bank *copy) {
     free((void *)copy->weights);
     free((void *)copy->scales);
     free((void *)copy->biases);
+    free((void *)copy->offsets);
+    free((void *)copy->input_scales);
     free((void *)copy->global_scales);
 }

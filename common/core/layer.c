@@ -7,54 +7,104 @@
 #include "common/core/sized.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 
 const char *const moe4_projection_names[MOE4_PROJECTION_COUNT] = {"gate", "up", "down"};
 
-static moe4_status check_equal(const char *name, int64_t value, const char *gate_name,
-                               int64_t gate_value) {
-    if (value != gate_value)
-        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "%s is %" PRId64 ", but gate.%s is %" PRId64, name,
-                         value, gate_name, gate_value);
+static moe4_status check_equal(const char *name, int64_t value, const char *up_name,
+                               int64_t up_value) {
+    if (value != up_value)
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "%s is %" PRId64 ", but up.%s is %" PRId64, name,
+                         value, up_name, up_value);
     return MOE4_OK;
 }
 
-static moe4_status check_banks_agree(const moe4_bank *gate, const moe4_bank *up,
-                                     const moe4_bank *down) {
-    if (up->format != gate->format)
-        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "up.format is %s, but gate.format is %s",
-                         moe4_formats[up->format].name, moe4_formats[gate->format].name);
-    MOE4_TRY(check_equal("up.experts", up->experts, "experts", gate->experts));
-    MOE4_TRY(check_equal("up.rows", up->rows, "rows", gate->rows));
-    MOE4_TRY(check_equal("up.columns", up->columns, "columns", gate->columns));
-    MOE4_TRY(check_equal("down.experts", down->experts, "experts", gate->experts));
-    MOE4_TRY(check_equal("down.rows", down->rows, "columns", gate->columns));
-    return check_equal("down.columns", down->columns, "rows", gate->rows);
+static moe4_status check_banks_agree(const moe4_layer *draft) {
+    const moe4_bank *gate = &draft->banks[MOE4_GATE];
+    const moe4_bank *up = &draft->banks[MOE4_UP];
+    const moe4_bank *down = &draft->banks[MOE4_DOWN];
+    if (draft->has_gate) {
+        MOE4_TRY(check_equal("gate.experts", gate->experts, "experts", up->experts));
+        MOE4_TRY(check_equal("gate.rows", gate->rows, "rows", up->rows));
+        MOE4_TRY(check_equal("gate.columns", gate->columns, "columns", up->columns));
+    }
+    MOE4_TRY(check_equal("down.experts", down->experts, "experts", up->experts));
+    MOE4_TRY(check_equal("down.rows", down->rows, "columns", up->columns));
+    return check_equal("down.columns", down->columns, "rows", up->rows);
+}
+
+static moe4_status check_input_scales(const moe4_bank *bank, const char *variant) {
+    if (!bank->input_scales)
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "input_scales is NULL, but variant %s needs them",
+                         variant);
+    for (int32_t expert = 0; expert < bank->experts; expert++) {
+        float scale = bank->input_scales[expert];
+        if (!isfinite(scale) || scale <= 0)
+            return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
+                             "expert %" PRId32 ": the input scale is %g, but variant %s needs one "
+                             "that is positive and finite",
+                             expert, (double)scale, variant);
+    }
+    return MOE4_OK;
+}
+
+static moe4_status check_projection(const moe4_layer *draft, moe4_projection projection) {
+    const moe4_bank *bank = &draft->banks[projection];
+    const char *variant = draft->variant->name;
+    bool quantizes = moe4_layer_recipe(draft, projection)->input == MOE4_INPUT_NVFP4;
+    if (!moe4_variant_takes_format(draft->variant, bank->format))
+        return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED, "format is %s, but variant %s takes only nvfp4",
+                         moe4_formats[bank->format].name, variant);
+    MOE4_TRY(moe4_bank_check_experts(bank));
+    if (quantizes)
+        MOE4_TRY(check_input_scales(bank, variant));
+    for (int32_t expert = 0; expert < bank->experts; expert++)
+        if (!isfinite(moe4_layer_alpha(draft, projection, expert)))
+            return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
+                             "expert %" PRId32 ": the global scale%s is too large: alpha, %g times "
+                             "it, overflows f32",
+                             expert, quantizes ? " times the input scale" : "",
+                             (double)moe4_formats[bank->format].alpha_factor);
+    return MOE4_OK;
+}
+
+static moe4_status read_activation(const moe4_layer_desc *desc, moe4_layer *draft) {
+    float limit = desc->activation_limit;
+    MOE4_TRY(moe4_check_range("activation", desc->activation, 0, MOE4_ACTIVATION_COUNT - 1));
+    if (!desc->gate && moe4_activation_needs_gate(desc->activation))
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "gate is NULL, but activation %s needs one",
+                         moe4_activation_names[desc->activation]);
+    if (isnan(limit) || limit < 0)
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "activation_limit is %g, but must be 0 or more",
+                         (double)limit);
+    draft->activation = desc->activation;
+    draft->activation_limit = limit > 0 ? limit : MOE4_DEFAULT_ACTIVATION_LIMIT;
+    return MOE4_OK;
 }
 
 /* Fills `draft`, whose banks still borrow the caller's arrays, and takes no memory. */
-static moe4_status read_desc(const moe4_layer_desc *callers, moe4_layer *draft) {
-    moe4_layer_desc desc;
-    MOE4_TRY(MOE4_READ_SIZED(moe4_layer_desc, first_expert, callers, &desc));
-    MOE4_TRY(moe4_check_range("activation", desc.activation, 0, MOE4_ACTIVATION_COUNT - 1));
-    MOE4_TRY(
-        moe4_find_variant(desc.variant ? desc.variant : moe4_variants[0].name, &draft->variant));
+static moe4_status read_desc(const moe4_layer_desc *desc, moe4_layer *draft) {
+    MOE4_TRY(read_activation(desc, draft));
+    MOE4_TRY(moe4_find_variant(desc->variant, &draft->variant));
+    draft->has_gate = desc->gate != NULL;
+    draft->weights_scale_input = desc->weights_scale_input != 0;
 
-    const moe4_bank *given[MOE4_PROJECTION_COUNT] = {desc.gate, desc.up, desc.down};
+    const moe4_bank *given[MOE4_PROJECTION_COUNT] = {desc->gate, desc->up, desc->down};
     moe4_bank *banks = draft->banks;
-    for (int p = 0; p < MOE4_PROJECTION_COUNT; p++)
+    moe4_projection first = draft->has_gate ? MOE4_GATE : MOE4_UP;
+    for (moe4_projection p = first; p < MOE4_PROJECTION_COUNT; p++)
         MOE4_TRY(moe4_in_context(moe4_projection_names[p], moe4_bank_read(given[p], &banks[p])));
-    MOE4_TRY(check_banks_agree(&banks[MOE4_GATE], &banks[MOE4_UP], &banks[MOE4_DOWN]));
+    MOE4_TRY(check_banks_agree(draft));
 
-    draft->activation = desc.activation;
-    draft->experts = banks[MOE4_GATE].experts;
-    draft->first_expert = desc.first_expert;
-    draft->hidden = banks[MOE4_GATE].columns;
-    draft->intermediate = banks[MOE4_GATE].rows;
+    draft->experts = banks[MOE4_UP].experts;
+    draft->first_expert = desc->first_expert;
+    draft->hidden = banks[MOE4_UP].columns;
+    draft->intermediate = banks[MOE4_UP].rows;
     MOE4_TRY(
-        moe4_check_range("first_expert", desc.first_expert, 0, INT32_MAX - (draft->experts - 1)));
-    for (int p = 0; p < MOE4_PROJECTION_COUNT; p++)
-        MOE4_TRY(moe4_in_context(moe4_projection_names[p], moe4_bank_check_experts(&banks[p])));
+        moe4_check_range("first_expert", desc->first_expert, 0, INT32_MAX - (draft->experts - 1)));
+    for (moe4_projection p = first; p < MOE4_PROJECTION_COUNT; p++)
+        MOE4_TRY(moe4_in_context(moe4_projection_names[p], check_projection(draft, p)));
     return MOE4_OK;
 }
 
@@ -71,8 +121,8 @@ static moe4_status copy_layer(const moe4_layer *draft, moe4_layer **copy) {
     *layer = *draft;
     moe4_status status = MOE4_OK;
     /* No early exit: free_layer must find no array that is still the caller's. */
-    for (int p = 0; p < MOE4_PROJECTION_COUNT; p++)
-        if (moe4_bank_copy(&draft->banks[p], &layer->banks[p]) != MOE4_OK)
+    for (moe4_projection p = 0; p < MOE4_PROJECTION_COUNT; p++)
+        if (moe4_layer_has(draft, p) && moe4_bank_copy(&draft->banks[p], &layer->banks[p]) != MOE4_OK)
             status = MOE4_ERROR_MEMORY;
     if (status == MOE4_OK)
         *copy = layer;
@@ -81,31 +131,60 @@ static moe4_status copy_layer(const moe4_layer *draft, moe4_layer **copy) {
     return status;
 }
 
-static moe4_status build_layer(moe4_device *device, const moe4_layer_desc *desc,
-                               moe4_layer **built) {
-    moe4_layer draft = {.device = device};
-    moe4_layer *layer = NULL;
-    MOE4_TRY(read_desc(desc, &draft));
-    MOE4_TRY(copy_layer(&draft, &layer));
-    moe4_status status =
-        device->table->prepare_layer ? device->table->prepare_layer(layer) : MOE4_OK;
-    if (status == MOE4_OK)
-        *built = layer;
-    else
-        moe4_layer_destroy(layer);
-    return status;
+/* The builders below may fail with a layer, which the caller destroys. */
+static moe4_status prepare(const moe4_layer *draft, moe4_layer **layer) {
+    const moe4_device_table *table = draft->device->table;
+    MOE4_TRY(copy_layer(draft, layer));
+    return table->prepare_layer ? table->prepare_layer(*layer) : MOE4_OK;
 }
 
-moe4_status moe4_layer_create(moe4_device *device, const moe4_layer_desc *desc,
-                              moe4_layer **layer) {
+static moe4_status build_layer(moe4_device *device, const void *callers, moe4_layer **layer) {
+    moe4_layer_desc desc;
+    moe4_layer draft = {.device = device};
+    MOE4_TRY(MOE4_READ_SIZED(moe4_layer_desc, latent_out, callers, &desc));
+    MOE4_TRY(read_desc(&desc, &draft));
+    return prepare(&draft, layer);
+}
+
+static moe4_status build_linear(moe4_device *device, const void *callers, moe4_layer **layer) {
+    moe4_layer draft = {.device = device,
+                        .variant = &moe4_variants[0],
+                        .activation_limit = MOE4_DEFAULT_ACTIVATION_LIMIT,
+                        .is_linear = true,
+                        .experts = 1};
+    moe4_bank *bank = &draft.banks[MOE4_DOWN];
+    MOE4_TRY(moe4_bank_read_matrix(callers, bank));
+    MOE4_TRY(check_projection(&draft, MOE4_DOWN));
+    draft.hidden = bank->rows;
+    draft.intermediate = bank->columns;
+    return prepare(&draft, layer);
+}
+
+typedef moe4_status build_fn(moe4_device *device, const void *callers, moe4_layer **layer);
+
+static moe4_status create(build_fn *build, moe4_device *device, const void *callers,
+                          moe4_layer **layer) {
     MOE4_TRY(moe4_check_pointer("layer", layer));
     *layer = NULL;
     MOE4_TRY(moe4_check_pointer("device", device));
     /* Alphas are computed here, for the checks and for a device's packing. */
     moe4_float_mode mode = moe4_float_mode_enter();
-    moe4_status status = build_layer(device, desc, layer);
+    moe4_status status = build(device, callers, layer);
     moe4_float_mode_leave(mode);
+    if (status != MOE4_OK) {
+        moe4_layer_destroy(*layer);
+        *layer = NULL;
+    }
     return status;
+}
+
+moe4_status moe4_layer_create(moe4_device *device, const moe4_layer_desc *desc,
+                              moe4_layer **layer) {
+    return create(build_layer, device, desc, layer);
+}
+
+moe4_status moe4_linear_create(moe4_device *device, const moe4_bank *bank, moe4_layer **layer) {
+    return create(build_linear, device, bank, layer);
 }
 
 void moe4_layer_destroy(moe4_layer *layer) {

@@ -14,22 +14,57 @@ typedef enum moe4_projection {
 
 extern const char *const moe4_projection_names[MOE4_PROJECTION_COUNT]; /* "gate"... */
 
+typedef struct moe4_block moe4_block;
+
 struct moe4_layer {
     moe4_device *device;
     const moe4_variant *variant;
     moe4_activation activation;
+    float activation_limit; /* never 0 */
+    bool has_gate;
+    bool weights_scale_input;
+    bool is_linear; /* one expert with only a down bank, of any number of rows */
     int32_t experts;
     int32_t first_expert;
     int64_t hidden;
     int64_t intermediate;
     /* Checked copies that own their arrays, with strides and global_scales filled in. A device
-     * that packs the weights follows the entries only while it prepares the layer. */
+     * that packs the weights follows the entries only while it prepares the layer. A projection
+     * that the layer lacks is all zeros. */
     moe4_bank banks[MOE4_PROJECTION_COUNT];
     void *packed; /* the device's own */
-    size_t device_bytes;
+    size_t device_bytes; /* without the block's */
+    moe4_block *block;   /* the router, shared expert and latent projections; may be NULL */
 };
 
-/* What multiplies an expert's chains. */
+/* A layer of the default variant that computes one matrix: `hidden` is the bank's rows, from 1,
+ * and `intermediate` its columns. moe4_layer_destroy frees it. */
+moe4_status moe4_linear_create(moe4_device *device, const moe4_bank *bank, moe4_layer **layer);
+
+static inline bool moe4_layer_has(const moe4_layer *layer, moe4_projection projection) {
+    return layer->banks[projection].experts != 0;
+}
+
+static inline const moe4_projection_recipe *moe4_layer_recipe(const moe4_layer *layer,
+                                                              moe4_projection projection) {
+    const moe4_recipe *recipe = layer->variant->recipe;
+    return projection == MOE4_DOWN ? &recipe->down : &recipe->gate_up;
+}
+
+/* The factor of an expert's projection that the recipe's scale rule applies. Where that is in the
+ * weights, it is the global scale itself. */
+static inline float moe4_layer_alpha(const moe4_layer *layer, moe4_projection projection,
+                                     int32_t expert) {
+    const moe4_projection_recipe *recipe = moe4_layer_recipe(layer, projection);
+    const moe4_bank *bank = &layer->banks[projection];
+    float alpha = bank->global_scales ? bank->global_scales[expert] : 1.0f;
+    if (recipe->input == MOE4_INPUT_NVFP4)
+        alpha *= bank->input_scales[expert];
+    return recipe->scale == MOE4_SCALE_IN_WEIGHTS ? alpha
+                                                  : alpha * moe4_formats[bank->format].alpha_factor;
+}
+
+/* The default recipe's alpha. */
 static inline float moe4_bank_alpha(const moe4_bank *bank, int32_t expert) {
     return bank->global_scales[expert] * moe4_formats[bank->format].alpha_factor;
 }

@@ -1,12 +1,22 @@
 #include "common/tables/variants.h"
 
 #include "common/core/error.h"
+#include "common/numeric/mxfp4.h"
 #include "common/numeric/nvfp4.h"
 #include "common/tables/names.h"
 
+#include <string.h>
+
 const moe4_format_row moe4_formats[MOE4_FORMAT_COUNT] = {
-    [MOE4_FORMAT_NVFP4] = {"nvfp4", 4, MOE4_NVFP4_BLOCK, MOE4_NVFP4_ALPHA_FACTOR},
-    [MOE4_FORMAT_BF16] = {"bf16", 16, 0, 1.0f},
+    [MOE4_FORMAT_NVFP4] = {"nvfp4", 4, MOE4_NVFP4_BLOCK, MOE4_NVFP4_ALPHA_FACTOR, false},
+    [MOE4_FORMAT_BF16] = {"bf16", 16, 0, 1.0f, false},
+    [MOE4_FORMAT_MXFP4] = {"mxfp4", 4, MOE4_MXFP4_BLOCK, 1.0f, false},
+    [MOE4_FORMAT_AFFINE2] = {"affine2", 2, 0, 1.0f, true},
+    [MOE4_FORMAT_AFFINE3] = {"affine3", 3, 0, 1.0f, true},
+    [MOE4_FORMAT_AFFINE4] = {"affine4", 4, 0, 1.0f, true},
+    [MOE4_FORMAT_AFFINE5] = {"affine5", 5, 0, 1.0f, true},
+    [MOE4_FORMAT_AFFINE6] = {"affine6", 6, 0, 1.0f, true},
+    [MOE4_FORMAT_AFFINE8] = {"affine8", 8, 0, 1.0f, true},
 };
 
 const moe4_profile_row moe4_profiles[MOE4_PROFILE_COUNT] = {
@@ -18,6 +28,8 @@ const moe4_profile_row moe4_profiles[MOE4_PROFILE_COUNT] = {
 const char *const moe4_activation_names[MOE4_ACTIVATION_COUNT] = {
     [MOE4_ACTIVATION_SILU] = "silu",
     [MOE4_ACTIVATION_GELU_TANH] = "gelu_tanh",
+    [MOE4_ACTIVATION_RELU2] = "relu2",
+    [MOE4_ACTIVATION_CLAMPED_SWIGLU] = "clamped_swiglu",
 };
 
 const char *const moe4_schedule_names[MOE4_SCHEDULE_COUNT] = {
@@ -26,14 +38,33 @@ const char *const moe4_schedule_names[MOE4_SCHEDULE_COUNT] = {
     [MOE4_SCHEDULE_PREFILL] = "prefill",
 };
 
-static const moe4_recipe w4a16 = {
-    .name = "w4a16",
-    .gate_up = {MOE4_INPUT_BF16, MOE4_SUM_CHAIN, MOE4_SCALE_AFTER_SUM, MOE4_ROUND_BF16},
-    .down = {MOE4_INPUT_BF16, MOE4_SUM_CHAIN, MOE4_SCALE_AFTER_SUM, MOE4_ROUND_BF16},
-};
+/* clang-format off */
+#define BF16_CHAIN {MOE4_INPUT_BF16, MOE4_SUM_CHAIN, MOE4_SCALE_AFTER_SUM, MOE4_ROUND_BF16}
+#define BF16_LANES {MOE4_INPUT_BF16, MOE4_SUM_LANES_2, MOE4_SCALE_IN_WEIGHTS, MOE4_ROUND_NONE}
+#define FP4_CHAIN {MOE4_INPUT_NVFP4, MOE4_SUM_CHAIN, MOE4_SCALE_AFTER_SUM, MOE4_ROUND_BF16}
+#define FP4_LANES {MOE4_INPUT_NVFP4, MOE4_SUM_LANES_16, MOE4_SCALE_AFTER_SUM, MOE4_ROUND_BF16}
+#define FP4_ROUNDED {MOE4_INPUT_NVFP4, MOE4_SUM_CHAIN, MOE4_SCALE_AFTER_ROUNDING, MOE4_ROUND_BF16}
+/* clang-format on */
+
+static const moe4_recipe w4a16 = {"w4a16", BF16_CHAIN, BF16_CHAIN, true};
+static const moe4_recipe w4a4 = {"w4a4", FP4_CHAIN, FP4_CHAIN, false};
+static const moe4_recipe reference = {"reference", BF16_LANES, BF16_LANES, false};
+static const moe4_recipe tensor_core = {"tensor_core", FP4_ROUNDED, FP4_ROUNDED, false};
+static const moe4_recipe direct = {"direct", FP4_LANES, FP4_LANES, false};
+static const moe4_recipe direct_down = {"direct_down", FP4_CHAIN, FP4_LANES, false};
+static const moe4_recipe hybrid = {"hybrid", FP4_LANES, FP4_CHAIN, false};
 
 const moe4_variant moe4_variants[] = {
-    {"w4a16", &w4a16, MOE4_SCHEDULE_AUTO},
+    {.name = "w4a16", .recipe = &w4a16},
+    {.name = "w4a4", .recipe = &w4a4},
+    {.name = "reference", .recipe = &reference, .alias = "selected"},
+    {.name = "tensor_core", .recipe = &tensor_core},
+    {.name = "grouped", .recipe = &w4a4, .schedule = MOE4_SCHEDULE_DECODE},
+    {.name = "fused", .recipe = &w4a4, .schedule = MOE4_SCHEDULE_DECODE, .fuses_quantizer = true},
+    {.name = "direct", .recipe = &direct},
+    {.name = "direct_down", .recipe = &direct_down},
+    {.name = "hybrid", .recipe = &hybrid},
+    {.name = "bucketed", .recipe = &w4a4, .schedule = MOE4_SCHEDULE_PREFILL},
 };
 
 const int moe4_variant_count = sizeof moe4_variants / sizeof moe4_variants[0];
@@ -66,9 +97,17 @@ moe4_status moe4_find_schedule(const char *name, moe4_schedule *schedule) {
     return MOE4_OK;
 }
 
+static const char *main_name(const char *name) {
+    for (int row = 0; row < moe4_variant_count; row++)
+        if (moe4_variants[row].alias && strcmp(name, moe4_variants[row].alias) == 0)
+            return moe4_variants[row].name;
+    return name;
+}
+
 moe4_status moe4_find_variant(const char *name, const moe4_variant **variant) {
     int row = 0;
-    MOE4_TRY(MOE4_FIND_ROW("variant", name, moe4_variants, &row));
+    if (name)
+        MOE4_TRY(MOE4_FIND_ROW("variant", main_name(name), moe4_variants, &row));
     *variant = &moe4_variants[row];
     return MOE4_OK;
 }

@@ -4,21 +4,27 @@
 
 #include "common/moe4.h"
 
+#include <stdbool.h>
+
 enum {
-    MOE4_FORMAT_COUNT = MOE4_FORMAT_BF16 + 1,
-    MOE4_ACTIVATION_COUNT = MOE4_ACTIVATION_GELU_TANH + 1,
+    MOE4_FORMAT_COUNT = MOE4_FORMAT_AFFINE8 + 1,
+    MOE4_ACTIVATION_COUNT = MOE4_ACTIVATION_CLAMPED_SWIGLU + 1,
     MOE4_SCHEDULE_COUNT = MOE4_SCHEDULE_PREFILL + 1,
     MOE4_PROFILE_COUNT = MOE4_PROFILE_SM80 + 1,
-    MOE4_STAGE_COUNT = MOE4_STAGE_D + 1
+    MOE4_STAGE_COUNT = MOE4_STAGE_DOWN_INPUT + 1,
+    MOE4_COMMON_STAGE_COUNT = MOE4_STAGE_D + 1 /* those that every recipe has */
 };
 
 typedef struct moe4_format_row {
-    const char *name;  /* "nvfp4", "bf16" */
-    int weight_bits;   /* of one stored weight */
-    int scale_columns; /* that share a scale byte; 0: no scales */
-    /* Operands are the weights divided by this power of two, and alpha is the global scale times
-     * it, in f32: 128 for NVFP4, 1 for bf16. */
+    const char *name; /* "nvfp4", "bf16", "mxfp4", "affine4" */
+    int weight_bits;  /* of one stored weight */
+    /* That share a scale byte; 0 in bf16, and in affine formats, where each bank chooses. See
+     * moe4_bank_scale_columns. */
+    int scale_columns;
+    /* Operands are the weights divided by this power of two, and alpha carries it: 128 for NVFP4,
+     * else 1. */
     float alpha_factor;
+    bool is_affine;
 } moe4_format_row;
 
 /* One step of a tensor core. */
@@ -29,12 +35,32 @@ typedef struct moe4_profile_row {
     int lowest_exponent;
 } moe4_profile_row;
 
-typedef enum moe4_input_rule { MOE4_INPUT_BF16 } moe4_input_rule;
-typedef enum moe4_sum_rule { MOE4_SUM_CHAIN } moe4_sum_rule;
-typedef enum moe4_scale_rule { MOE4_SCALE_AFTER_SUM } moe4_scale_rule;
-typedef enum moe4_round_rule { MOE4_ROUND_BF16 } moe4_round_rule;
+typedef enum moe4_input_rule {
+    MOE4_INPUT_BF16,
+    MOE4_INPUT_NVFP4 /* code * block scale, quantized with the expert's input scale */
+} moe4_input_rule;
 
-enum { MOE4_SUM_RULE_COUNT = MOE4_SUM_CHAIN + 1 };
+/* In the sums by lanes, 32 lanes take runs of columns in turn, and a fixed tree adds the lanes. */
+typedef enum moe4_sum_rule {
+    MOE4_SUM_CHAIN,
+    MOE4_SUM_LANES_2, /* an fmaf for each column, on bf16 inputs and weights that hold alpha */
+    MOE4_SUM_LANES_16 /* an fmaf for each block's exact sum, on NVFP4 inputs */
+} moe4_sum_rule;
+
+typedef enum moe4_scale_rule {
+    MOE4_SCALE_AFTER_SUM,      /* sum * alpha, or fmaf(sum, alpha, bias) */
+    MOE4_SCALE_AFTER_ROUNDING, /* the same, of the sum rounded to bf16 */
+    MOE4_SCALE_IN_WEIGHTS      /* a weight is code * (scale * alpha); then sum, or sum + bias */
+} moe4_scale_rule;
+
+typedef enum moe4_round_rule { MOE4_ROUND_BF16, MOE4_ROUND_NONE } moe4_round_rule;
+
+enum {
+    MOE4_INPUT_RULE_COUNT = MOE4_INPUT_NVFP4 + 1,
+    MOE4_SUM_RULE_COUNT = MOE4_SUM_LANES_16 + 1,
+    MOE4_SCALE_RULE_COUNT = MOE4_SCALE_IN_WEIGHTS + 1,
+    MOE4_ROUND_RULE_COUNT = MOE4_ROUND_NONE + 1
+};
 
 typedef struct moe4_projection_recipe {
     moe4_input_rule input;
@@ -48,13 +74,32 @@ typedef struct moe4_recipe {
     const char *name;
     moe4_projection_recipe gate_up;
     moe4_projection_recipe down;
+    bool takes_any_format; /* or else NVFP4 alone */
 } moe4_recipe;
 
 typedef struct moe4_variant {
     const char *name;
     const moe4_recipe *recipe;
     moe4_schedule schedule; /* of a call that asks for MOE4_SCHEDULE_AUTO */
+    bool fuses_quantizer;   /* the GPU gates and quantizes h in one kernel */
+    const char *alias;      /* another name, or NULL */
 } moe4_variant;
+
+#define MOE4_DEFAULT_ACTIVATION_LIMIT 7.0f
+
+static inline bool moe4_activation_needs_gate(moe4_activation activation) {
+    return activation == MOE4_ACTIVATION_CLAMPED_SWIGLU;
+}
+
+/* Whether it quantizes its inputs, and so has the three stages that hold them. */
+static inline bool moe4_variant_uses_input_scales(const moe4_variant *variant) {
+    return variant->recipe->gate_up.input == MOE4_INPUT_NVFP4 ||
+           variant->recipe->down.input == MOE4_INPUT_NVFP4;
+}
+
+static inline bool moe4_variant_takes_format(const moe4_variant *variant, moe4_format format) {
+    return variant->recipe->takes_any_format || format == MOE4_FORMAT_NVFP4;
+}
 
 extern const moe4_format_row moe4_formats[MOE4_FORMAT_COUNT];
 extern const moe4_profile_row moe4_profiles[MOE4_PROFILE_COUNT];
@@ -68,6 +113,7 @@ moe4_status moe4_find_format(const char *name, moe4_format *format);
 moe4_status moe4_find_profile(const char *name, moe4_profile *profile);
 moe4_status moe4_find_activation(const char *name, moe4_activation *activation);
 moe4_status moe4_find_schedule(const char *name, moe4_schedule *schedule);
+/* NULL names the default. */
 moe4_status moe4_find_variant(const char *name, const moe4_variant **variant);
 
 #endif
