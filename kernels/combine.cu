@@ -14,13 +14,13 @@ static_assert(MOE4_COMBINE_COLUMNS == PIECE_COLUMNS<MOE4_BF16>, "a thread stores
 
 using Sums = float[MOE4_COMBINE_COLUMNS];
 
+/* Slots past the last repeat it: with a predicate for each, the loads would wait for each other. */
 template <typename Value, int BATCH>
 MOE4_DEVICE void load_slots(const Value *values, size_t route, int slots, Value absent,
                             Value (&to)[BATCH]) {
-    int loads = values ? slots : 0;
 #pragma unroll
     for (int i = 0; i < BATCH; i++)
-        to[i] = i < loads ? __ldcg(values + route + i) : absent;
+        to[i] = values ? __ldcg(values + route + min(i, slots - 1)) : absent;
 }
 
 /* `run` counts the MOE4_COMBINE_COLUMNS of the token's row. */
