@@ -74,7 +74,7 @@ $(KERNEL_BUILD)/%.o: %.cu $(KERNEL_BUILD)/compile.flags
 	$(call say,NVCC,$<) $(NVCC) $(MOE4_NVCCFLAGS) \
 	    $(if $(filter %_sm90a.cu,$<),$(CUDA_SM90A),$(CUDA_SM90)) -MMD -MP -c $< -o $@ \
 	    > $@.log 2>&1; status=$$?; cat $@.log >&2; \
-	    [ $$status = 0 ] $(if $(WERROR),&& ! grep -qE 'C75[0-9]{2}|spill' $@.log)
+	    [ $$status = 0 ] $(if $(WERROR),&& ! grep -qE 'C75[0-9]{2}|spilled' $@.log)
 
 $(BUILD)/libmoe4.a: $(LIBRARY_OBJECTS) $(BUILD)/link.flags
 	$(call say,AR,$@) rm -f $@ && $(AR) qcs $@ $(LIBRARY_OBJECTS)

@@ -21,7 +21,12 @@ CUDA_NUMERICS := -std=c++17 -O3 -fmad=false -Xcompiler=-ffp-contract=off
 CUDA_SM90 := -gencode=arch=compute_90,code=sm_90
 CUDA_SM90A := -gencode=arch=compute_90a,code=sm_90a
 
-C_WARNINGS := -Wall -Wextra -Wconversion -Wshadow -Wstrict-prototypes -Wformat=2 $(WERROR)
+# Each compiler release finds new things to warn of, which must not stop a user's build. So C's
+# warnings are errors only with the compilers of .ci/run, or when WERROR is given.
+COMPILER := $(shell echo __clang_major__/__GNUC__ | $(CC) -E -P -x c - 2>/dev/null)
+C_WERROR := $(if $(filter 14/4 __clang_major__/12,$(COMPILER))$(filter-out file,$(origin WERROR)),\
+                 $(WERROR))
+C_WARNINGS := -Wall -Wextra -Wconversion -Wshadow -Wstrict-prototypes -Wformat=2 $(C_WERROR)
 CUDA_WARNINGS := -Xcompiler=-Wall,-Wextra -Xptxas=--warn-on-spills \
                  $(if $(WERROR),--Werror=all-warnings -Xcompiler=-Werror)
 

@@ -15,5 +15,5 @@ help: export SETTINGS := $(SETTINGS)
 help: ## list the targets
 	@echo 'Targets:'
 	@sed -n 's/^\([a-z-]*\):.*## /\1 /p' $(MAKEFILE_LIST) | \
-	    while read -r target text; do printf '  %-13s %s\n' "$$target" "$$text"; done
+	    while read -r target text; do printf '  %-15s %s\n' "$$target" "$$text"; done
 	@echo "$$SETTINGS"

@@ -90,6 +90,8 @@ TEST(gate, any_failed_step_withholds_the_stamp) {
             shell(test_format("grep '^%s .*FAILED' build/gpu-results/summary", failures[i][1])), 0);
         CHECK(!test_exists(test_format("%s/gpu.stamp", project)));
     }
+    check_says("HANG='moe4 fuzz' timeout 2 bundle/check.sh fuzz; tar -tzf moe4-results.tar.gz", 0,
+               "logs/fuzz.log");
     check_says("LAUNCHES=0 bundle/check.sh coverage", 1, "never launched: two");
     check_says("bundle/check.sh tests fuzz", 0, "No stamp");
     check_says("BREAK=--gpu bundle/check.sh", MOE4_EXIT_NO_GPU, "moe4-results.tar.gz");
