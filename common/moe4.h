@@ -158,12 +158,13 @@ typedef struct moe4_bank {
     const void *const *scales;  /* [rows, columns / the columns of a scale], not tiled */
     int64_t weight_stride;      /* bytes from row to row; 0: contiguous */
     int64_t scale_stride;
-    const float *global_scales; /* factors, ModelOpt's weight_scale_2; NULL: all 1 */
-    const float *const *biases; /* f32 [rows]; NULL: none */
-    const float *input_scales;  /* factors, for the recipes that quantize their input */
-    const void *const *offsets; /* affine: laid out like the scales */
-    int32_t group_size;         /* affine: the columns of a scale, 32, 64 or 128 */
-    moe4_dtype scale_dtype;     /* affine: of scales and offsets, bf16, f16 or f32 */
+    const float *global_scales;           /* factors, ModelOpt's weight_scale_2; NULL: all 1 */
+    const float *const *biases;           /* f32 [rows]; NULL: none */
+    const float *input_scales;            /* factors, for the recipes that quantize their input */
+    const void *const *offsets;           /* affine: laid out like the scales */
+    int32_t group_size;                   /* affine: the columns of a scale, 32, 64 or 128 */
+    moe4_dtype scale_dtype;               /* affine: of scales and offsets, bf16, f16 or f32 */
+    const char *const *input_scale_names; /* of their tensors, for messages; NULL: none */
 } moe4_bank;
 
 /* h = act(g) * u, or act(u) in a layer without a gate. */

@@ -8,6 +8,7 @@ void moe4_decode_ref(const moe4_row_block *block, int row, int64_t column, uint1
     const moe4_bank *bank = block->bank;
     const uint8_t *weights = moe4_bank_weight_row(bank, block->expert, block->first_row + row);
     switch (bank->format) {
+    default:
     case MOE4_FORMAT_NVFP4: {
         const uint8_t *scales = moe4_bank_scale_row(bank, block->expert, block->first_row + row);
         moe4_nvfp4_block_operands(weights + column / 2, scales[column / MOE4_NVFP4_BLOCK],

@@ -21,6 +21,7 @@ static moe4_inputs gather(moe4_input_rule rule, const moe4_group *group, const u
                           int64_t width, int64_t routes_per_row) {
     moe4_inputs inputs = {.count = group->count};
     switch (rule) {
+    default:
     case MOE4_INPUT_BF16:
         for (int i = 0; i < group->count; i++)
             inputs.rows[i] = source + group->routes[i] / routes_per_row * width;
@@ -34,6 +35,7 @@ static void scale(moe4_scale_rule rule, const moe4_row_block *block, float *sums
     const float *bias = bank->biases ? bank->biases[block->expert] + block->first_row : NULL;
     float alpha = moe4_bank_alpha(bank, block->expert);
     switch (rule) {
+    default:
     case MOE4_SCALE_AFTER_SUM:
         for (int row = 0; row < block->rows; row++)
             sums[row] = bias ? fmaf(sums[row], alpha, bias[row]) : sums[row] * alpha;
@@ -43,6 +45,7 @@ static void scale(moe4_scale_rule rule, const moe4_row_block *block, float *sums
 
 static void round_values(moe4_round_rule rule, int count, float *values) {
     switch (rule) {
+    default:
     case MOE4_ROUND_BF16:
         for (int i = 0; i < count; i++)
             values[i] = moe4_bf16_to_f32(moe4_f32_to_bf16(values[i]));

@@ -27,6 +27,7 @@ typedef struct reference {
 static double activate(moe4_activation activation, double x) {
     const double sqrt_2_over_pi = 0.79788456080286535588;
     switch (activation) {
+    default:
     case MOE4_ACTIVATION_SILU:
         return x / (1 + exp(-x));
     case MOE4_ACTIVATION_GELU_TANH: /* 1 + tanh(z) is 2 / (1 + e^-2z), which does not cancel */

@@ -55,7 +55,7 @@ static moe4_status resolve_scales(moe4_bank *bank) {
 }
 
 static moe4_status read_all_but_rows(const moe4_bank *callers, moe4_bank *bank) {
-    MOE4_TRY(MOE4_READ_SIZED(moe4_bank, scale_dtype, callers, bank));
+    MOE4_TRY(MOE4_READ_SIZED(moe4_bank, input_scale_names, callers, bank));
     MOE4_TRY(moe4_check_range("format", bank->format, 0, MOE4_FORMAT_COUNT - 1));
     MOE4_TRY(moe4_check_range("experts", bank->experts, 1, MOE4_MAX_EXPERTS));
     MOE4_TRY(moe4_check_width("columns", bank->columns));
@@ -161,9 +161,11 @@ moe4_status moe4_bank_copy(const moe4_bank *bank, moe4_bank *copy) {
     copy->biases = copy_entries(bank->biases, experts * sizeof(float *));
     copy->offsets = copy_entries(bank->offsets, experts * sizeof(void *));
     copy->input_scales = copy_entries(bank->input_scales, experts * sizeof(float));
+    copy->input_scale_names = NULL;
     copy->global_scales = global_scales;
     if (!global_scales || !copy->weights || !copy->scales != !bank->scales ||
-        !copy->biases != !bank->biases || !copy->offsets != !bank->offsets || !copy->input_scales != !bank->input_scales)
+        !copy->biases != !bank->biases || !copy->offsets != !bank->offsets ||
+        !copy->input_scales != !bank->input_scales)
         return MOE4_FAIL(MOE4_ERROR_MEMORY, "out of memory for a bank of %zu experts", experts);
     for (size_t expert = 0; expert < experts; expert++)
         global_scales[expert] = bank->global_scales ? bank->global_scales[expert] : 1.0f;

@@ -6,8 +6,8 @@
 #include "common/tables/variants.h"
 
 /* Reads the caller's struct, checks its format and sizes, and fills in its strides. The arrays are
- * still the caller's, and nothing that they hold has been looked at. Fields that the format does not
- * use become zero. */
+ * still the caller's, and nothing that they hold has been looked at. Fields that the format does
+ * not use become zero. */
 moe4_status moe4_bank_read(const moe4_bank *callers, moe4_bank *bank);
 
 /* The same for a bank of one matrix, which may have any number of rows. */

@@ -40,11 +40,16 @@ static moe4_status check_input_scales(const moe4_bank *bank, const char *variant
                          variant);
     for (int32_t expert = 0; expert < bank->experts; expert++) {
         float scale = bank->input_scales[expert];
-        if (!isfinite(scale) || scale <= 0)
-            return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
-                             "expert %" PRId32 ": the input scale is %g, but variant %s needs one "
-                             "that is positive and finite",
-                             expert, (double)scale, variant);
+        if (isfinite(scale) && scale > 0)
+            continue;
+        const char *name = bank->input_scale_names ? bank->input_scale_names[expert] : NULL;
+        if (name)
+            moe4_set_error("tensor '%s' is missing, not positive or not finite", name);
+        else
+            moe4_set_error("the input scale is not positive and finite");
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
+                         "expert %" PRId32 ": %s (%g): variant %s needs calibrated experts", expert,
+                         moe4_last_error(), (double)scale, variant);
     }
     return MOE4_OK;
 }
@@ -122,7 +127,8 @@ static moe4_status copy_layer(const moe4_layer *draft, moe4_layer **copy) {
     moe4_status status = MOE4_OK;
     /* No early exit: free_layer must find no array that is still the caller's. */
     for (moe4_projection p = 0; p < MOE4_PROJECTION_COUNT; p++)
-        if (moe4_layer_has(draft, p) && moe4_bank_copy(&draft->banks[p], &layer->banks[p]) != MOE4_OK)
+        if (moe4_layer_has(draft, p) &&
+            moe4_bank_copy(&draft->banks[p], &layer->banks[p]) != MOE4_OK)
             status = MOE4_ERROR_MEMORY;
     if (status == MOE4_OK)
         *copy = layer;

@@ -32,7 +32,7 @@ struct moe4_layer {
      * that packs the weights follows the entries only while it prepares the layer. A projection
      * that the layer lacks is all zeros. */
     moe4_bank banks[MOE4_PROJECTION_COUNT];
-    void *packed; /* the device's own */
+    void *packed;        /* the device's own */
     size_t device_bytes; /* without the block's */
     moe4_block *block;   /* the router, shared expert and latent projections; may be NULL */
 };

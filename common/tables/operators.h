@@ -28,6 +28,9 @@ enum { /* forward; experts leaves the weights and y absent */
        MOE4_LAYER_U,
        MOE4_LAYER_H,
        MOE4_LAYER_D,
+       MOE4_LAYER_GATE_INPUT,
+       MOE4_LAYER_UP_INPUT,
+       MOE4_LAYER_DOWN_INPUT,
        MOE4_LAYER_Y
 };
 enum { MOE4_COMBINE_D, MOE4_COMBINE_IDS, MOE4_COMBINE_WEIGHTS, MOE4_COMBINE_Y };

@@ -120,6 +120,7 @@ static MOE4_AVX2 void decode_bf16(const moe4_bank *bank, int32_t expert, int64_t
 MOE4_AVX2 void moe4_decode_avx2(const moe4_row_block *block, int row, int64_t column,
                                 __m256i *columns) {
     switch (block->bank->format) {
+    default:
     case MOE4_FORMAT_NVFP4:
         decode_nvfp4(block->bank, block->expert, block->first_row + row, column, columns);
         break;
