@@ -95,7 +95,7 @@ static void fill_row(const moe4_weight_row *at, moe4_format format, uint8_t *wei
     case MOE4_FORMAT_NVFP4:
         moe4_generate_nvfp4_row(at, weights, scales);
         break;
-    case MOE4_FORMAT_BF16:
+    default:
         moe4_generate_bf16_row(at, weights);
         break;
     }
