@@ -37,13 +37,13 @@ MOE4_DEVICE void add_routes(const moe4_combine_params &params, size_t token, siz
         float weights[BATCH];
         load_slots(params.ids, route, params.top_k - first, params.first_expert, ids);
         load_slots(params.weights, route, params.top_k - first, 1.0f, weights);
+        wait_for_previous_kernel();
+        let_next_kernel_start();
         bool held[BATCH];
 #pragma unroll
         for (int i = 0; i < BATCH; i++)
-            held[i] = first + i < params.top_k &&
-                      held_expert(ids[i], params.first_expert, params.experts) != SKIPPED;
-        wait_for_previous_kernel();
-        let_next_kernel_start();
+            held[i] = (first + i < params.top_k) &
+                      (held_expert(ids[i], params.first_expert, params.experts) != SKIPPED);
         uint4 d[LOADS];
 #pragma unroll
         for (int i = 0; i < LOADS; i++) {
