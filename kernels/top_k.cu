@@ -1,0 +1,260 @@
+/* Top-k routing, a warp for each token. Lane l computes the keys of experts l, l + 32 and so on. */
+#include "common/numeric/bf16.h"
+#include "kernels/ptx.cuh"
+#include "kernels/route.h"
+
+#include <cuda_fp16.h>
+
+namespace {
+
+constexpr int THREADS = 32 * MOE4_TOP_K_WARPS;
+constexpr int LANE_SLOTS = MOE4_MAX_TOP_K / 32;
+constexpr int LANE_COLUMNS = 4;
+constexpr int COLUMNS = 32 * LANE_COLUMNS;
+
+static_assert(MOE4_MAX_EXPERTS <= 32 * COLUMNS, "a warp reads a column at once");
+
+MOE4_DEVICE int lane() {
+    return threadIdx.x % 32;
+}
+
+MOE4_DEVICE uint32_t warp_max(uint32_t key) {
+    return __reduce_max_sync(ALL_LANES, key);
+}
+
+MOE4_DEVICE float warp_sum(float sum) {
+#pragma unroll
+    for (int distance = 16; distance > 0; distance /= 2)
+        sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+    return sum;
+}
+
+struct Entry {
+    uint32_t key, index;
+};
+
+/* The best entry of the whole warp: the highest key, and of those the lowest index. */
+template <int COUNT>
+MOE4_DEVICE Entry best_of(const Entry (&entries)[COUNT]) {
+    uint32_t key = MOE4_KEY_NONE, index = UINT32_MAX;
+    for (const Entry &entry : entries)
+        key = max(key, entry.key);
+    key = warp_max(key);
+    for (const Entry &entry : entries)
+        index = min(index, entry.key == key ? entry.index : UINT32_MAX);
+    return {key, __reduce_min_sync(ALL_LANES, index)};
+}
+
+/* Hands out keys from the best down, and leaves MOE4_KEY_NONE in their place. They form a table of
+ * COLUMNS columns, and the best of each column waits in a register, so a table of one row is never
+ * read again. */
+class Ranking {
+  public:
+    MOE4_DEVICE Ranking(uint32_t *keys, int count) : keys(keys), count(count) {
+        __syncwarp(); /* all keys are written */
+#pragma unroll
+        for (int i = 0; i < LANE_COLUMNS; i++)
+            heads[i] = at(32 * i + lane());
+        for (int row = COLUMNS; row < count; row += COLUMNS) {
+#pragma unroll
+            for (int i = 0; i < LANE_COLUMNS; i++) {
+                Entry entry = at(row + 32 * i + lane());
+                heads[i] = entry.key > heads[i].key ? entry : heads[i];
+            }
+        }
+        __syncwarp(); /* from here on, lane r alone touches row r */
+    }
+
+    /* A key above MOE4_KEY_NONE must be left. */
+    MOE4_DEVICE Entry take() {
+        Entry best = best_of(heads);
+        uint32_t own = lane() * COLUMNS + best.index % COLUMNS;
+        if (own == best.index)
+            keys[own] = MOE4_KEY_NONE;
+        Entry next = {MOE4_KEY_NONE, best.index};
+        if (count > COLUMNS)
+            next = best_of<1>({at(own)});
+        for (Entry &head : heads)
+            head = head.index == best.index ? next : head;
+        return best;
+    }
+
+  private:
+    MOE4_DEVICE Entry at(uint32_t index) const {
+        return {index < static_cast<uint32_t>(count) ? keys[index] : MOE4_KEY_NONE, index};
+    }
+
+    uint32_t *keys;
+    int count;
+    Entry heads[LANE_COLUMNS];
+};
+
+/* values[i] = array[first + 32 i]. Those past the end repeat the last, so that no load has a
+ * predicate to wait for. */
+template <typename Value>
+MOE4_DEVICE void load_row(const Value *array, int first, int count, Value (&values)[LANE_COLUMNS]) {
+#pragma unroll
+    for (int i = 0; i < LANE_COLUMNS; i++)
+        values[i] = __ldcg(array + min(first + 32 * i, count - 1));
+}
+
+MOE4_DEVICE float widen(moe4_dtype dtype, uint16_t bits) {
+    return dtype == MOE4_BF16 ? moe4_bf16_to_f32(bits) : __half2float(__ushort_as_half(bits));
+}
+
+struct Token {
+    const moe4_routing &params;
+    size_t index;
+    uint32_t *keys;
+    uint32_t highest_key = MOE4_KEY_NONE;
+    moe4_softmax softmax = {};
+
+    MOE4_DEVICE size_t first_logit() const {
+        return index * params.rule.experts;
+    }
+
+    MOE4_DEVICE float logit(int expert) const {
+        size_t at = first_logit() + expert;
+        if (params.dtype == MOE4_F32)
+            return __ldcg(static_cast<const float *>(params.logits) + at);
+        return widen(params.dtype, __ldcg(static_cast<const uint16_t *>(params.logits) + at));
+    }
+
+    /* Sets each expert's key to that of value(expert, array[expert]). */
+    template <typename Stored, typename Value>
+    MOE4_DEVICE void set_keys(const Stored *array, Value value) {
+        int experts = params.rule.experts;
+        uint32_t highest = MOE4_KEY_NONE;
+#pragma unroll 1
+        for (int row = 0; row < experts; row += COLUMNS) {
+            Stored stored[LANE_COLUMNS];
+            load_row(array, row + lane(), experts, stored);
+#pragma unroll
+            for (int i = 0; i < LANE_COLUMNS; i++) {
+                int expert = row + 32 * i + lane();
+                if (expert < experts) {
+                    uint32_t key = moe4_key_of(value(expert, stored[i]));
+                    keys[expert] = key;
+                    highest = max(highest, key);
+                }
+            }
+        }
+        highest_key = warp_max(highest);
+    }
+
+    MOE4_DEVICE void load_logits() {
+        if (params.dtype == MOE4_F32)
+            set_keys(static_cast<const float *>(params.logits) + first_logit(),
+                     [](int, float logit) { return logit; });
+        else
+            set_keys(static_cast<const uint16_t *>(params.logits) + first_logit(),
+                     [&](int, uint16_t bits) { return widen(params.dtype, bits); });
+    }
+
+    MOE4_DEVICE void find_softmax() {
+        float sum = 0.0f;
+        softmax.highest = moe4_key_value(highest_key);
+        for (int expert = lane(); expert < params.rule.experts; expert += 32)
+            sum += moe4_exp(moe4_key_value(keys[expert]) - softmax.highest);
+        softmax.total = warp_sum(sum);
+    }
+
+    MOE4_DEVICE void add_bias() {
+        set_keys(params.selection_bias, [&](int expert, float bias) {
+            return moe4_score(&params.rule, softmax, moe4_key_value(keys[expert])) + bias;
+        });
+    }
+
+    MOE4_DEVICE void keep_top_groups(uint32_t *group_keys) {
+        const moe4_routing_rule &rule = params.rule;
+        int size = rule.experts / rule.groups;
+        __syncwarp(); /* a lane reads a whole group */
+        for (int group = lane(); group < rule.groups; group += 32) {
+            uint32_t best = MOE4_KEY_NONE, second = MOE4_KEY_NONE;
+            for (int expert = group * size; expert < (group + 1) * size; expert++) {
+                second = max(second, min(best, keys[expert]));
+                best = max(best, keys[expert]);
+            }
+            group_keys[group] = moe4_group_key(&rule, softmax, best, second);
+        }
+        Ranking ranking(group_keys, rule.groups);
+        for (int kept = 0; kept < rule.top_groups; kept++)
+            ranking.take();
+        __syncwarp(); /* the kept groups are marked */
+        for (int expert = lane(); expert < rule.experts; expert += 32)
+            if (group_keys[expert / size] != MOE4_KEY_NONE)
+                keys[expert] = MOE4_KEY_NONE;
+    }
+
+    /* Slot 32 i + lane goes to chosen[i]. A slot past the last holds expert 0 and no key. */
+    MOE4_DEVICE void choose(Entry (&chosen)[LANE_SLOTS]) {
+        Ranking ranking(keys, params.rule.experts);
+#pragma unroll 1
+        for (int slot = 0; slot < params.rule.top_k; slot++) {
+            Entry best = ranking.take();
+#pragma unroll
+            for (int i = 0; i < LANE_SLOTS; i++)
+                chosen[i] = slot == 32 * i + lane() ? best : chosen[i];
+        }
+    }
+
+    MOE4_DEVICE void weigh(const Entry (&chosen)[LANE_SLOTS]) const {
+        const moe4_routing_rule &rule = params.rule;
+        float logits[LANE_SLOTS], scales[LANE_SLOTS], terms[LANE_SLOTS] = {};
+        uint32_t highest = MOE4_KEY_NONE;
+#pragma unroll
+        for (int i = 0; i < LANE_SLOTS; i++) {
+            logits[i] = rule.has_bias ? logit(chosen[i].index) : moe4_key_value(chosen[i].key);
+            scales[i] = params.expert_scales ? __ldcg(params.expert_scales + chosen[i].index) : 1.0f;
+            if (32 * i + lane() < rule.top_k)
+                highest = max(highest, moe4_key_of(logits[i]));
+        }
+        float highest_logit = moe4_key_value(warp_max(highest));
+        float sum = 0.0f;
+#pragma unroll
+        for (int i = 0; i < LANE_SLOTS; i++) {
+            if (32 * i + lane() < rule.top_k)
+                terms[i] = moe4_slot_term(&rule, softmax, highest_logit, logits[i]);
+            sum += terms[i];
+        }
+        float total = warp_sum(sum);
+        bool is_nan = moe4_token_is_nan(softmax, highest_key);
+#pragma unroll
+        for (int i = 0; i < LANE_SLOTS; i++) {
+            size_t route = index * rule.top_k + 32 * i + lane();
+            if (32 * i + lane() < rule.top_k) {
+                params.ids[route] = static_cast<int32_t>(chosen[i].index);
+                params.weights[route] = moe4_slot_weight(&rule, is_nan, terms[i], total, scales[i]);
+            }
+        }
+    }
+};
+
+__global__ void __launch_bounds__(THREADS) top_k(const __grid_constant__ moe4_routing params) {
+    __shared__ uint32_t keys[MOE4_MAX_EXPERTS];
+    __shared__ uint32_t group_keys[MOE4_MAX_EXPERTS / 2];
+    const moe4_routing_rule &rule = params.rule;
+    int warp = uniform(threadIdx.x / 32);
+    int block_tokens = moe4_top_k_block_tokens(rule.experts);
+    size_t index = static_cast<size_t>(blockIdx.x) * block_tokens + warp;
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    if (warp >= block_tokens || index >= params.tokens)
+        return;
+
+    Token token = {params, index, keys + warp * rule.experts};
+    token.load_logits();
+    if (moe4_needs_softmax(&rule))
+        token.find_softmax();
+    if (rule.has_bias)
+        token.add_bias();
+    if (rule.groups)
+        token.keep_top_groups(group_keys + warp * rule.groups);
+    Entry chosen[LANE_SLOTS] = {};
+    token.choose(chosen);
+    token.weigh(chosen);
+}
+
+} // namespace
+
+const moe4_kernel moe4_top_k_kernel = {"top_k", (const void *)top_k, THREADS, 0, 0, 0};
