@@ -96,10 +96,9 @@ moe4_status moe4_cpu_open(const moe4_cpu_options *options, moe4_device **device)
     moe4_cpu_device *cpu = malloc(sizeof *cpu);
     if (!cpu)
         return MOE4_FAIL(MOE4_ERROR_MEMORY, "out of memory for the CPU device");
-    *cpu = (moe4_cpu_device){
-        .device = {.table = &table, .profile = chosen.profile, .alignment = sizeof(uint16_t)},
-        .path = path,
-        .threads = (int)chosen.threads};
+    *cpu = (moe4_cpu_device){.device = {.table = &table, .profile = chosen.profile, .alignment = 1},
+                             .path = path,
+                             .threads = (int)chosen.threads};
     (void)snprintf(cpu->device.name, sizeof cpu->device.name, "CPU (%s)", path->name);
     *device = &cpu->device;
     return MOE4_OK;

@@ -151,7 +151,8 @@ moe4_status moe4_reference_forward(const moe4_layer *layer, const moe4_forward_a
     moe4_call call = {.layer = layer,
                       .dims = {[MOE4_DIM_TOKENS] = args->tokens, [MOE4_DIM_TOP_K] = args->top_k},
                       .tensors = {[MOE4_LAYER_IDS] = (void *)args->ids}};
-    MOE4_TRY(moe4_operators[MOE4_OP_FORWARD].check(&call));
+    moe4_signature signature;
+    MOE4_TRY(moe4_resolve(&call, &signature));
     if (args->tokens == 0)
         return MOE4_OK;
     MOE4_TRY(moe4_check_pointer("x", args->x));

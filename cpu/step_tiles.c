@@ -13,7 +13,7 @@ typedef struct tiles {
 static void run_tile(const void *context, int64_t tile) {
     const tiles *job = context;
     void *const *tensors = job->call->tensors;
-    moe4_dtype dtype = moe4_operators[job->call->op].operands[MOE4_STEP_A].dtype;
+    moe4_dtype dtype = moe4_operators[job->call->op]->operands[MOE4_STEP_A].dtype;
     const uint16_t *a = tensors[MOE4_STEP_A];
     const uint16_t *b = tensors[MOE4_STEP_B];
     const float *c = tensors[MOE4_STEP_C];

@@ -163,7 +163,7 @@ static bool has_taps(const moe4_operator *op) {
 
 bool moe4_fuzz_check_applies(const moe4_fuzz_devices *devices, const moe4_trial *trial,
                              moe4_fuzz_check check) {
-    const moe4_operator *op = &moe4_operators[trial->spec.op];
+    const moe4_operator *op = moe4_operators[trial->spec.op];
     moe4_profile profile = moe4_fuzz_profile(devices, trial);
     switch (check) {
     case MOE4_FUZZ_ORACLE: /* a processor without a vector path would meet itself */

@@ -162,7 +162,7 @@ static moe4_aim draw_aim(moe4_stream *s) {
 static moe4_op draw_operator(moe4_stream *s) {
     for (;;) {
         moe4_op op = (moe4_op)moe4_draw_below(s, MOE4_OP_COUNT);
-        if (moe4_operators[op].takes_layer || one_in(s, 8))
+        if (moe4_operators[op]->takes_layer || one_in(s, 8))
             return op;
     }
 }
@@ -200,9 +200,9 @@ moe4_drawn moe4_fuzz_draw(uint64_t key) {
     } else {
         spec->tokens = log_uniform(&s, 1, one_in(&s, 20) ? 300 : 8);
     }
-    if (moe4_operators[spec->op].takes_layer)
+    if (moe4_operators[spec->op]->takes_layer)
         draw_layer(&s, spec);
-    if (moe4_operators[spec->op].has_schedules)
+    if (moe4_operators[spec->op]->has_schedules)
         drawn.trial.schedule = (moe4_schedule)moe4_draw_below(&s, MOE4_SCHEDULE_COUNT);
     return drawn;
 }

@@ -31,7 +31,7 @@ static const char *one_of_two(int row, const char *off, const char *on) {
 const char *moe4_fuzz_row_name(moe4_fuzz_table table, int row) {
     switch (table) {
     case MOE4_TABLE_OPERATOR:
-        return row < MOE4_OP_COUNT ? moe4_operators[row].name : NULL;
+        return row < MOE4_OP_COUNT ? moe4_operators[row]->name : NULL;
     case MOE4_TABLE_VARIANT:
         return row < moe4_variant_count ? moe4_variants[row].name : NULL;
     case MOE4_TABLE_FORMAT:
@@ -100,7 +100,7 @@ int moe4_fuzz_row_of(const moe4_fuzz_devices *devices, const moe4_drawn *drawn,
     case MOE4_TABLE_SIZES:
         return moe4_op_takes_routes(spec->op) ? (int)drawn->aim : -1;
     default:
-        return moe4_operators[spec->op].takes_layer ? layer_row_of(spec, table) : -1;
+        return moe4_operators[spec->op]->takes_layer ? layer_row_of(spec, table) : -1;
     }
 }
 

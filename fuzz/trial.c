@@ -12,7 +12,7 @@ static const char format_name[] = "moe4-fuzz-case";
 void moe4_trial_name(const moe4_trial *trial, char name[MOE4_TRIAL_NAME_SIZE]) {
     char spec[MOE4_SPEC_NAME_SIZE];
     moe4_spec_name(&trial->spec, spec);
-    bool scheduled = moe4_operators[trial->spec.op].has_schedules;
+    bool scheduled = moe4_operators[trial->spec.op]->has_schedules;
     snprintf(name, MOE4_TRIAL_NAME_SIZE, "%s%s%s", spec, scheduled ? "/" : "",
              scheduled ? moe4_schedule_names[trial->schedule] : "");
 }

@@ -6,11 +6,12 @@
 #include <stdlib.h>
 
 static const moe4_operand *operand_at(int index) {
-    return &moe4_operators[MOE4_OP_FORWARD].operands[index];
+    return &moe4_operators[MOE4_OP_FORWARD]->operands[index];
 }
 
 static bool is_stage(int index) {
-    return operand_at(index)->role == MOE4_ROLE_OUTPUT || operand_at(index)->role == MOE4_ROLE_TAP;
+    moe4_role role = moe4_operand_role(operand_at(index), NULL);
+    return role == MOE4_ROLE_OUTPUT || role == MOE4_ROLE_TAP;
 }
 
 static double relative_error(const uint16_t *values, const double *exact, size_t count) {

@@ -21,8 +21,8 @@ static size_t bytes_per_token(const moe4_operand *operand, const int64_t *dims) 
 
 static moe4_status allocate_inputs(moe4_case *c) {
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++) {
-        const moe4_operand *operand = &moe4_operators[c->op].operands[i];
-        if (operand->role != MOE4_ROLE_INPUT)
+        const moe4_operand *operand = &moe4_operators[c->op]->operands[i];
+        if (moe4_operand_role(operand, NULL) != MOE4_ROLE_INPUT)
             continue;
         size_t bytes = moe4_operand_bytes(operand, c->dims);
         c->inputs[i] = malloc(bytes ? bytes : 1);
@@ -72,13 +72,13 @@ static moe4_status generate_inputs(const moe4_case_spec *spec, moe4_case *out) {
     MOE4_TRY(allocate_inputs(out));
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++)
         if (out->inputs[i])
-            generate_input(spec, &moe4_operators[out->op].operands[i], out->dims, out->inputs[i]);
+            generate_input(spec, &moe4_operators[out->op]->operands[i], out->dims, out->inputs[i]);
     return MOE4_OK;
 }
 
 moe4_status moe4_case_generate(const moe4_case_spec *spec, moe4_case *out) {
     MOE4_TRY(generate_inputs(spec, out));
-    if (!moe4_operators[spec->op].takes_layer)
+    if (!moe4_operators[spec->op]->takes_layer)
         return MOE4_OK;
     moe4_status status = moe4_generate_layer(spec, out);
     if (status != MOE4_OK)
@@ -116,7 +116,7 @@ moe4_status moe4_case_from_inputs(const moe4_layer_desc *desc, int64_t tokens, i
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++)
         if (out->inputs[i] && given[i])
             memcpy(out->inputs[i], given[i],
-                   moe4_operand_bytes(&moe4_operators[out->op].operands[i], out->dims));
+                   moe4_operand_bytes(&moe4_operators[out->op]->operands[i], out->dims));
     return MOE4_OK;
 }
 
@@ -133,7 +133,7 @@ moe4_status moe4_case_select(const moe4_case *from, const int64_t *tokens, int64
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++) {
         if (!out->inputs[i])
             continue;
-        const moe4_operand *operand = &moe4_operators[out->op].operands[i];
+        const moe4_operand *operand = &moe4_operators[out->op]->operands[i];
         size_t bytes = bytes_per_token(operand, out->dims);
         if (bytes == 0)
             memcpy(out->inputs[i], from->inputs[i], moe4_operand_bytes(operand, out->dims));

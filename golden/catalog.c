@@ -120,7 +120,7 @@ moe4_status moe4_catalog_walk(moe4_catalog_fn *visit, void *context) {
     const walk w = {visit, context};
     for (moe4_op op = 0; op < MOE4_OP_COUNT; op++) {
         moe4_case_spec spec = {.op = op, .seed = 1};
-        if (!moe4_operators[op].takes_layer) {
+        if (!moe4_operators[op]->takes_layer) {
             MOE4_TRY(add_without_layer(&w, spec));
             continue;
         }

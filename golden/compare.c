@@ -54,7 +54,7 @@ bool moe4_compare(const moe4_result *expected, const moe4_result *actual, const 
         if (!expected->outputs[i] || !actual->outputs[i])
             continue;
         moe4_stage_comparison *stage = &comparison->stages[comparison->stage_count++];
-        stage->operand = &moe4_operators[actual->op].operands[i];
+        stage->operand = &moe4_operators[actual->op]->operands[i];
         compare_stage(stage, expected, actual, i, tokens);
     }
     if (actual->damage[0] || expected->damage[0])

@@ -12,7 +12,7 @@ const moe4_pairing_row moe4_pairings[MOE4_PAIRING_COUNT] = {
 };
 
 bool moe4_op_takes_schedule(moe4_op op, moe4_schedule schedule) {
-    return moe4_operators[op].has_schedules || schedule == MOE4_SCHEDULE_AUTO;
+    return moe4_operators[op]->has_schedules || schedule == MOE4_SCHEDULE_AUTO;
 }
 
 static void pair(moe4_crosscheck *check, moe4_schedule schedule, moe4_pairing pairing,

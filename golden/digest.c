@@ -77,7 +77,7 @@ static moe4_status put_layer(json_t *digests, const moe4_layer_desc *desc) {
 static moe4_status put_tensors(json_t *digests, moe4_op op, const int64_t *dims,
                                void *const *tensors) {
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++) {
-        const moe4_operand *operand = &moe4_operators[op].operands[i];
+        const moe4_operand *operand = &moe4_operators[op]->operands[i];
         if (tensors[i])
             MOE4_TRY(put(digests, operand->name,
                          moe4_digest_bytes(tensors[i], moe4_operand_bytes(operand, dims))));
@@ -96,7 +96,7 @@ static moe4_status keep_if_whole(moe4_status status, json_t **digests) {
 moe4_status moe4_digest_inputs(const moe4_case *c, json_t **digests) {
     *digests = json_object();
     moe4_status status =
-        moe4_operators[c->op].takes_layer ? put_layer(*digests, &c->desc) : MOE4_OK;
+        moe4_operators[c->op]->takes_layer ? put_layer(*digests, &c->desc) : MOE4_OK;
     if (status == MOE4_OK)
         status = put_tensors(*digests, c->op, c->dims, c->inputs);
     return keep_if_whole(status, digests);

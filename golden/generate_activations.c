@@ -17,7 +17,7 @@ typedef struct row_state {
 
 int64_t moe4_counting_columns(const moe4_case_spec *spec) {
     int64_t columns = 128; /* at most the patterns that are not finite, of one sign */
-    bool has_layer = moe4_operators[spec->op].takes_layer;
+    bool has_layer = moe4_operators[spec->op]->takes_layer;
     while (columns > spec->hidden || (has_layer && columns > spec->intermediate))
         columns /= 2;
     return columns;
@@ -98,7 +98,7 @@ static void plant_specials(moe4_stream *stream, int64_t columns, uint16_t *value
 
 void moe4_generate_activations(const moe4_case_spec *spec, int64_t token, int32_t slot,
                                uint16_t *values) {
-    row_state row = {.spec = spec, .is_x = moe4_operators[spec->op].takes_layer};
+    row_state row = {.spec = spec, .is_x = moe4_operators[spec->op]->takes_layer};
     /* Only routes with equal rows can cancel in the combine. */
     uint64_t route = spec->values == MOE4_VALUES_CANCELLATION ? 0 : (uint64_t)slot;
     row.number = row.is_x ? (uint64_t)token : (uint64_t)token * (uint64_t)spec->top_k + route;

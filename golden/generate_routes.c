@@ -78,7 +78,7 @@ void moe4_generate_routes(const moe4_case_spec *spec, int64_t token, int32_t *id
                           uint32_t *weight_bits) {
     moe4_stream stream = moe4_stream_at(moe4_purpose_key(spec, "ids"), (uint64_t)token);
     moe4_stream weights = moe4_stream_at(moe4_purpose_key(spec, "weights"), (uint64_t)token);
-    int32_t first = moe4_operators[spec->op].takes_layer ? spec->first_expert : 0;
+    int32_t first = moe4_operators[spec->op]->takes_layer ? spec->first_expert : 0;
     uint32_t picks[MOE4_MAX_TOP_K];
 
     pick_experts(spec, &stream, picks);

@@ -15,7 +15,7 @@ __attribute__((format(printf, 2, 3))) static void fail(moe4_match *match, const 
 
 static int find_operand(moe4_op op, const char *name) {
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++) {
-        const moe4_operand *operand = &moe4_operators[op].operands[i];
+        const moe4_operand *operand = &moe4_operators[op]->operands[i];
         if (operand->role != MOE4_ROLE_ABSENT && strcmp(operand->name, name) == 0)
             return i;
     }
@@ -66,7 +66,7 @@ static size_t count_differences(const moe4_tensor *recorded, const moe4_result *
 
 static void match_stage(const moe4_golden_set *set, const moe4_golden *golden,
                         const moe4_result *result, int index, const char *run, moe4_match *match) {
-    const moe4_operand *operand = &moe4_operators[result->op].operands[index];
+    const moe4_operand *operand = &moe4_operators[result->op]->operands[index];
     const char *recorded = json_string_value(json_object_get(golden->stages, operand->name));
     if (!recorded) /* a tap that is newer than the golden */
         return;
@@ -98,8 +98,8 @@ void moe4_match_result(const moe4_golden_set *set, const moe4_golden *golden,
         fail(match, "%s%s", run, result->damage);
     json_object_foreach(golden->stages, name, digest) {
         int index = find_operand(result->op, name);
-        if (index < 0 || moe4_operators[result->op].operands[index].role == MOE4_ROLE_INPUT)
-            fail(match, "%s has no stage %s", moe4_operators[result->op].name, name);
+        if (index < 0 || moe4_operators[result->op]->operands[index].role == MOE4_ROLE_INPUT)
+            fail(match, "%s has no stage %s", moe4_operators[result->op]->name, name);
     }
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++)
         if (result->outputs[i])

@@ -42,8 +42,9 @@ static layout lay_out(const moe4_device *device, const moe4_case *c, moe4_run_op
                       size_t workspace_bytes) {
     layout plan = {.bytes = GUARD_BYTES, .poison = (uint8_t)~options.poison_flip};
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++) {
-        const moe4_operand *operand = &moe4_operators[c->op].operands[i];
-        if (operand->role == MOE4_ROLE_ABSENT || (operand->role == MOE4_ROLE_TAP && !options.taps))
+        const moe4_operand *operand = &moe4_operators[c->op]->operands[i];
+        moe4_role role = moe4_operand_role(operand, NULL);
+        if (role == MOE4_ROLE_ABSENT || (role == MOE4_ROLE_TAP && !options.taps))
             continue;
         size_t alignment = ((size_t)moe4_dtypes[operand->dtype].bits + 7) / 8;
         if (alignment == 2 && device->alignment > 2)
@@ -197,14 +198,14 @@ static void find_damage(const layout *plan, bool guarded, moe4_result *result) {
 moe4_status moe4_runner_load(moe4_runner *runner, const moe4_case *c) {
     moe4_layer_destroy(runner->layer);
     runner->layer = NULL;
-    if (!moe4_operators[c->op].takes_layer)
+    if (!moe4_operators[c->op]->takes_layer)
         return MOE4_OK;
     return moe4_layer_create(runner->device, &c->desc, &runner->layer);
 }
 
 moe4_status moe4_runner_run(moe4_runner *runner, const moe4_case *c, moe4_run_options options,
                             moe4_result *result) {
-    const moe4_operator *op = &moe4_operators[c->op];
+    const moe4_operator *op = moe4_operators[c->op];
     moe4_call call = {.op = c->op,
                       .layer = op->takes_layer ? runner->layer : NULL,
                       .schedule = op->has_schedules ? options.schedule : MOE4_SCHEDULE_AUTO,

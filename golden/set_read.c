@@ -64,7 +64,7 @@ static moe4_status read_tensors(const char *path, const void *data, size_t bytes
 
 static moe4_status check_tensors(const moe4_golden_set *set, const moe4_golden *golden) {
     for (int i = 0; golden->source.whole && i < MOE4_MAX_OPERANDS; i++) {
-        const moe4_operand *operand = &moe4_operators[golden->source.spec.op].operands[i];
+        const moe4_operand *operand = &moe4_operators[golden->source.spec.op]->operands[i];
         json_t *digests = operand->role == MOE4_ROLE_INPUT ? golden->inputs : golden->stages;
         const char *digest = json_string_value(json_object_get(digests, operand->name));
         if (!digest)

@@ -14,7 +14,7 @@ static json_t *make_entry(const moe4_golden_source *source, const moe4_device *d
                           json_t *inputs, json_t *stages) {
     const moe4_case_spec *spec = &source->spec;
     const char *recipe =
-        moe4_operators[spec->op].takes_layer ? moe4_spec_variant(spec)->recipe->name : NULL;
+        moe4_operators[spec->op]->takes_layer ? moe4_spec_variant(spec)->recipe->name : NULL;
     return json_pack("{ss so ss* ss ss ss sO sO sb}", "name", source->name,
                      source->checkpoint ? "files" : "case",
                      source->checkpoint ? files_to_json(source) : moe4_spec_to_json(spec), "recipe",
@@ -26,7 +26,7 @@ static json_t *make_entry(const moe4_golden_source *source, const moe4_device *d
 static moe4_status put_tensors(moe4_golden_set *set, const char *golden, const moe4_case *c,
                                const moe4_result *result) {
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++) {
-        const moe4_operand *operand = &moe4_operators[c->op].operands[i];
+        const moe4_operand *operand = &moe4_operators[c->op]->operands[i];
         moe4_tensor tensor = {.dtype = operand->dtype,
                               .rank = operand->rank,
                               .data = c->inputs[i] ? c->inputs[i] : result->outputs[i]};

@@ -88,7 +88,7 @@ moe4_status moe4_find_value_kind(const char *name, moe4_value_kind *kind) {
 
 bool moe4_op_takes_routes(moe4_op op) {
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++) {
-        const moe4_operand *operand = &moe4_operators[op].operands[i];
+        const moe4_operand *operand = &moe4_operators[op]->operands[i];
         if (operand->role == MOE4_ROLE_INPUT && strcmp(operand->name, "ids") == 0)
             return true;
     }
@@ -98,10 +98,10 @@ bool moe4_op_takes_routes(moe4_op op) {
 bool moe4_op_takes_dim(moe4_op op, moe4_dim dim) {
     if (dim == MOE4_DIM_EXPERTS && moe4_op_takes_routes(op))
         return true;
-    if (moe4_operators[op].takes_layer && dim != MOE4_DIM_TOKENS && dim != MOE4_DIM_TOP_K)
+    if (moe4_operators[op]->takes_layer && dim != MOE4_DIM_TOKENS && dim != MOE4_DIM_TOP_K)
         return true;
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++) {
-        const moe4_operand *operand = &moe4_operators[op].operands[i];
+        const moe4_operand *operand = &moe4_operators[op]->operands[i];
         for (int axis = 0; operand->role != MOE4_ROLE_ABSENT && axis < operand->rank; axis++)
             if (!operand->shape[axis].fixed && operand->shape[axis].dim == dim)
                 return true;
@@ -143,7 +143,7 @@ const moe4_variant *moe4_spec_variant(const moe4_case_spec *spec) {
 }
 
 void moe4_spec_name(const moe4_case_spec *spec, char name[MOE4_SPEC_NAME_SIZE]) {
-    const moe4_operator *op = &moe4_operators[spec->op];
+    const moe4_operator *op = moe4_operators[spec->op];
     name[0] = '\0';
     append(name, "%s", op->name);
     if (op->takes_layer) {

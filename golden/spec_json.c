@@ -22,7 +22,7 @@ json_t *moe4_spec_to_json(const moe4_case_spec *spec) {
     const char *routes =
         moe4_op_takes_routes(spec->op) ? moe4_route_kind_names[spec->routes] : NULL;
     json_t *object = json_pack("{si ss ss ss ss* sI}", "generator", MOE4_GENERATOR_VERSION,
-                               "operator", moe4_operators[spec->op].name, "seed", seed, "values",
+                               "operator", moe4_operators[spec->op]->name, "seed", seed, "values",
                                moe4_value_kind_names[spec->values], "routes", routes, "first_token",
                                (json_int_t)spec->first_token);
     int failed = 0;
@@ -30,7 +30,7 @@ json_t *moe4_spec_to_json(const moe4_case_spec *spec) {
         if (moe4_op_takes_dim(spec->op, dim))
             failed |= json_object_set_new(object, moe4_dim_rows[dim].name,
                                           json_integer(moe4_spec_dim(spec, dim)));
-    if (moe4_operators[spec->op].takes_layer)
+    if (moe4_operators[spec->op]->takes_layer)
         failed |= json_object_set_new(object, "layer", layer_to_json(spec));
     if (!failed)
         return object;
@@ -111,7 +111,7 @@ moe4_status moe4_spec_from_json(const json_t *object, moe4_case_spec *spec) {
     MOE4_TRY(moe4_find_value_kind(values, &spec->values));
     if (moe4_op_takes_routes(spec->op))
         MOE4_TRY(moe4_find_route_kind(routes, &spec->routes));
-    if (moe4_operators[spec->op].takes_layer)
+    if (moe4_operators[spec->op]->takes_layer)
         MOE4_TRY(layer_from_json(json_object_get(object, "layer"), spec));
     return dims_from_json(object, spec);
 }

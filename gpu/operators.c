@@ -62,7 +62,7 @@ static moe4_status clear_taps(const moe4_call *call) {
     for (int tap = MOE4_LAYER_G; tap <= MOE4_LAYER_D; tap++) {
         if (!call->tensors[tap])
             continue;
-        size_t bytes = moe4_operand_bytes(&moe4_operators[call->op].operands[tap], call->dims);
+        size_t bytes = moe4_operand_bytes(&moe4_operators[call->op]->operands[tap], call->dims);
         MOE4_TRY(moe4_cuda_status(cudaMemsetAsync(call->tensors[tap], 0, bytes, call->stream),
                                   "clearing a tap"));
     }

@@ -61,7 +61,7 @@ static moe4_status check_on_oracle(checker *k, const moe4_golden *golden, const 
 static json_t *details(const moe4_golden *golden, const moe4_match *match) {
     json_t *stages = json_array();
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++) {
-        const char *name = moe4_operators[golden->source.spec.op].operands[i].name;
+        const char *name = moe4_operators[golden->source.spec.op]->operands[i].name;
         const moe4_stage_match *stage = &match->stages[i];
         if (stage->compared)
             json_array_append_new(

@@ -111,8 +111,8 @@ static moe4_status compute(const run_request *request, run_state *run) {
 static size_t list_outputs(const run_state *run, bool trace, moe4_tensor *tensors) {
     size_t count = 0;
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++) {
-        const moe4_operand *operand = &moe4_operators[MOE4_OP_FORWARD].operands[i];
-        bool traced = operand->role != MOE4_ROLE_ABSENT && i != MOE4_LAYER_X;
+        const moe4_operand *operand = &moe4_operators[MOE4_OP_FORWARD]->operands[i];
+        bool traced = moe4_operand_role(operand, NULL) != MOE4_ROLE_ABSENT && i != MOE4_LAYER_X;
         if (trace ? !traced : operand->role != MOE4_ROLE_OUTPUT)
             continue;
         bool is_input = operand->role == MOE4_ROLE_INPUT;

@@ -44,7 +44,7 @@ static void print_stages(FILE *text, const moe4_crosscheck *check, moe4_pairing 
             if (check->schedules[s].ran)
                 fprintf(text, "%9zu", check->schedules[s].comparisons[pairing].stages[i].differing);
         moe4_print_error_column(
-            text, accuracy->errors[operand - moe4_operators[MOE4_OP_FORWARD].operands]);
+            text, accuracy->errors[operand - moe4_operators[MOE4_OP_FORWARD]->operands]);
     }
 }
 

@@ -45,11 +45,11 @@ static void print_totals(FILE *text, const tally *t) {
             if (!t->totals[op].stages[i].compared)
                 continue;
             if (first)
-                fprintf(text, "  %-10s%8zu  ", moe4_operators[op].name, t->counts[op]);
+                fprintf(text, "  %-10s%8zu  ", moe4_operators[op]->name, t->counts[op]);
             else
                 fprintf(text, "%22s", "");
             first = false;
-            print_stage(text, moe4_operators[op].operands[i].name, &t->totals[op].stages[i]);
+            print_stage(text, moe4_operators[op]->operands[i].name, &t->totals[op].stages[i]);
             fputc('\n', text);
         }
     }
@@ -62,7 +62,7 @@ static void print_shape(FILE *text, const char *shape, const tally *t) {
         if (!t->shape.stages[i].compared)
             continue;
         fputs("  ", text);
-        print_stage(text, moe4_operators[MOE4_OP_FORWARD].operands[i].name, &t->shape.stages[i]);
+        print_stage(text, moe4_operators[MOE4_OP_FORWARD]->operands[i].name, &t->shape.stages[i]);
         moe4_print_error_column(text, t->accuracy.errors[i]);
     }
 }

@@ -5,12 +5,16 @@
 #include "common/moe4.h"
 #include "common/tables/operators.h"
 
-/* The call has passed every check and has at least one token. */
+/* The call has passed every check and has something to write. Its empty tensors are NULL. */
 typedef moe4_status moe4_operator_fn(moe4_device *device, const moe4_call *call);
+
+/* The call has at least one token, and only its layer, sizes and settings. */
+typedef size_t moe4_workspace_fn(const moe4_call *call);
 
 typedef struct moe4_device_table {
     moe4_operator_fn *operators[MOE4_OP_COUNT];
-    size_t (*workspace_size)(const moe4_call *call); /* NULL: no operator needs one */
+    moe4_workspace_fn *own_workspace_sizes[MOE4_OP_COUNT];
+    moe4_workspace_fn *workspace_size; /* of the other operators; NULL: they need none */
     moe4_status (*prepare_layer)(moe4_layer *layer); /* NULL: the banks are read in place */
     void (*release_layer)(moe4_layer *layer);        /* also follows a failed prepare_layer */
     moe4_status (*alloc)(moe4_device *device, size_t bytes, void **memory);
@@ -29,15 +33,17 @@ struct moe4_device {
     char toolkit[32];
     bool is_gpu;
     moe4_profile profile;
-    size_t alignment; /* of 16-bit tensors and the workspace; others need their element's */
+    size_t alignment; /* of wide tensors and the workspace */
 };
 
 /* Checks the call and runs it. */
 moe4_status moe4_dispatch(moe4_device *device, const moe4_call *call);
 
-/* Looks only at the call's operator, layer and sizes. */
+/* Looks only at the call's operator, layer, sizes and settings. */
 moe4_status moe4_call_workspace_size(const moe4_device *device, const moe4_call *call,
                                      size_t *bytes);
+
+size_t moe4_operand_alignment(const moe4_device *device, const moe4_resolved_operand *operand);
 
 /* Complete when it returns, like the copies. */
 moe4_status moe4_device_fill(moe4_device *device, void *to, uint8_t byte, size_t bytes);

@@ -1,4 +1,5 @@
-/* Operators: a name, a tensor signature and an argument check. Devices supply the code. */
+/* Operators: a name, sizes, settings and a tensor signature. The rows are in common/operators/, one
+ * file a family, and devices supply the code. */
 #ifndef MOE4_TABLES_OPERATORS_H
 #define MOE4_TABLES_OPERATORS_H
 
@@ -20,7 +21,7 @@ typedef enum moe4_op {
 } moe4_op;
 
 /* Positions in a call's tensors. Outputs come in the order in which they are computed. */
-enum { /* forward; experts leaves the weights and y absent */
+enum { /* forward; experts has no y, and has weights only if they scale the input */
        MOE4_LAYER_X,
        MOE4_LAYER_IDS,
        MOE4_LAYER_WEIGHTS,
@@ -41,8 +42,9 @@ enum { /* d = c + a * transposed b: a [T, 64, 16], b [T, 8, 16], c and d f32 [T,
        MOE4_STEP_D
 };
 enum { MOE4_STEP_ROWS = 64, MOE4_STEP_COLUMNS = 8, MOE4_STEP_DEPTH = 16 };
-enum { MOE4_MAX_OPERANDS = 16, MOE4_MAX_OPERAND_RANK = 3 };
+enum { MOE4_MAX_OPERANDS = 24, MOE4_MAX_OPERAND_RANK = 3, MOE4_MAX_SETTING_VALUES = 8 };
 
+/* An operator on a plain matrix takes its rows as the tokens and its columns as the hidden size. */
 typedef enum moe4_dim {
     MOE4_DIM_TOKENS,
     MOE4_DIM_TOP_K,
@@ -52,31 +54,25 @@ typedef enum moe4_dim {
     MOE4_DIM_COUNT
 } moe4_dim;
 
-typedef enum moe4_role {
-    MOE4_ROLE_ABSENT,
-    MOE4_ROLE_INPUT,
-    MOE4_ROLE_OUTPUT,
-    MOE4_ROLE_TAP /* an output that may be NULL */
-} moe4_role;
-
-typedef struct moe4_extent {
-    moe4_dim dim;
-    int fixed; /* if not 0, the extent, whatever `dim` says */
-} moe4_extent;
-
-typedef struct moe4_operand {
-    const char *name; /* "x", "h" */
-    moe4_role role;
-    moe4_dtype dtype;
-    int rank;
-    moe4_extent shape[MOE4_MAX_OPERAND_RANK];
-} moe4_operand;
+typedef enum moe4_setting {
+    MOE4_SETTING_DTYPE,
+    MOE4_SETTING_ACTIVATION,
+    MOE4_SETTING_BITS,
+    MOE4_SETTING_GROUP_SIZE,
+    MOE4_SETTING_SCORING,
+    MOE4_SETTING_NORMALIZE,
+    MOE4_SETTING_LIMIT,
+    MOE4_SETTING_EPSILON,
+    MOE4_SETTING_SCALE,
+    MOE4_SETTING_COUNT
+} moe4_setting;
 
 /* One call of any operator. The public functions fill one, and so do harnesses. */
 typedef struct moe4_call {
     moe4_op op;
     const moe4_layer *layer;
-    int64_t dims[MOE4_DIM_COUNT]; /* a layer supplies its own three */
+    int64_t dims[MOE4_DIM_COUNT];        /* a layer supplies its own three */
+    double settings[MOE4_SETTING_COUNT]; /* each an int or a float */
     void *tensors[MOE4_MAX_OPERANDS];
     moe4_schedule schedule;
     void *workspace;
@@ -85,19 +81,128 @@ typedef struct moe4_call {
     moe4_shared_term shared; /* of a forward or a combine, set only by a block, past the checks */
 } moe4_call;
 
+/* ---- What a row says ---- */
+
+typedef struct moe4_size_rule {
+    const char *name; /* of the public argument; NULL: the operator does not use this size */
+    int64_t least, most, multiple;
+    bool whole_groups;   /* also a multiple of the group size */
+    bool within_experts; /* also at most the experts */
+} moe4_size_rule;
+
+typedef struct moe4_setting_rule {
+    const char *name; /* of the public argument; NULL: the operator does not use this setting */
+    int count;
+    double values[MOE4_MAX_SETTING_VALUES]; /* all that it takes; of a real, some to try */
+    bool is_real;                           /* it takes every float from `least` to `most` */
+    float least, most;
+} moe4_setting_rule;
+
+typedef enum moe4_role {
+    MOE4_ROLE_ABSENT,
+    MOE4_ROLE_INPUT,
+    MOE4_ROLE_OUTPUT,
+    MOE4_ROLE_TAP /* an output that may be NULL */
+} moe4_role;
+
+/* What a sensible input holds. Every operator stays in bounds on any bytes. */
+typedef enum moe4_meaning {
+    MOE4_MEANS_VALUES,
+    MOE4_MEANS_MATRIX, /* weights, which multiply values */
+    MOE4_MEANS_LOGITS,
+    MOE4_MEANS_IDS,
+    MOE4_MEANS_ROUTING_WEIGHTS,
+    MOE4_MEANS_OFFSETS,      /* ascending, from 0 to the tokens */
+    MOE4_MEANS_PERMUTATION,  /* of its own indices */
+    MOE4_MEANS_CODES,        /* any bits */
+    MOE4_MEANS_SCALE_BYTES,  /* E4M3 */
+    MOE4_MEANS_GROUP_SCALES, /* of affine groups, as are the next */
+    MOE4_MEANS_GROUP_OFFSETS
+} moe4_meaning;
+
+/* Wide is the device's own alignment, which is for its vector loads. */
+typedef enum moe4_alignment {
+    MOE4_ALIGN_DEFAULT, /* wide for a 16-bit type, else the element's */
+    MOE4_ALIGN_ELEMENT,
+    MOE4_ALIGN_WIDE
+} moe4_alignment;
+
+/* The first that is set of `derive`, `fixed` and `dim`. */
+typedef struct moe4_extent {
+    moe4_dim dim;
+    int fixed;
+    int64_t (*derive)(const moe4_call *call); /* from checked sizes and settings, and the layer */
+} moe4_extent;
+
+typedef struct moe4_operand {
+    const char *name; /* "x", "h" */
+    moe4_role role;
+    moe4_dtype dtype;
+    int rank;
+    moe4_extent shape[MOE4_MAX_OPERAND_RANK];
+    moe4_meaning meaning;
+    moe4_alignment alignment;
+    bool has_set_dtype; /* its dtype is the call's MOE4_SETTING_DTYPE */
+    bool is_optional;   /* an input that may be NULL */
+    /* NULL: always. A NULL layer stands for the default variant and no options. */
+    bool (*is_present)(const moe4_layer *layer);
+} moe4_operand;
+
+/* What an operator's layer must be. */
+typedef enum moe4_layer_kind {
+    MOE4_TAKES_EXPERTS,
+    MOE4_TAKES_ONE_EXPERT,
+    MOE4_TAKES_LINEAR,
+    MOE4_TAKES_ROUTER /* experts with a router, and perhaps the rest of a block */
+} moe4_layer_kind;
+
 typedef struct moe4_operator {
-    const char *name; /* "forward", "experts", "combine", "step_bf16", "step_f16" */
+    const char *name; /* "forward" */
     bool takes_layer;
+    moe4_layer_kind layer_kind;
     bool has_schedules;
+    bool mixes_tokens; /* if not, a token's part of each output depends on no other token */
+    moe4_size_rule sizes[MOE4_DIM_COUNT];
+    moe4_setting_rule settings[MOE4_SETTING_COUNT];
     moe4_operand operands[MOE4_MAX_OPERANDS];
-    moe4_status (*check)(const moe4_call *call); /* of the sizes; tensors are checked for all */
+    moe4_status (*check)(const moe4_call *call); /* of what the rules cannot say; may be NULL */
 } moe4_operator;
 
-extern const moe4_operator moe4_operators[MOE4_OP_COUNT];
+extern const moe4_operator *const moe4_operators[MOE4_OP_COUNT];
 
 moe4_status moe4_find_operator(const char *name, moe4_op *op);
 
-/* For sizes that have passed the operator's check. An absent operand has no elements. */
+/* ---- What a row means for one call ---- */
+
+/* An absent one has only its name. */
+typedef struct moe4_resolved_operand {
+    const char *name;
+    moe4_role role;
+    moe4_meaning meaning;
+    bool is_optional; /* it may be NULL, as every tap may */
+    bool is_wide;     /* it needs the device's alignment, and not only its element's */
+    moe4_dtype dtype;
+    int rank;
+    int64_t shape[MOE4_MAX_OPERAND_RANK];
+    size_t elements, bytes;
+    size_t token_elements, token_bytes; /* 0 unless its first extent is the tokens */
+} moe4_resolved_operand;
+
+typedef struct moe4_signature {
+    int64_t dims[MOE4_DIM_COUNT]; /* with the layer's; 0 where not in use */
+    moe4_resolved_operand operands[MOE4_MAX_OPERANDS];
+} moe4_signature;
+
+/* Checks a call's operator, sizes and settings, and gives its operands. It reads only those and the
+ * layer. Without a layer, the call's own sizes stand for the layer's. */
+moe4_status moe4_resolve(const moe4_call *call, moe4_signature *signature);
+
+/* The row's rule for a size, narrowed by the call's group size and experts. */
+moe4_size_rule moe4_size_limits(const moe4_call *call, moe4_dim dim);
+
+moe4_role moe4_operand_role(const moe4_operand *operand, const moe4_layer *layer);
+
+/* Only for operands that derive neither an extent nor their dtype, and for checked sizes. */
 void moe4_operand_shape(const moe4_operand *operand, const int64_t *dims, int64_t *shape);
 size_t moe4_operand_elements(const moe4_operand *operand, const int64_t *dims);
 size_t moe4_operand_bytes(const moe4_operand *operand, const int64_t *dims);

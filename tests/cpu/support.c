@@ -41,7 +41,7 @@ const moe4_layer *cpu_layer(moe4_device *device, const moe4_case *c) {
 }
 
 size_t cpu_elements(const moe4_case *c, int operand) {
-    return moe4_operand_elements(&moe4_operators[c->op].operands[operand], c->dims);
+    return moe4_operand_elements(&moe4_operators[c->op]->operands[operand], c->dims);
 }
 
 static void *poisoned(const moe4_case *c, int operand) {
@@ -57,7 +57,7 @@ moe4_forward_args cpu_forward_args(const moe4_case *c) {
                               .ids = c->inputs[MOE4_LAYER_IDS],
                               .weights = c->inputs[MOE4_LAYER_WEIGHTS],
                               .y = poisoned(c, MOE4_LAYER_Y)};
-    for (int stage = 0; stage < MOE4_STAGE_COUNT; stage++)
+    for (int stage = 0; stage < MOE4_COMMON_STAGE_COUNT; stage++)
         args.taps[stage] = poisoned(c, MOE4_LAYER_G + stage);
     return args;
 }
@@ -70,7 +70,7 @@ moe4_forward_args cpu_forward(moe4_device *device, const moe4_case *c) {
 
 void cpu_check_outputs(const moe4_case *c, const moe4_forward_args *actual,
                        const moe4_forward_args *expected) {
-    for (int stage = 0; stage < MOE4_STAGE_COUNT; stage++)
+    for (int stage = 0; stage < MOE4_COMMON_STAGE_COUNT; stage++)
         if (actual->taps[stage])
             CHECK_BYTES(actual->taps[stage], expected->taps[stage],
                         cpu_elements(c, MOE4_LAYER_G + stage) * sizeof(uint16_t));

@@ -55,7 +55,7 @@ TEST(fuzz_draw, crosses_the_edges_of_the_kernels) {
     int long_rows = 0, many_routes = 0, many_tiles = 0;
     for (int i = 0; i < DRAWS; i++) {
         moe4_case_spec spec = draw(i).trial.spec;
-        if (!moe4_operators[spec.op].takes_layer)
+        if (!moe4_operators[spec.op]->takes_layer)
             continue;
         if (spec.experts == 1 && routes_of(&spec) <= MOST)
             one_expert[routes_of(&spec)]++;

@@ -47,7 +47,7 @@ static void check_reproduced(moe4_device *device, const char *only, moe4_cpu_pat
 }
 
 TEST_ROWS(goldens, the_oracle_reproduces, MOE4_OP_COUNT, test_operator_name) {
-    check_reproduced(NULL, test_format("%s/", moe4_operators[row].name), MOE4_CPU_AUTO);
+    check_reproduced(NULL, test_format("%s/", moe4_operators[row]->name), MOE4_CPU_AUTO);
 }
 
 /* Every kind of values in every format, at one size. */
@@ -56,5 +56,5 @@ TEST(goldens, the_plain_definition_reproduces) {
 }
 
 TEST_ROWS(gpu_goldens, every_schedule_reproduces, MOE4_OP_COUNT, test_operator_name) {
-    check_reproduced(test_gpu(), test_format("%s/", moe4_operators[row].name), MOE4_CPU_AUTO);
+    check_reproduced(test_gpu(), test_format("%s/", moe4_operators[row]->name), MOE4_CPU_AUTO);
 }

@@ -1,7 +1,7 @@
 #include "tests/golden/support.h"
 
 const char *test_operator_name(int row) {
-    return moe4_operators[row].name;
+    return moe4_operators[row]->name;
 }
 
 moe4_case_spec test_small_spec(moe4_op op) {
@@ -99,7 +99,7 @@ moe4_device *test_device_with_fault(void (*fault)(const moe4_call *call), size_t
 }
 
 void test_fault_in_prefill_h(const moe4_call *call) {
-    const moe4_operand *operand = &moe4_operators[MOE4_OP_FORWARD].operands[MOE4_LAYER_H];
+    const moe4_operand *operand = &moe4_operators[MOE4_OP_FORWARD]->operands[MOE4_LAYER_H];
     uint16_t *h = call->tensors[MOE4_LAYER_H];
     if (call->layer && h && call->schedule == MOE4_SCHEDULE_PREFILL)
         h[moe4_operand_elements(operand, call->dims) - 1] ^= 1;

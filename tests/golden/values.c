@@ -18,7 +18,7 @@ static moe4_case_spec spec_of(moe4_value_kind values, int format) {
 }
 
 static size_t count_of(const moe4_result *result, int stage) {
-    return moe4_operand_elements(&moe4_operators[result->op].operands[stage], result->dims);
+    return moe4_operand_elements(&moe4_operators[result->op]->operands[stage], result->dims);
 }
 
 static double value_at(const moe4_result *result, int stage, size_t index) {

@@ -23,7 +23,7 @@ TEST_ON_GPU(gpu_sample, every_operator) {
     moe4_case_spec spec = ragged;
     for (int op = 0; op < MOE4_OP_COUNT; op++) {
         spec.op = (moe4_op)op;
-        if (moe4_operators[op].has_schedules || on.schedule == MOE4_SCHEDULE_AUTO)
+        if (moe4_operators[op]->has_schedules || on.schedule == MOE4_SCHEDULE_AUTO)
             check_exactly(on, spec);
     }
 }

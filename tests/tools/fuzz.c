@@ -92,7 +92,7 @@ TEST(fuzz_command, samples_with_a_sound_device_and_a_faulty_one) {
     test_output output = execute(&request, NULL);
     CHECK_EXIT(output, 0);
     for (int op = 0; op < MOE4_OP_COUNT; op++)
-        CHECK_CONTAINS(output.out, test_format("ok    %s/", moe4_operators[op].name));
+        CHECK_CONTAINS(output.out, test_format("ok    %s/", moe4_operators[op]->name));
     CHECK_CONTAINS(output.out, "skip  kernels: no GPU");
     CHECK_EXIT(execute(&request, fault_from_a_size), 1);
 }

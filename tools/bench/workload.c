@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 static const moe4_operand *operand_at(int index) {
-    return &moe4_operators[MOE4_OP_FORWARD].operands[index];
+    return &moe4_operators[MOE4_OP_FORWARD]->operands[index];
 }
 
 moe4_status moe4_bench_layers_open(moe4_bench_layers *layers, moe4_device *gpu,

@@ -39,6 +39,7 @@ TEST(dispatch, refuses_wrong_buffers) {
     NOT_RUN(taps[MOE4_STAGE_U], offset(f->args.taps[MOE4_STAGE_U], 2), "u is not aligned to 16");
     NOT_RUN(workspace, offset(f->args.workspace, 4), "workspace is not aligned to 16 bytes");
     NOT_RUN(taps[MOE4_STAGE_COUNT], f->zeros, "no such stage");
+    NOT_RUN(taps[MOE4_STAGE_UP_INPUT], f->zeros, "up_input is tapped, but this layer has no such");
     NOT_RUN(taps[MOE4_MAX_STAGES - 1], f->zeros, "taps[15]");
     CHECK_EQUAL(f->calls, 0);
 }
@@ -68,16 +69,17 @@ TEST(dispatch, hands_the_device_the_whole_call) {
     core_fixture *f = with_layer();
     const int64_t dims[MOE4_DIM_COUNT] = {TOKENS, TOP_K, EXPERTS, HIDDEN, INTERMEDIATE};
     const void *tensors[] = {f->args.x,       f->args.ids,     f->args.weights, f->args.taps[0],
-                             f->args.taps[1], f->args.taps[2], f->args.taps[3], f->args.y};
+                             f->args.taps[1], f->args.taps[2], f->args.taps[3]};
     f->args.stream = f;
     CHECK_OK(moe4_layer_forward(f->layer, &f->args));
     CHECK_BYTES(f->last_call.dims, dims, sizeof dims);
     CHECK_BYTES(f->last_call.tensors, tensors, sizeof tensors);
+    CHECK(f->last_call.tensors[MOE4_LAYER_Y] == f->args.y);
     CHECK(f->last_call.stream == f && f->last_call.workspace == f->args.workspace);
 }
 
 TEST(dispatch, auto_is_the_schedule_of_the_variant) {
-    static const moe4_variant variant = {.schedule = MOE4_SCHEDULE_PREFILL};
+    moe4_variant variant = {.recipe = moe4_variants[0].recipe, .schedule = MOE4_SCHEDULE_PREFILL};
     core_fixture *f = with_layer();
     f->layer->variant = &variant;
     CHECK_OK(moe4_layer_forward(f->layer, &f->args));

@@ -79,7 +79,7 @@ core_fixture *core_fixture_new(void) {
                                         .y = new_buffer(),
                                         .workspace = new_buffer(),
                                         .workspace_bytes = WORKSPACE_BYTES};
-    for (int stage = 0; stage < MOE4_STAGE_COUNT; stage++)
+    for (int stage = 0; stage < MOE4_COMMON_STAGE_COUNT; stage++)
         fixture->args.taps[stage] = new_buffer();
     return fixture;
 }

@@ -18,7 +18,7 @@ TEST(tables, every_name_finds_its_own_row) {
     for (unsigned i = 0; i < MOE4_SCHEDULE_COUNT; i++)
         CHECK(moe4_find_schedule(moe4_schedule_names[i], &schedule) == MOE4_OK && schedule == i);
     for (unsigned i = 0; i < MOE4_OP_COUNT; i++)
-        CHECK(moe4_find_operator(moe4_operators[i].name, &op) == MOE4_OK && op == i);
+        CHECK(moe4_find_operator(moe4_operators[i]->name, &op) == MOE4_OK && op == i);
     for (int i = 0; i < moe4_variant_count; i++)
         CHECK(moe4_find_variant(moe4_variants[i].name, &variant) == MOE4_OK &&
               variant == &moe4_variants[i]);
@@ -44,8 +44,8 @@ TEST(tables, operand_sizes_hold_at_the_limits) {
                                           [MOE4_DIM_TOP_K] = MOE4_MAX_TOP_K,
                                           [MOE4_DIM_HIDDEN] = MOE4_MAX_WIDTH,
                                           [MOE4_DIM_INTERMEDIATE] = 16};
-    const moe4_operand *experts = moe4_operators[MOE4_OP_EXPERTS].operands;
-    const moe4_operand *step = moe4_operators[MOE4_OP_STEP_F16].operands;
+    const moe4_operand *experts = moe4_operators[MOE4_OP_EXPERTS]->operands;
+    const moe4_operand *step = moe4_operators[MOE4_OP_STEP_F16]->operands;
     CHECK_EQUAL(moe4_operand_bytes(&experts[MOE4_LAYER_D], dims), 1LL << 43);
     CHECK_EQUAL(moe4_operand_elements(&experts[MOE4_LAYER_H], dims), 1LL << 30);
     CHECK_EQUAL(moe4_operand_bytes(&experts[MOE4_LAYER_Y], dims), 0);

@@ -1,0 +1,63 @@
+/* The rows of the operator table, and the words that they are written in. */
+#ifndef MOE4_OPERATORS_ROWS_H
+#define MOE4_OPERATORS_ROWS_H
+
+#include "common/tables/operators.h"
+
+#include <float.h>
+
+extern const moe4_operator moe4_forward_row, moe4_experts_row;
+
+extern const moe4_operator moe4_combine_row;
+
+extern const moe4_operator moe4_step_bf16_row, moe4_step_f16_row;
+
+/* Extents that several families derive. */
+int64_t moe4_routes_extent(const moe4_call *call);  /* T * k */
+int64_t moe4_offsets_extent(const moe4_call *call); /* E + 1 */
+
+/* clang-format off */
+#define MOE4_COUNT_OF(type, ...) (int)(sizeof((type[]){__VA_ARGS__}) / sizeof(type))
+
+/* Entries of `sizes`, under the name of the public argument. */
+#define MOE4_SIZE(dim, argument, from, to, step)                                                   \
+    [dim] = {.name = (argument), .least = (from), .most = (to), .multiple = (step)}
+#define MOE4_TOKENS(name) MOE4_SIZE(MOE4_DIM_TOKENS, name, 0, MOE4_MAX_TOKENS, 1)
+#define MOE4_TOP_K(name) MOE4_SIZE(MOE4_DIM_TOP_K, name, 1, MOE4_MAX_TOP_K, 1)
+#define MOE4_EXPERTS(name) MOE4_SIZE(MOE4_DIM_EXPERTS, name, 1, MOE4_MAX_EXPERTS, 1)
+#define MOE4_HIDDEN(name, step) MOE4_SIZE(MOE4_DIM_HIDDEN, name, step, MOE4_MAX_WIDTH, step)
+#define MOE4_INTERMEDIATE(name, step)                                                              \
+    MOE4_SIZE(MOE4_DIM_INTERMEDIATE, name, step, MOE4_MAX_WIDTH, step)
+#define MOE4_TOP_K_OF_EXPERTS(argument)                                                            \
+    [MOE4_DIM_TOP_K] = {.name = (argument), .least = 1, .most = MOE4_MAX_TOP_K, .multiple = 1,     \
+                        .within_experts = true}
+
+/* Entries of `settings`. The first value is the one that harnesses start from. */
+#define MOE4_CHOICE(setting, argument, ...)                                                        \
+    [MOE4_SETTING_##setting] = {.name = (argument), .count = MOE4_COUNT_OF(double, __VA_ARGS__),   \
+                                .values = {__VA_ARGS__}}
+#define MOE4_REAL(setting, argument, from, to, ...)                                                \
+    [MOE4_SETTING_##setting] = {.name = (argument), .count = MOE4_COUNT_OF(double, __VA_ARGS__),   \
+                                .values = {__VA_ARGS__}, .is_real = true, .least = (from),         \
+                                .most = (to)}
+
+/* An entry of `operands` is a role and a shape, and then any other field by name. */
+#define MOE4_INPUT(text, means)                                                                    \
+    .name = (text), .role = MOE4_ROLE_INPUT, .meaning = MOE4_MEANS_##means
+#define MOE4_OUTPUT(text) .name = (text), .role = MOE4_ROLE_OUTPUT
+#define MOE4_TAP(text) .name = (text), .role = MOE4_ROLE_TAP
+#define MOE4_SHAPE(type, ...)                                                                      \
+    .dtype = (type), .rank = MOE4_COUNT_OF(moe4_extent, __VA_ARGS__), .shape = {__VA_ARGS__}
+#define MOE4_SHAPE_IN_SET_DTYPE(...) MOE4_SHAPE(MOE4_BF16, __VA_ARGS__), .has_set_dtype = true
+#define MOE4_WIDE .alignment = MOE4_ALIGN_WIDE
+
+#define DIM_T {.dim = MOE4_DIM_TOKENS}
+#define DIM_K {.dim = MOE4_DIM_TOP_K}
+#define DIM_E {.dim = MOE4_DIM_EXPERTS}
+#define DIM_H {.dim = MOE4_DIM_HIDDEN}
+#define DIM_I {.dim = MOE4_DIM_INTERMEDIATE}
+#define MOE4_FIXED(extent) {.fixed = (extent)}
+#define MOE4_DERIVED(function) {.derive = (function)}
+/* clang-format on */
+
+#endif
