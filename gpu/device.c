@@ -86,7 +86,7 @@ static moe4_status gpu_synchronize(moe4_device *device, void *stream) {
 }
 
 static size_t gpu_workspace_size(const moe4_call *call) {
-    return call->layer ? moe4_lay_out_workspace(call->dims).bytes : 0;
+    return call->layer ? moe4_lay_out_workspace(call->dims, moe4_scratch_of(call->layer)).bytes : 0;
 }
 
 static void gpu_close(moe4_device *device) {

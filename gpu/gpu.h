@@ -15,10 +15,13 @@ typedef struct moe4_gpu {
     size_t l2_bytes;
 } moe4_gpu;
 
-/* A layer's `packed`: both products, in one allocation. */
+/* A layer's `packed`: the products from `first` to down, in one allocation. */
 typedef struct moe4_gpu_weights {
     void *memory;
-    moe4_packed products[MOE4_PRODUCT_COUNT];
+    moe4_projection first;
+    bool gate_with_up; /* then up's product holds both */
+    moe4_packed products[MOE4_PROJECTION_COUNT];
+    float *input_scales[MOE4_PROJECTION_COUNT]; /* [experts], where the recipe quantizes */
 } moe4_gpu_weights;
 
 static inline const moe4_gpu *moe4_as_gpu(const moe4_device *device) {
@@ -45,7 +48,7 @@ moe4_status moe4_gpu_enter(const moe4_device *device, int *previous);
 moe4_status moe4_gpu_leave(const moe4_device *device, int previous, moe4_status status);
 
 /* launch.c. The GPU must be current to load or launch. */
-const moe4_kernel *moe4_product_kernel_of(moe4_format format, moe4_product_kernel kind);
+const moe4_kernel *moe4_product_kernel_of(moe4_codec codec, moe4_product_kernel kind);
 moe4_status moe4_load_kernel(const moe4_kernel *kernel);
 moe4_status moe4_load_kernels(void);
 moe4_status moe4_launch(const moe4_kernel *kernel, int64_t blocks, void *params, void *stream);
@@ -54,7 +57,12 @@ moe4_status moe4_launch(const moe4_kernel *kernel, int64_t blocks, void *params,
 moe4_status moe4_gpu_prepare_layer(moe4_layer *layer);
 void moe4_gpu_release_layer(moe4_layer *layer);
 
+/* layer.c: every operator that takes a layer, but the block's */
+moe4_operator_fn moe4_gpu_layer;
+
 /* operators.c */
-moe4_operator_fn moe4_gpu_layer, moe4_gpu_combine, moe4_gpu_step;
+moe4_operator_fn moe4_gpu_combine, moe4_gpu_step;
+/* The call supplies the sizes, the shared term and the stream. The GPU must be current. */
+moe4_status moe4_launch_combine(const moe4_call *call, moe4_combine_params params);
 
 #endif

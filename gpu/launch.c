@@ -5,30 +5,35 @@
 #include <stdatomic.h>
 
 static const moe4_kernel *const single_kernels[] = {
+    &moe4_lanes2_kernel,    &moe4_lanes16_kernel,    &moe4_prepare_kernel,
     &moe4_histogram_kernel, &moe4_bucket_kernel,     &moe4_combine_kernel,
     &moe4_step_mma_kernel,  &moe4_step_wgmma_kernel, &moe4_read_kernel,
 };
 
-static const moe4_format_kernels *const format_kernels[MOE4_FORMAT_COUNT] = {
-    [MOE4_FORMAT_NVFP4] = &moe4_nvfp4_kernels,
-    [MOE4_FORMAT_BF16] = &moe4_bf16_kernels,
+static const moe4_codec_kernels *const codec_kernels[MOE4_CODEC_COUNT] = {
+    [MOE4_CODEC_NVFP4] = &moe4_nvfp4_kernels,
+    [MOE4_CODEC_BF16] = &moe4_bf16_kernels,
+    [MOE4_CODEC_MXFP4] = &moe4_mxfp4_kernels,
+    [MOE4_CODEC_AFFINE4] = &moe4_affine4_kernels,
+    [MOE4_CODEC_AFFINE8] = &moe4_affine8_kernels,
+    [MOE4_CODEC_AFFINE4_F32] = &moe4_affine4_f32_kernels,
+    [MOE4_CODEC_AFFINE8_F32] = &moe4_affine8_f32_kernels,
 };
 
 enum {
-    PRODUCT_KERNELS = MOE4_FORMAT_COUNT * MOE4_PRODUCT_KERNELS,
+    PRODUCT_KERNELS = MOE4_CODEC_COUNT * MOE4_PRODUCT_KERNELS,
     KERNELS = PRODUCT_KERNELS + sizeof single_kernels / sizeof single_kernels[0]
 };
 
 static atomic_uint_least64_t launches[KERNELS];
 
-const moe4_kernel *moe4_product_kernel_of(moe4_format format, moe4_product_kernel kind) {
-    return &format_kernels[format]->products[kind];
+const moe4_kernel *moe4_product_kernel_of(moe4_codec codec, moe4_product_kernel kind) {
+    return &codec_kernels[codec]->products[kind];
 }
 
 static const moe4_kernel *kernel_at(int index) {
     if (index < PRODUCT_KERNELS)
-        return &format_kernels[index / MOE4_PRODUCT_KERNELS]
-                    ->products[index % MOE4_PRODUCT_KERNELS];
+        return &codec_kernels[index / MOE4_PRODUCT_KERNELS]->products[index % MOE4_PRODUCT_KERNELS];
     return single_kernels[index - PRODUCT_KERNELS];
 }
 

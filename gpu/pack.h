@@ -5,12 +5,16 @@
 #include "common/internal.h"
 #include "kernels/kernels.h"
 
-/* The banks whose rows fill the first and the last 8 rows of a tile: gate and up, or down twice. */
+/* The projections whose rows fill the first and the last 8 rows of a tile: gate and up, or one
+ * projection twice. */
 typedef struct moe4_pack_source {
-    const moe4_bank *banks[2];
+    const moe4_layer *layer;
+    moe4_projection halves[2];
 } moe4_pack_source;
 
-moe4_pack_source moe4_product_source(const moe4_layer *layer, moe4_product_index product);
+/* Gate and up share their tiles, and so one pass over the input, where they are stored alike and
+ * read the same input. */
+bool moe4_packs_gate_with_up(const moe4_layer *layer);
 
 /* The sizes alone; the pointers are NULL. */
 moe4_packed moe4_packed_sizes(moe4_pack_source source);

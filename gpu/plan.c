@@ -1,9 +1,11 @@
 #include "gpu/plan.h"
 
+#include "gpu/codecs.h"
 #include "gpu/gpu.h"
 
 enum {
     NARROW_ROUTES = 16,
+    NARROW_ROUTES_WITHOUT_IDS = 64, /* one expert has few blocks to spread */
     AUTO_DECODE_ROUTES = 64,
     LEAST_PREFILL_ROUTES = 64,
     ONE_BLOCK_ROUTES = 4096, /* up to here, one block buckets sooner than two kernels do */
@@ -20,36 +22,64 @@ static int64_t route_count(const int64_t *dims) {
     return dims[MOE4_DIM_TOKENS] * dims[MOE4_DIM_TOP_K];
 }
 
+static bool has_ids(const moe4_call *call) {
+    return call->op == MOE4_OP_FORWARD || call->op == MOE4_OP_EXPERTS;
+}
+
 /* Decode wins only while saving the bucketing kernel counts for more than prefill's deeper ring. */
 static moe4_product_kernel choose_kernel(const moe4_call *call) {
     int64_t routes = route_count(call->dims);
-    if (call->schedule == MOE4_SCHEDULE_PREFILL ||
-        (call->schedule == MOE4_SCHEDULE_AUTO && routes > AUTO_DECODE_ROUTES))
+    bool prefill = call->schedule == MOE4_SCHEDULE_AUTO ? routes > AUTO_DECODE_ROUTES
+                                                        : call->schedule == MOE4_SCHEDULE_PREFILL;
+    if (prefill && call->op != MOE4_OP_LINEAR_F32)
         return MOE4_PREFILL;
-    if (routes <= NARROW_ROUTES)
+    if (routes <= (has_ids(call) ? NARROW_ROUTES : NARROW_ROUTES_WITHOUT_IDS))
         return MOE4_DECODE_NARROW;
     bool few_each = call->dims[MOE4_DIM_TOKENS] <= 8 || routes <= 4 * call->dims[MOE4_DIM_EXPERTS];
     return few_each ? MOE4_DECODE_8 : MOE4_DECODE_32;
 }
 
+/* Room for an expert with half as many routes again as the mean, and no more: what chunks do not
+ * take of shared memory deepens the prefill kernel's ring. */
+static int64_t wanted_chunk_routes(int64_t mean) {
+    int64_t wanted = moe4_divide_up(mean + mean / 2, MOE4_PREFILL_GRANULE) * MOE4_PREFILL_GRANULE;
+    return wanted < LEAST_PREFILL_ROUTES ? LEAST_PREFILL_ROUTES : wanted;
+}
+
 moe4_plan moe4_plan_call(const moe4_call *call) {
     moe4_product_kernel kind = choose_kernel(call);
     int64_t routes = route_count(call->dims), mean = routes / call->dims[MOE4_DIM_EXPERTS];
-    moe4_plan plan = {
-        .schedule = kind == MOE4_PREFILL ? MOE4_SCHEDULE_PREFILL : MOE4_SCHEDULE_DECODE,
-        .bucketed = kind == MOE4_PREFILL || routes > MOE4_UNBUCKETED_ROUTES,
-        .kernels = {moe4_product_kernel_of(call->layer->banks[MOE4_UP].format, kind),
-                    moe4_product_kernel_of(call->layer->banks[MOE4_DOWN].format, kind)},
-        .chunk_granule = kind == MOE4_PREFILL ? MOE4_PREFILL_GRANULE : MOE4_DECODE_GRANULE,
-    };
-    /* Room for an expert with half as many routes again as the mean, and no more: what chunks do
-     * not take of shared memory deepens the ring. */
-    int64_t wanted = moe4_divide_up(mean + mean / 2, MOE4_PREFILL_GRANULE) * MOE4_PREFILL_GRANULE;
-    int64_t most = least(plan.kernels[0]->chunk_routes, plan.kernels[1]->chunk_routes);
-    plan.chunk_routes =
-        (int32_t)least(wanted < LEAST_PREFILL_ROUTES ? LEAST_PREFILL_ROUTES : wanted, most);
-    plan.weights_read_once = mean < plan.chunk_routes;
+    int64_t chunk_routes = wanted_chunk_routes(mean);
+    moe4_plan plan = {.prefill = kind == MOE4_PREFILL};
+    for (moe4_projection p = 0; p < MOE4_PROJECTION_COUNT; p++) {
+        moe4_sum_rule sum = moe4_layer_recipe(call->layer, p)->sum;
+        if (!moe4_layer_has(call->layer, p))
+            continue;
+        if (sum != MOE4_SUM_CHAIN) {
+            plan.kernels[p] = sum == MOE4_SUM_LANES_2 ? &moe4_lanes2_kernel : &moe4_lanes16_kernel;
+            continue;
+        }
+        plan.kernels[p] = moe4_product_kernel_of(moe4_bank_codec(&call->layer->banks[p]), kind);
+        plan.bucketed = plan.prefill || (has_ids(call) && routes > MOE4_UNBUCKETED_ROUTES);
+        chunk_routes = least(chunk_routes, plan.kernels[p]->chunk_routes);
+    }
+    plan.chunk_routes = (int32_t)chunk_routes;
+    plan.chunk_granule = plan.prefill ? MOE4_PREFILL_GRANULE : MOE4_DECODE_GRANULE;
+    plan.weights_read_once = mean < chunk_routes;
     return plan;
+}
+
+moe4_scratch moe4_scratch_of(const moe4_layer *layer) {
+    const moe4_gpu_weights *weights = layer->packed;
+    if (layer->is_linear)
+        return (moe4_scratch){0};
+    bool d_is_f32 = moe4_layer_recipe(layer, MOE4_DOWN)->round == MOE4_ROUND_NONE;
+    size_t h = (size_t)layer->intermediate * sizeof(uint16_t);
+    return (moe4_scratch){
+        .g = weights->first == MOE4_GATE ? h : 0,
+        .h = h,
+        .d = (size_t)layer->hidden * (d_is_f32 ? sizeof(float) : sizeof(uint16_t)),
+    };
 }
 
 int32_t moe4_max_chunks(const int64_t *dims, int32_t chunk_routes) {
@@ -65,7 +95,7 @@ int32_t moe4_bucket_blocks(const int64_t *dims) {
     return (int32_t)least(moe4_divide_up(route_count(dims), BUCKET_BLOCK_ROUTES), most);
 }
 
-moe4_workspace_layout moe4_lay_out_workspace(const int64_t *dims) {
+moe4_workspace_layout moe4_lay_out_workspace(const int64_t *dims, moe4_scratch scratch) {
     size_t routes = (size_t)route_count(dims);
     moe4_workspace_layout layout = {0};
     if (routes == 0)
@@ -76,10 +106,9 @@ moe4_workspace_layout moe4_lay_out_workspace(const int64_t *dims) {
     layout.chunks = moe4_reserve(&layout.bytes, (size_t)moe4_max_chunks(dims, MOE4_DECODE_GRANULE) *
                                                     sizeof(moe4_chunk));
     layout.order = moe4_reserve(&layout.bytes, routes * sizeof(int32_t));
-    layout.h = moe4_reserve(&layout.bytes,
-                            routes * (size_t)dims[MOE4_DIM_INTERMEDIATE] * sizeof(uint16_t));
-    layout.d =
-        moe4_reserve(&layout.bytes, routes * (size_t)dims[MOE4_DIM_HIDDEN] * sizeof(uint16_t));
+    layout.g = moe4_reserve(&layout.bytes, routes * scratch.g);
+    layout.h = moe4_reserve(&layout.bytes, routes * scratch.h);
+    layout.d = moe4_reserve(&layout.bytes, routes * scratch.d);
     layout.bytes += MOE4_WORKSPACE_ALIGNMENT;
     return layout;
 }

@@ -6,24 +6,34 @@
 #include "kernels/kernels.h"
 
 typedef struct moe4_plan {
-    moe4_schedule schedule; /* never auto */
+    const moe4_kernel *kernels[MOE4_PROJECTION_COUNT]; /* NULL for what the layer lacks */
+    bool prefill;                                      /* for the products that are chains */
     bool bucketed;
-    const moe4_kernel *kernels[MOE4_PRODUCT_COUNT];
-    int32_t chunk_routes, chunk_granule; /* what both kernels take */
+    int32_t chunk_routes, chunk_granule; /* what all of those take */
     bool weights_read_once;
 } moe4_plan;
 
 moe4_plan moe4_plan_call(const moe4_call *call);
 
+/* The bytes that a route needs between kernels. */
+typedef struct moe4_scratch {
+    size_t g; /* only where gate and up are separate products */
+    size_t h; /* before it, u; after it, h quantized */
+    size_t d; /* before it, x weighted or quantized */
+} moe4_scratch;
+
+/* Of a layer on the GPU. */
+moe4_scratch moe4_scratch_of(const moe4_layer *layer);
+
 /* Offsets from the first multiple of MOE4_WORKSPACE_ALIGNMENT in the workspace. */
 typedef struct moe4_workspace_layout {
-    size_t h, d, order, chunks, counters, histograms;
+    size_t g, h, d, order, chunks, counters, histograms;
     size_t bytes; /* with room to align */
 } moe4_workspace_layout;
 
 enum { MOE4_WORKSPACE_ALIGNMENT = 128 };
 
-moe4_workspace_layout moe4_lay_out_workspace(const int64_t *dims);
+moe4_workspace_layout moe4_lay_out_workspace(const int64_t *dims, moe4_scratch scratch);
 
 /* The most chunks that any ids can give. */
 int32_t moe4_max_chunks(const int64_t *dims, int32_t chunk_routes);

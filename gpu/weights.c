@@ -3,70 +3,97 @@
 #include "gpu/pack.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 enum {
     STAGING_BYTES = 32 << 20,     /* no less than the largest panel */
     PARALLEL_FROM_BYTES = 4 << 20 /* below this, threads cost more than they save */
 };
 
-typedef struct product_offsets {
-    size_t weights, alphas, biases;
-} product_offsets;
+/* A product's part of the allocation: its panels, then its floats, which go up in one copy. */
+typedef struct product_layout {
+    size_t panels_at, floats_at;
+    size_t biases, input_scales, float_bytes; /* from floats_at, where the alphas are */
+} product_layout;
+
+static moe4_pack_source source_of(const moe4_layer *layer, moe4_projection projection) {
+    const moe4_gpu_weights *weights = layer->packed;
+    bool with_gate = projection == MOE4_UP && weights->gate_with_up;
+    return (moe4_pack_source){layer, {with_gate ? MOE4_GATE : projection, projection}};
+}
 
 static size_t all_panels(moe4_pack_source source) {
-    return (size_t)source.banks[0]->experts * (size_t)moe4_packed_sizes(source).panels;
+    return (size_t)source.layer->experts * (size_t)moe4_packed_sizes(source).panels;
 }
 
-static moe4_status allocate_staging(size_t bytes, void **staging) {
-    *staging = malloc(bytes);
-    return *staging ? MOE4_OK
-                    : MOE4_FAIL(MOE4_ERROR_MEMORY, "out of host memory: %zu bytes to pack weights",
-                                bytes);
+static size_t input_scale_bytes(moe4_pack_source source) {
+    bool quantizes = moe4_layer_recipe(source.layer, source.halves[0])->input == MOE4_INPUT_NVFP4;
+    return quantizes ? (size_t)source.layer->experts * sizeof(float) : 0;
 }
 
-static moe4_status upload_panels(moe4_device *device, moe4_pack_source source,
-                                 const moe4_packed *packed) {
+static product_layout lay_out(moe4_pack_source source, size_t *total) {
+    product_layout layout = {0};
+    (void)moe4_reserve(&layout.float_bytes, moe4_alpha_bytes(source));
+    layout.biases = moe4_reserve(&layout.float_bytes, moe4_bias_bytes(source));
+    layout.input_scales = moe4_reserve(&layout.float_bytes, input_scale_bytes(source));
+    layout.panels_at = moe4_reserve(total, all_panels(source) * moe4_panel_bytes(source));
+    layout.floats_at = moe4_reserve(total, layout.float_bytes);
+    return layout;
+}
+
+static moe4_status out_of_staging(size_t bytes) {
+    return MOE4_FAIL(MOE4_ERROR_MEMORY, "out of host memory: %zu bytes to pack weights", bytes);
+}
+
+static moe4_status upload_panels(moe4_pack_source source, uint8_t *to) {
     size_t panel_bytes = moe4_panel_bytes(source), panels = all_panels(source);
     size_t batch = STAGING_BYTES / panel_bytes < panels ? STAGING_BYTES / panel_bytes : panels;
-    size_t per_expert = (size_t)packed->panels;
-    void *staging = NULL;
-    moe4_status status = allocate_staging(batch * panel_bytes, &staging);
+    size_t per_expert = (size_t)moe4_packed_sizes(source).panels;
+    uint8_t *staging = malloc(batch * panel_bytes);
+    moe4_status status = staging ? MOE4_OK : out_of_staging(batch * panel_bytes);
     for (size_t first = 0; first < panels && status == MOE4_OK; first += batch) {
         size_t count = panels - first < batch ? panels - first : batch;
 #pragma omp parallel for schedule(dynamic) if (count * panel_bytes >= PARALLEL_FROM_BYTES)
         for (size_t i = 0; i < count; i++)
             moe4_pack_panel(source, (int32_t)((first + i) / per_expert),
-                            (int32_t)((first + i) % per_expert),
-                            (uint8_t *)staging + i * panel_bytes);
-        status = moe4_device_upload(device, packed->weights + first * panel_bytes, staging,
+                            (int32_t)((first + i) % per_expert), staging + i * panel_bytes);
+        status = moe4_device_upload(source.layer->device, to + first * panel_bytes, staging,
                                     count * panel_bytes);
     }
     free(staging);
     return status;
 }
 
-static moe4_status upload_floats(moe4_device *device, moe4_pack_source source,
-                                 void (*pack)(moe4_pack_source, float *), float *to, size_t bytes) {
-    void *staging = NULL;
-    MOE4_TRY(allocate_staging(bytes, &staging));
-    pack(source, staging);
-    moe4_status status = moe4_device_upload(device, to, staging, bytes);
+static moe4_status upload_floats(moe4_pack_source source, product_layout layout, uint8_t *to) {
+    uint8_t *staging = calloc(1, layout.float_bytes);
+    if (!staging)
+        return out_of_staging(layout.float_bytes);
+    moe4_pack_alphas(source, (float *)staging);
+    if (moe4_bias_bytes(source))
+        moe4_pack_biases(source, (float *)(staging + layout.biases));
+    if (input_scale_bytes(source))
+        memcpy(staging + layout.input_scales, source.layer->banks[source.halves[0]].input_scales,
+               input_scale_bytes(source));
+    moe4_status status = moe4_device_upload(source.layer->device, to, staging, layout.float_bytes);
     free(staging);
     return status;
 }
 
-static moe4_status upload_product(moe4_device *device, moe4_pack_source source, uint8_t *memory,
-                                  product_offsets offsets, moe4_packed *packed) {
+static moe4_status upload_product(moe4_layer *layer, moe4_projection projection,
+                                  product_layout layout) {
+    moe4_gpu_weights *weights = layer->packed;
+    moe4_pack_source source = source_of(layer, projection);
+    uint8_t *floats = (uint8_t *)weights->memory + layout.floats_at;
+    moe4_packed *packed = &weights->products[projection];
     *packed = moe4_packed_sizes(source);
-    packed->weights = memory + offsets.weights;
-    packed->alphas = (float *)(memory + offsets.alphas);
-    MOE4_TRY(upload_panels(device, source, packed));
-    MOE4_TRY(
-        upload_floats(device, source, moe4_pack_alphas, packed->alphas, moe4_alpha_bytes(source)));
-    if (moe4_bias_bytes(source) == 0)
-        return MOE4_OK;
-    packed->biases = (float *)(memory + offsets.biases);
-    return upload_floats(device, source, moe4_pack_biases, packed->biases, moe4_bias_bytes(source));
+    packed->weights = (uint8_t *)weights->memory + layout.panels_at;
+    packed->alphas = (float *)floats;
+    if (moe4_bias_bytes(source))
+        packed->biases = (float *)(floats + layout.biases);
+    if (input_scale_bytes(source))
+        weights->input_scales[projection] = (float *)(floats + layout.input_scales);
+    MOE4_TRY(upload_panels(source, packed->weights));
+    return upload_floats(source, layout, floats);
 }
 
 moe4_status moe4_gpu_prepare_layer(moe4_layer *layer) {
@@ -74,19 +101,17 @@ moe4_status moe4_gpu_prepare_layer(moe4_layer *layer) {
     if (!weights)
         return MOE4_FAIL(MOE4_ERROR_MEMORY, "out of host memory for the layer");
     layer->packed = weights;
+    weights->gate_with_up = moe4_packs_gate_with_up(layer);
+    weights->first = layer->is_linear                            ? MOE4_DOWN
+                     : layer->has_gate && !weights->gate_with_up ? MOE4_GATE
+                                                                 : MOE4_UP;
 
-    product_offsets offsets[MOE4_PRODUCT_COUNT];
-    for (moe4_product_index product = 0; product < MOE4_PRODUCT_COUNT; product++) {
-        moe4_pack_source source = moe4_product_source(layer, product);
-        offsets[product].weights =
-            moe4_reserve(&layer->device_bytes, all_panels(source) * moe4_panel_bytes(source));
-        offsets[product].alphas = moe4_reserve(&layer->device_bytes, moe4_alpha_bytes(source));
-        offsets[product].biases = moe4_reserve(&layer->device_bytes, moe4_bias_bytes(source));
-    }
+    product_layout layouts[MOE4_PROJECTION_COUNT];
+    for (moe4_projection p = weights->first; p < MOE4_PROJECTION_COUNT; p++)
+        layouts[p] = lay_out(source_of(layer, p), &layer->device_bytes);
     MOE4_TRY(moe4_device_alloc(layer->device, layer->device_bytes, &weights->memory));
-    for (moe4_product_index product = 0; product < MOE4_PRODUCT_COUNT; product++)
-        MOE4_TRY(upload_product(layer->device, moe4_product_source(layer, product), weights->memory,
-                                offsets[product], &weights->products[product]));
+    for (moe4_projection p = weights->first; p < MOE4_PROJECTION_COUNT; p++)
+        MOE4_TRY(upload_product(layer, p, layouts[p]));
     return MOE4_OK;
 }
 

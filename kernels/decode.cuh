@@ -15,7 +15,6 @@
  * of UNITS units. */
 template <class Decoder, int TILES, int GROUPS, int UNITS, int STAGES>
 struct Decode {
-    using Unit = typename Decoder::Unit;
 
     static constexpr int WARPS = 4, THREADS = 32 * WARPS;
     static constexpr int BLOCK_TILES = WARPS * TILES;
@@ -25,12 +24,12 @@ struct Decode {
     static constexpr int ROWS_PER_PASS = THREADS / ROW_PIECES;
     static constexpr int PASSES = (ROUTES + ROWS_PER_PASS - 1) / ROWS_PER_PASS;
 
-    static constexpr int PANEL_BYTES = MOE4_PANEL_TILES * sizeof(Unit);
+    static constexpr int MAX_STAGE_PIECES = UNITS * BLOCK_TILES * Decoder::MAX_UNIT_BYTES / 16;
     static_assert(MOE4_PANEL_TILES % BLOCK_TILES == 0, "a block stays inside one panel");
     static_assert(THREADS % ROW_PIECES == 0, "a pass copies whole rows");
 
     struct Shared {
-        alignas(128) Unit weights[STAGES][UNITS][BLOCK_TILES];
+        alignas(128) uint4 weights[STAGES][MAX_STAGE_PIECES]; /* a stage runs [unit][tile] */
         uint4 inputs[STAGES][ROUTES][ROW_PIECES + 1]; /* the padding spreads rows over the banks */
         int32_t routes[ROUTES];
     };
@@ -38,8 +37,12 @@ struct Decode {
     Shared &shared;
     const moe4_product &product;
     int expert, count, first_tile;
-    const Unit *weights;
+    const uint4 *weights;
     const uint16_t *inputs[PASSES]; /* the rows that this thread copies */
+
+    MOE4_DEVICE int unit_pieces() const {
+        return Decoder::unit_bytes(product.packed) / 16;
+    }
 
     /* Without bucketing, a route leads a chunk if its rank among its expert's is a multiple of
      * ROUTES. Every warp works that out for itself. */
@@ -65,17 +68,18 @@ struct Decode {
     }
 
     MOE4_DEVICE void copy_weights(int stage, int slot) {
-        constexpr int PIECES = BLOCK_TILES * sizeof(Unit) / 16;
+        int pieces = BLOCK_TILES * unit_pieces(), panel_pieces = MOE4_PANEL_TILES * unit_pieces();
         int units = min(UNITS, product.packed.units - stage * UNITS);
-        const uint4 *from =
-            reinterpret_cast<const uint4 *>(weights + stage * UNITS * MOE4_PANEL_TILES);
-        uint4 *to = reinterpret_cast<uint4 *>(shared.weights[slot]);
+        const uint4 *from = weights + stage * UNITS * panel_pieces;
 #pragma unroll
-        for (int first = 0; first < UNITS * PIECES; first += THREADS) {
-            int piece = first + threadIdx.x;
-            int of_other_blocks = piece / PIECES * (PANEL_BYTES / 16 - PIECES);
-            if (piece < units * PIECES)
-                copy_16_hinted(to + piece, from + piece + of_other_blocks, evict_first_policy());
+        for (int first = 0; first < MAX_STAGE_PIECES; first += THREADS) {
+            int piece = first + threadIdx.x, of_other_blocks = 0;
+#pragma unroll
+            for (int unit = 1; unit < UNITS; unit++)
+                of_other_blocks += piece >= unit * pieces ? panel_pieces - pieces : 0;
+            if (piece < units * pieces)
+                copy_16_hinted(&shared.weights[slot][piece], from + piece + of_other_blocks,
+                               evict_first_policy());
         }
     }
 
@@ -101,9 +105,11 @@ struct Decode {
         for (int i = 0; i < COUNT; i++) {
             int unit = first + i;
             Decoder decoders[TILES];
+            const uint4 *tiles = shared.weights[slot] +
+                                 (unit * BLOCK_TILES + threadIdx.x / 32 * TILES) * unit_pieces();
 #pragma unroll
             for (int tile = 0; tile < TILES; tile++)
-                decoders[tile].fetch(shared.weights[slot][unit][threadIdx.x / 32 * TILES + tile]);
+                decoders[tile].fetch(tiles + tile * unit_pieces(), 16 * unit_pieces());
 #pragma unroll
             for (int step = 0; step < MOE4_UNIT_STEPS; step += 2) {
                 uint32_t b[LIVE][4]; /* of two steps */
@@ -127,19 +133,37 @@ struct Decode {
         }
     }
 
+    MOE4_DEVICE void store_f32(const float (&sums)[4], const TileScaling &scaling, int tile,
+                               int group) {
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            int row = 8 * group + threadIdx.x % 4 * 2 + i % 2;
+            int column = MOE4_TILE_ROWS * tile + threadIdx.x % 32 / 4 + i / 2 * 8;
+            if (row < count && column < product.packed.rows)
+                store_unrounded(product, shared.routes[row], column, scaling.scale(sums[i], i / 2));
+        }
+    }
+
     /* After the transposition a lane holds two neighbouring outputs of one route. */
-    MOE4_DEVICE void store(const float (&sums)[4], const TileScaling &scaling, int tile,
-                           int group) {
+    MOE4_DEVICE void store(float (&sums)[4], const TileScaling &scaling, int tile, int group) {
+        if (product.epilogue == MOE4_EPILOGUE_F32)
+            return store_f32(sums, scaling, tile, group);
+        if (product.rounds_sums)
+            round_in_place(sums);
         uint32_t first = transpose_matrix(scaling.apply(sums, 0));
         uint32_t second = transpose_matrix(scaling.apply(sums, 1));
         int row = 8 * group + threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
         if (row >= count || tile * MOE4_TILE_ROWS >= product.packed.rows)
             return;
-        if (product.gated) {
-            store_gated(product, shared.routes[row], 8 * tile + column, first, second);
+        int route = shared.routes[row];
+        if (product.epilogue == MOE4_EPILOGUE_GATED) {
+            store_gated(product, route, 8 * tile + column, first, second);
+        } else if (product.epilogue == MOE4_EPILOGUE_ACTIVATED) {
+            store_activated(product, route, 16 * tile + column, first);
+            store_activated(product, route, 16 * tile + column + 8, second);
         } else {
-            store_plain(product, shared.routes[row], 16 * tile + column, first);
-            store_plain(product, shared.routes[row], 16 * tile + column + 8, second);
+            store_plain(product, route, 16 * tile + column, first);
+            store_plain(product, route, 16 * tile + column + 8, second);
         }
     }
 
@@ -196,8 +220,10 @@ struct Decode {
         if (routes.chunks) {
             moe4_chunk chunk = load_chunk(routes, index);
             expert = chunk.expert, first = chunk.first, count = chunk.count;
-        } else {
+        } else if (routes.ids) {
             find_chunk_led_by(routes, index);
+        } else {
+            expert = 0, first = index * ROUTES, count = min(routes.count - first, ROUTES);
         }
         if (count == 0) {
             if (blockIdx.x == 0)
@@ -205,14 +231,17 @@ struct Decode {
             return;
         }
 
-        const uint8_t *panel =
-            panel_start(product.packed, expert, first_tile / MOE4_PANEL_TILES, PANEL_BYTES);
-        weights = reinterpret_cast<const Unit *>(panel) + first_tile % MOE4_PANEL_TILES;
+        const uint8_t *panel = panel_start(product.packed, expert, first_tile / MOE4_PANEL_TILES,
+                                           16 * MOE4_PANEL_TILES * unit_pieces());
+        weights =
+            reinterpret_cast<const uint4 *>(panel) + first_tile % MOE4_PANEL_TILES * unit_pieces();
 #pragma unroll
         for (int stage = 0; stage < STAGES - 1; stage++)
             copy_weights(stage, stage);
         if (routes.chunks && threadIdx.x < count)
             shared.routes[threadIdx.x] = __ldcg(routes.order + first + threadIdx.x);
+        else if (!routes.ids && threadIdx.x < count)
+            shared.routes[threadIdx.x] = first + threadIdx.x;
         __syncthreads();
 #pragma unroll
         for (int pass = 0; pass < PASSES; pass++) {

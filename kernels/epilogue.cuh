@@ -13,14 +13,15 @@ MOE4_DEVICE const uint8_t *panel_start(const moe4_packed &packed, int expert, in
     return packed.weights + panels_before * packed.units * panel_bytes;
 }
 
-/* The scaling of the two rows of a tile whose sums this lane holds. */
+/* The scaling of rows r and r + 8 of a tile. */
 struct TileScaling {
     float alpha[2], bias[2];
 
-    MOE4_DEVICE void load(const moe4_packed &packed, int expert, int tile) {
+    MOE4_DEVICE void load(const moe4_packed &packed, int expert, int tile,
+                          int r = threadIdx.x % 32 / 4) {
         size_t row = (static_cast<size_t>(expert) * packed.panels * MOE4_PANEL_TILES + tile) *
                          MOE4_TILE_ROWS +
-                     threadIdx.x % 32 / 4;
+                     r;
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             alpha[half] = __ldg(packed.alphas + 2 * expert + half);
@@ -29,45 +30,101 @@ struct TileScaling {
         }
     }
 
+    MOE4_DEVICE float scale(float sum, int half) const {
+        return fmaf(sum, alpha[half], bias[half]);
+    }
+
     /* `sums` is a lane's four of a 16 x 8 fragment. The result is one row's, for two routes. */
     MOE4_DEVICE uint32_t apply(const float *sums, int half) const {
-        return round_pair(fmaf(sums[2 * half], alpha[half], bias[half]),
-                          fmaf(sums[2 * half + 1], alpha[half], bias[half]));
+        return round_pair(scale(sums[2 * half], half), scale(sums[2 * half + 1], half));
     }
 };
 
-/* h = B(act(g) * u), for pairs. */
-MOE4_DEVICE uint32_t gated_pair(moe4_activation activation, uint32_t g, uint32_t u) {
-    return round_pair(moe4_activate(activation, low_of(g)) * low_of(u),
-                      moe4_activate(activation, high_of(g)) * high_of(u));
+template <int N>
+MOE4_DEVICE void round_in_place(float (&sums)[N]) {
+#pragma unroll
+    for (int i = 0; i < N; i += 2) {
+        uint32_t pair = round_pair(sums[i], sums[i + 1]);
+        sums[i] = low_of(pair), sums[i + 1] = high_of(pair);
+    }
 }
 
-template <moe4_activation ACTIVATION>
-MOE4_DEVICE uint32_t gated(uint32_t g, uint32_t u) {
-    return gated_pair(ACTIVATION, g, u);
+/* Calls work(activation) with a constant, so that a run of values shares one branch. */
+template <class Work>
+MOE4_DEVICE auto with_constant(moe4_activation activation, Work work) {
+    switch (activation) {
+    case MOE4_ACTIVATION_SILU:
+        return work(MOE4_ACTIVATION_SILU);
+    case MOE4_ACTIVATION_GELU_TANH:
+        return work(MOE4_ACTIVATION_GELU_TANH);
+    case MOE4_ACTIVATION_RELU2:
+        return work(MOE4_ACTIVATION_RELU2);
+    default:
+        return work(MOE4_ACTIVATION_CLAMPED_SWIGLU);
+    }
 }
 
-template <moe4_activation ACTIVATION>
-MOE4_DEVICE uint4 gated(uint4 g, uint4 u) {
-    return {gated_pair(ACTIVATION, g.x, u.x), gated_pair(ACTIVATION, g.y, u.y),
-            gated_pair(ACTIVATION, g.z, u.z), gated_pair(ACTIVATION, g.w, u.w)};
+MOE4_DEVICE uint32_t gated_pair(moe4_activation activation, float limit, uint32_t g, uint32_t u) {
+    return round_pair(moe4_gated(activation, limit, low_of(g), low_of(u)),
+                      moe4_gated(activation, limit, high_of(g), high_of(u)));
 }
 
-/* Stores a run of a route's h, and of its taps. `Run` is 2 or 8 bf16. */
+/* h of a run of 2 or 8 bf16. Decode stores pairs from many places, so that one is not inlined. */
+static inline __device__ __noinline__ uint32_t gated(moe4_activation activation, float limit,
+                                                     uint32_t g, uint32_t u) {
+    return with_constant(activation,
+                         [&](moe4_activation known) { return gated_pair(known, limit, g, u); });
+}
+
+MOE4_DEVICE uint4 gated(moe4_activation activation, float limit, uint4 g, uint4 u) {
+    return with_constant(
+        activation, [&](moe4_activation known) __attribute__((always_inline)) {
+            return uint4{gated_pair(known, limit, g.x, u.x), gated_pair(known, limit, g.y, u.y),
+                         gated_pair(known, limit, g.z, u.z), gated_pair(known, limit, g.w, u.w)};
+        });
+}
+
+constexpr uint32_t ONES = 0x3f803f80; /* act(u) is act(u) * 1, to the bit */
+
+MOE4_DEVICE uint32_t activated(moe4_activation activation, uint32_t u) {
+    return gated(activation, 0, u, ONES);
+}
+
+MOE4_DEVICE uint4 activated(moe4_activation activation, uint4 u) {
+    return gated(activation, 0, u, uint4{ONES, ONES, ONES, ONES});
+}
+
+template <class Run>
+MOE4_DEVICE void store_if_wanted(uint16_t *tensor, size_t at, Run values) {
+    if (tensor)
+        *reinterpret_cast<Run *>(tensor + at) = values;
+}
+
+/* These store a run of a route's outputs, and of its taps. */
 template <class Run>
 MOE4_DEVICE void store_gated(const moe4_product &product, int route, int column, Run g, Run u) {
     size_t at = static_cast<size_t>(route) * (product.packed.rows / 2) + column;
-    if (product.g)
-        *reinterpret_cast<Run *>(product.g + at) = g;
-    if (product.u)
-        *reinterpret_cast<Run *>(product.u + at) = u;
-    *reinterpret_cast<Run *>(product.out + at) = product.activation == MOE4_ACTIVATION_SILU
-                                                     ? gated<MOE4_ACTIVATION_SILU>(g, u)
-                                                     : gated<MOE4_ACTIVATION_GELU_TANH>(g, u);
+    store_if_wanted(product.g, at, g);
+    store_if_wanted(product.u, at, u);
+    *reinterpret_cast<Run *>(product.out + at) =
+        gated(product.activation, product.activation_limit, g, u);
+}
+
+template <class Run>
+MOE4_DEVICE void store_activated(const moe4_product &product, int route, int column, Run u) {
+    size_t at = static_cast<size_t>(route) * product.packed.rows + column;
+    store_if_wanted(product.u, at, u);
+    *reinterpret_cast<Run *>(product.out + at) = activated(product.activation, u);
 }
 
 template <class Run>
 MOE4_DEVICE void store_plain(const moe4_product &product, int route, int column, Run values) {
     size_t at = static_cast<size_t>(route) * product.packed.rows + column;
     *reinterpret_cast<Run *>(product.out + at) = values;
+}
+
+MOE4_DEVICE void store_unrounded(const moe4_product &product, int route, int column, float value) {
+    size_t at = static_cast<size_t>(route) * product.packed.rows + column;
+    product.out_f32[at] = value;
+    store_if_wanted(product.out, at, static_cast<uint16_t>(round_pair(value, 0)));
 }

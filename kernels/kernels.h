@@ -38,11 +38,12 @@ typedef struct moe4_counters {
 } moe4_counters;
 
 typedef struct moe4_routes {
-    const int32_t *ids;
+    const int32_t *ids; /* NULL: every route goes to the first expert */
     int32_t count;
     int32_t first_expert;
     int32_t experts;
-    /* What bucketing writes. Decode does without for up to MOE4_UNBUCKETED_ROUTES: all are NULL. */
+    /* What bucketing writes. All are NULL where decode does without: for up to
+     * MOE4_UNBUCKETED_ROUTES, or with no ids. */
     int32_t *order;     /* the routes that are not skipped, by expert, then ascending */
     moe4_chunk *chunks; /* those after the last have a count of 0 */
     moe4_counters *counters;
@@ -68,34 +69,52 @@ extern const moe4_kernel moe4_bucket_kernel;
 
 /* ---- Products ---- */
 
-typedef enum moe4_product_index {
-    MOE4_PRODUCT_GATE_UP,
-    MOE4_PRODUCT_DOWN,
-    MOE4_PRODUCT_COUNT
-} moe4_product_index;
+/* How the GPU holds weights. Several formats may share one. */
+typedef enum moe4_codec {
+    MOE4_CODEC_NVFP4,
+    MOE4_CODEC_BF16,
+    MOE4_CODEC_MXFP4,
+    MOE4_CODEC_AFFINE4,
+    MOE4_CODEC_AFFINE8,
+    MOE4_CODEC_AFFINE4_F32,
+    MOE4_CODEC_AFFINE8_F32,
+    MOE4_CODEC_COUNT
+} moe4_codec;
 
 typedef struct moe4_packed {
     uint8_t *weights;
     float *alphas; /* [experts][2], for a tile's first and last 8 rows */
     float *biases; /* [experts][panels * MOE4_PANEL_ROWS], or NULL */
-    int32_t rows;  /* 2 I or H */
+    moe4_codec codec;
+    int32_t unit_bytes;
+    int32_t rows; /* of gate and up together, if they are packed so */
     int32_t columns;
     int32_t panels;
     int32_t units;
 } moe4_packed;
 
-/* Inputs and outputs are bf16 in route order. A skipped route's row is neither read nor written. */
+typedef enum moe4_epilogue {
+    MOE4_EPILOGUE_PLAIN,
+    MOE4_EPILOGUE_GATED,     /* h, from gate and up packed together */
+    MOE4_EPILOGUE_ACTIVATED, /* h, from up alone */
+    MOE4_EPILOGUE_F32        /* unrounded, for any number of rows; not in the prefill kernel */
+} moe4_epilogue;
+
+/* Inputs and outputs are in route order. A skipped route's row is neither read nor written. */
 typedef struct moe4_product {
     moe4_packed packed;
     const uint16_t *in;
     int32_t routes_per_input; /* k for x, 1 for h */
-    uint16_t *out;            /* h or d */
-    bool gated;
+    bool rounds_sums;         /* to bf16, before alpha */
+    moe4_epilogue epilogue;
     moe4_activation activation;
+    float activation_limit;
+    uint16_t *out; /* with the f32 epilogue, a tap or NULL */
+    float *out_f32;
     uint16_t *g, *u; /* taps, or NULL */
 } moe4_product;
 
-/* A block for each chunk (each route, if they are not bucketed) and each `block_rows`. */
+/* A block for each chunk (each route, if it has an id and no bucket) and each `block_rows`. */
 typedef struct moe4_decode_params {
     moe4_routes routes;
     moe4_product product;
@@ -104,11 +123,12 @@ typedef struct moe4_decode_params {
 
 enum { MOE4_DECODE_GRANULE = 8, MOE4_PREFILL_GRANULE = 16, MOE4_PREFILL_MAX_ROUTES = 144 };
 
-/* A block for each multiprocessor. One launch does the products from `begin` to before `end`. */
+/* A block for each multiprocessor. A second product reads the first one's output, and has the
+ * same codec and unit. */
 typedef struct moe4_prefill_params {
     moe4_routes routes;
-    moe4_product products[MOE4_PRODUCT_COUNT];
-    int32_t begin, end;
+    moe4_product products[2];
+    int32_t product_count;
     uint32_t *tickets;      /* one of the counters' */
     int32_t chunk_routes;   /* bucketing's: a multiple of the granule */
     bool weights_read_once; /* most experts have one chunk, so L2 need not keep their weights */
@@ -122,11 +142,36 @@ typedef enum moe4_product_kernel {
     MOE4_PRODUCT_KERNELS
 } moe4_product_kernel;
 
-typedef struct moe4_format_kernels {
+typedef struct moe4_codec_kernels {
     moe4_kernel products[MOE4_PRODUCT_KERNELS];
-} moe4_format_kernels;
+} moe4_codec_kernels;
 
-extern const moe4_format_kernels moe4_nvfp4_kernels, moe4_bf16_kernels;
+extern const moe4_codec_kernels moe4_nvfp4_kernels, moe4_bf16_kernels, moe4_mxfp4_kernels,
+    moe4_affine4_kernels, moe4_affine8_kernels, moe4_affine4_f32_kernels, moe4_affine8_f32_kernels;
+
+/* NVFP4 products on CUDA cores, with decode's parameters and any number of blocks. */
+extern const moe4_kernel moe4_lanes2_kernel, moe4_lanes16_kernel;
+
+/* ---- What comes between products, for the routes that are not skipped: a thread for each
+ * MOE4_PREPARED_COLUMNS. Each stage is left out if its pointer is NULL. ---- */
+
+enum { MOE4_PREPARED_COLUMNS = 16 };
+
+typedef struct moe4_prepare_params {
+    moe4_routes routes;
+    int32_t columns;
+    const uint16_t *in;
+    int32_t routes_per_input;
+    const float *weights; /* multiply the input, which is then rounded */
+    const uint16_t *gate; /* the input is u, and becomes h */
+    moe4_activation activation;
+    float activation_limit;
+    uint16_t *out;             /* may be the input, as may `quantized`, which is written last */
+    const float *input_scales; /* [experts] */
+    uint16_t *quantized;       /* to NVFP4 and back: code * block scale */
+} moe4_prepare_params;
+
+extern const moe4_kernel moe4_prepare_kernel;
 
 /* ---- One tensor-core instruction: a block for each tile ---- */
 

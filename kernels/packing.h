@@ -30,11 +30,41 @@ typedef struct moe4_bf16_unit {
     uint32_t pairs[MOE4_UNIT_STEPS][32][4]; /* [step][lane][pair] */
 } moe4_bf16_unit;
 
-/* Scales here have no sign and no zero: packing flips or clears the block's codes instead. */
+/* Scales here have no sign and no zero: packing flips or zeroes the block's codes instead. */
 typedef struct moe4_nvfp4_unit {
     uint32_t codes[32][MOE4_UNIT_STEPS];     /* [lane][step] */
     uint32_t scales[8][MOE4_UNIT_STEPS / 2]; /* [r][step / 2], for rows r and r + 8 */
 } moe4_nvfp4_unit;
+
+/* The same codes. A scale is the bf16 that its E8M0 byte stands for. */
+typedef struct moe4_mxfp4_unit {
+    uint32_t codes[32][MOE4_UNIT_STEPS];
+    uint32_t scales[8][MOE4_UNIT_STEPS / 2]; /* row r in the low half, r + 8 in the high */
+} moe4_mxfp4_unit;
+
+/* An affine unit is its codes and then one group, or two if a group has 32 columns. A code takes 4
+ * bits, or 8 if it has more than 4: in 16-byte pieces [bits / 4][lane], a lane's 16 pairs in order,
+ * with each pair's codes 16 bits apart. A group is an entry for each r. */
+typedef struct moe4_bf16_group {
+    uint16_t scales[2], offsets[2]; /* of rows r and r + 8 */
+} moe4_bf16_group;
+
+typedef struct moe4_f32_group { /* also for f16 */
+    float scales[2], offsets[2];
+} moe4_f32_group;
+
+MOE4_INLINE int moe4_affine_code_bytes(int bits) {
+    return MOE4_TILE_ROWS * MOE4_UNIT_COLUMNS * bits / 8;
+}
+
+/* Of a lane's words, and the shift of the pair's first code in it. */
+MOE4_INLINE int moe4_affine_word(int bits, int step, int pair) {
+    return (4 * step + pair) * bits / 16;
+}
+
+MOE4_INLINE int moe4_affine_shift(int bits, int pair) {
+    return pair * bits % 16;
+}
 
 MOE4_INLINE uint32_t moe4_rotate_right(uint32_t word, int bits) {
     return word >> bits | word << (-bits & 31);

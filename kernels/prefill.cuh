@@ -22,13 +22,12 @@ static_assert((MOVER_REGISTERS + MULTIPLIER_REGISTERS) * THREADS / 2 <= 65536, "
 
 template <class Decoder>
 struct Multiplier {
-    using Unit = typename Decoder::Unit;
-    static constexpr uint32_t PANEL_BYTES = MOE4_PANEL_TILES * sizeof(Unit);
+    static constexpr uint32_t MAX_PANEL_BYTES = MOE4_PANEL_TILES * Decoder::MAX_UNIT_BYTES;
 
     /* The largest chunk that leaves a ring worth having. */
     static constexpr __host__ __device__ int max_routes(int routes = MAX_ROUTES) {
-        return Block::slots_that_fit(routes, PANEL_BYTES) >= 3 ? routes
-                                                               : max_routes(routes - GRANULE);
+        return Block::slots_that_fit(routes, MAX_PANEL_BYTES) >= 3 ? routes
+                                                                   : max_routes(routes - GRANULE);
     }
 
     const Block &block;
@@ -43,14 +42,16 @@ struct Multiplier {
     MOE4_DEVICE void run_chains(float (&sums)[TILES][N / 2], int units, int first_row, int panel) {
         constexpr int STEPS = N <= 96 ? 2 : 1; /* of a batch, as registers allow */
         constexpr int BATCHES = MOE4_UNIT_STEPS / STEPS;
+        uint32_t unit_bytes = Decoder::unit_bytes(block.params.products[0].packed);
         Decoder decoders[TILES];
         uint32_t a[2][STEPS * TILES][4];
         auto fetch = [&](RingCursor from) {
             block.control().slot_full[from.slot].wait(from.parity);
-            const Unit *tiles = reinterpret_cast<const Unit *>(block.weights(from.slot, panel));
+            const uint8_t *tiles = block.weights(from.slot, panel);
 #pragma unroll
             for (int tile = 0; tile < TILES; tile++)
-                decoders[tile].fetch(tiles[threadIdx.x / 32 % 4 * TILES + tile]);
+                decoders[tile].fetch(tiles + (threadIdx.x / 32 % 4 * TILES + tile) * unit_bytes,
+                                     unit_bytes);
         };
         auto decode = [&](int batch) {
 #pragma unroll
@@ -106,6 +107,11 @@ struct Multiplier {
         run_chains<N>(sums, uniform(packed.units), uniform(mine.first),
                       mine.panel - job.parts[0].panel);
 
+        if (block.product(job).rounds_sums)
+#pragma unroll
+            for (int tile = 0; tile < TILES; tile++)
+                round_in_place(sums[tile]);
+
         block.control().staging_empty[part].wait(staging_parity ^ 1);
 #pragma unroll
         for (int group = 0; group < N / 8; group++) {
@@ -142,7 +148,7 @@ template <class Decoder>
 __global__ void __launch_bounds__(THREADS, 1)
     products(const __grid_constant__ moe4_prefill_params params) {
     extern __shared__ __align__(1024) uint8_t memory[];
-    Block block(memory, params, Multiplier<Decoder>::PANEL_BYTES);
+    Block block(memory, params, MOE4_PANEL_TILES * Decoder::unit_bytes(params.products[0].packed));
     if (threadIdx.x == 0)
         block.control().init_barriers();
     __syncthreads();

@@ -50,8 +50,8 @@ MOE4_DEVICE void describe_job(const moe4_prefill_params &params, Job &job, int w
         job.parts[1] = {panel, chunk.count > half ? half : 0, chunk.count - half};
     }
     /* Waits for the chunk's h. Those jobs have lower tickets, so running blocks hold them. */
-    if (which > params.begin) {
-        int stores = jobs_per_chunk(params.products[params.begin]) * (STORERS / 32);
+    if (which > 0) {
+        int stores = jobs_per_chunk(params.products[0]) * (STORERS / 32);
         while (load_acquire(&params.routes.chunks[index].finished) < stores)
             __nanosleep(100);
     }
@@ -66,17 +66,18 @@ MOE4_DEVICE void plan_jobs(const Block &block) {
         if (threadIdx.x % 32 == 0)
             ticket = atomicAdd(params.tickets, 1);
         ticket = uniform(ticket);
-        int which = params.begin;
-        while (which < params.end && ticket >= chunks * jobs_per_chunk(params.products[which]))
+        int which = 0;
+        while (which < params.product_count &&
+               ticket >= chunks * jobs_per_chunk(params.products[which]))
             ticket -= chunks * jobs_per_chunk(params.products[which++]);
 
         control.job_left[queue.slot].wait(queue.parity ^ 1);
-        if (which < params.end)
+        if (which < params.product_count)
             describe_job(params, control.jobs[queue.slot], which, ticket);
         else if (threadIdx.x % 32 == 0)
             control.jobs[queue.slot].count = 0;
         control.job_planned[queue.slot].arrive_warp();
-        if (which == params.end)
+        if (which == params.product_count)
             return;
         /* Drawing no earlier than needed leaves the last jobs to the blocks that are free. */
         control.job_wanted.wait(wanted_parity);
@@ -169,7 +170,7 @@ MOE4_DEVICE void store_part(const moe4_product &product, const Job &job, Part pa
                             const StagedRow *staged) {
     int storer = threadIdx.x % STORERS;
     const int32_t *routes = job.routes + part.first;
-    if (product.gated) {
+    if (product.epilogue == MOE4_EPILOGUE_GATED) {
         int tile = storer % 8, column = (part.panel * MOE4_PANEL_TILES + tile) * 8;
         if (2 * column >= product.packed.rows)
             return;
@@ -181,9 +182,14 @@ MOE4_DEVICE void store_part(const moe4_product &product, const Job &job, Part pa
         int piece = storer % 16, column = part.panel * MOE4_PANEL_ROWS + piece * 8;
         if (column >= product.packed.rows)
             return;
+        if (product.epilogue == MOE4_EPILOGUE_ACTIVATED)
+#pragma unroll 1
+            for (int row = storer / 16; row < part.count; row += STORERS / 16)
+                store_activated(product, routes[row], column, staged[row][piece]);
+        else
 #pragma unroll 4
-        for (int row = storer / 16; row < part.count; row += STORERS / 16)
-            store_plain(product, routes[row], column, staged[row][piece]);
+            for (int row = storer / 16; row < part.count; row += STORERS / 16)
+                store_plain(product, routes[row], column, staged[row][piece]);
     }
 }
 
@@ -198,7 +204,7 @@ MOE4_DEVICE void store_jobs(const Block &block) {
             control.staging_empty[part].arrive_warp();
         }
         staging_parity ^= 1;
-        if (job->product + 1 < block.params.end && threadIdx.x % 32 == 0)
+        if (job->product + 1 < block.params.product_count && threadIdx.x % 32 == 0)
             increment_release(&block.params.routes.chunks[job->chunk].finished);
     }
 }

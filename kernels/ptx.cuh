@@ -199,6 +199,12 @@ MOE4_DEVICE uint32_t round_pair(float low, float high) {
     return pair;
 }
 
+/* (word & mask) | set in one instruction, where the compiler would take two. */
+MOE4_DEVICE uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t set) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(set));
+    return word;
+}
+
 MOE4_DEVICE float low_of(uint32_t pair) {
     return __uint_as_float(pair << 16);
 }

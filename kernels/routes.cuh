@@ -14,9 +14,10 @@ MOE4_DEVICE int held_expert(int32_t id, int32_t first_expert, int32_t experts) {
 
 /* Loads bypass L1, which a kernel that starts early may find stale. */
 MOE4_DEVICE int expert_of_route(const moe4_routes &routes, int route, int end) {
-    return route < end
-               ? held_expert(__ldcg(routes.ids + route), routes.first_expert, routes.experts)
-               : SKIPPED;
+    if (route >= end)
+        return SKIPPED;
+    return routes.ids ? held_expert(__ldcg(routes.ids + route), routes.first_expert, routes.experts)
+                      : 0;
 }
 
 MOE4_DEVICE moe4_chunk load_chunk(const moe4_routes &routes, int index) {

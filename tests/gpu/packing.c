@@ -2,7 +2,8 @@
 #ifdef MOE4_WITH_CUDA
 
 #include "kernels/packing.h"
-#include "common/numeric/bf16.h"
+#include "common/core/bank.h"
+#include "common/numeric/affine.h"
 #include "common/numeric/e2m1.h"
 #include "common/numeric/e4m3.h"
 #include "golden/case.h"
@@ -24,43 +25,90 @@ TEST(packing, every_byte_of_codes_keeps_to_its_own_pair) {
         }
 }
 
+static float half_of(uint32_t pair, int half) {
+    return moe4_bf16_to_f32((uint16_t)(pair >> 16 * half));
+}
+
+/* A place in a unit. */
+typedef struct place {
+    const uint8_t *unit;
+    int step, lane, pair, r, half, odd;
+} place;
+
+static float affine_operand(const moe4_packed *sizes, place at) {
+    bool narrow = sizes->codec == MOE4_CODEC_AFFINE4 || sizes->codec == MOE4_CODEC_AFFINE4_F32;
+    bool bf16 = sizes->codec == MOE4_CODEC_AFFINE4 || sizes->codec == MOE4_CODEC_AFFINE8;
+    int bits = narrow ? 4 : 8, word = moe4_affine_word(bits, at.step, at.pair);
+    uint32_t codes = ((const uint32_t *)at.unit)[(word / 4 * 32 + at.lane) * 4 + word % 4];
+    uint32_t q = codes >> (moe4_affine_shift(bits, at.pair) + 16 * at.odd) & ((1u << bits) - 1);
+    const void *group = at.unit + (at.step < 2 ? moe4_affine_code_bytes(bits)
+                                               : sizes->unit_bytes - (bf16 ? 64 : 128));
+    const moe4_bf16_group *short_entry = (const moe4_bf16_group *)group + at.r;
+    const moe4_f32_group *long_entry = (const moe4_f32_group *)group + at.r;
+    return moe4_bf16_to_f32(
+        bf16 ? moe4_affine_fma_bf16(q, moe4_bf16_to_f32(short_entry->scales[at.half]),
+                                    moe4_bf16_to_f32(short_entry->offsets[at.half]))
+             : moe4_affine_operand(q, MOE4_F32, long_entry->scales[at.half],
+                                   long_entry->offsets[at.half]));
+}
+
 /* The operand that the tensor core gets for a packed row and column of one panel. */
-static float operand_of(moe4_format format, const void *panel, int row, int column) {
-    int unit = column / MOE4_UNIT_COLUMNS * MOE4_PANEL_TILES + row / MOE4_TILE_ROWS;
-    int step = column / MOE4_TILE_DEPTH % MOE4_UNIT_STEPS, half = row / 8 % 2;
-    int lane = row % 8 * 4 + column % 8 / 2, pair = column / 8 % 2 * 2 + half;
-    int shift = column % 2 * 16;
-    if (format == MOE4_FORMAT_BF16)
-        return moe4_bf16_to_f32(
-            (uint16_t)(((const moe4_bf16_unit *)panel)[unit].pairs[step][lane][pair] >> shift));
-    const moe4_nvfp4_unit *packed = (const moe4_nvfp4_unit *)panel + unit;
-    uint32_t codes = moe4_unpack_codes(packed->codes[lane][step], pair);
-    uint32_t scales = moe4_unpack_scales(packed->scales[row % 8][step / 2], step);
-    return moe4_bf16_to_f32((uint16_t)(codes >> shift)) *
-           moe4_bf16_to_f32((uint16_t)(scales >> 16 * half));
+static float operand_of(const moe4_packed *sizes, const uint8_t *panel, int row, int column) {
+    int64_t unit = column / MOE4_UNIT_COLUMNS * MOE4_PANEL_TILES + row / MOE4_TILE_ROWS;
+    place at = {
+        .unit = panel + unit * sizes->unit_bytes,
+        .step = column / MOE4_TILE_DEPTH % MOE4_UNIT_STEPS,
+        .lane = row % 8 * 4 + column % 8 / 2,
+        .pair = column / 8 % 2 * 2 + row / 8 % 2,
+        .r = row % 8,
+        .half = row / 8 % 2,
+        .odd = column % 2,
+    };
+    if (sizes->codec == MOE4_CODEC_BF16)
+        return half_of(((const moe4_bf16_unit *)at.unit)->pairs[at.step][at.lane][at.pair], at.odd);
+    if (sizes->codec != MOE4_CODEC_NVFP4 && sizes->codec != MOE4_CODEC_MXFP4)
+        return affine_operand(sizes, at);
+    const moe4_nvfp4_unit *packed = (const moe4_nvfp4_unit *)at.unit; /* MXFP4's has its shape */
+    float code = half_of(moe4_unpack_codes(packed->codes[at.lane][at.step], at.pair), at.odd);
+    uint32_t scales = packed->scales[at.r][at.step / 2];
+    if (sizes->codec == MOE4_CODEC_MXFP4)
+        return code * 0x1p126f * half_of(scales, at.half);
+    return code * half_of(moe4_unpack_scales(scales, at.step), at.half);
 }
 
 static float stored_operand(const moe4_bank *bank, int32_t expert, int64_t row, int64_t column) {
     if (row >= bank->rows || column >= bank->columns)
         return 0;
-    const uint8_t *weights = (const uint8_t *)bank->weights[expert] + row * bank->weight_stride;
+    const uint8_t *weights = moe4_bank_weight_row(bank, expert, row);
     if (bank->format == MOE4_FORMAT_BF16)
         return moe4_bf16_to_f32((uint16_t)(weights[2 * column] | weights[2 * column + 1] << 8));
-    uint8_t scale = ((const uint8_t *)bank->scales[expert])[row * bank->scale_stride + column / 16];
-    return moe4_e2m1_to_f32(weights[column / 2] >> column % 2 * 4 & 15) * moe4_e4m3_to_f32(scale) /
-           128;
+    const uint8_t *scales = moe4_bank_scale_row(bank, expert, row);
+    if (moe4_formats[bank->format].is_affine) {
+        int64_t group = column / bank->group_size;
+        return moe4_bf16_to_f32(moe4_affine_operand(
+            moe4_affine_code(weights, moe4_formats[bank->format].weight_bits, column),
+            bank->scale_dtype, moe4_affine_parameter(scales, bank->scale_dtype, group),
+            moe4_affine_parameter(moe4_bank_offset_row(bank, expert, row), bank->scale_dtype,
+                                  group)));
+    }
+    float code = moe4_e2m1_to_f32(weights[column / 2] >> column % 2 * 4 & 15);
+    if (bank->format == MOE4_FORMAT_MXFP4)
+        return ldexpf(code, scales[column / 32] - 127);
+    return code * moe4_e4m3_to_f32(scales[column / 16]) / 128;
 }
 
-static void check_panel(moe4_pack_source source, bool gated, int32_t expert, int32_t panel) {
+static void check_panel(moe4_pack_source source, int32_t expert, int32_t panel) {
+    moe4_packed sizes = moe4_packed_sizes(source);
     void *packed = test_alloc(moe4_panel_bytes(source));
     memset(packed, 0xff, moe4_panel_bytes(source));
     moe4_pack_panel(source, expert, panel, packed);
+    bool gated = source.halves[0] != source.halves[1];
     int wrong = 0;
     for (int row = 0; row < MOE4_PANEL_ROWS; row++) {
-        const moe4_bank *bank = source.banks[row / 8 % 2];
+        const moe4_bank *bank = &source.layer->banks[source.halves[row / 8 % 2]];
         int64_t stored_row = gated ? panel * 64 + row / 16 * 8 + row % 8 : panel * 128 + row;
-        for (int column = 0; column < moe4_packed_sizes(source).units * MOE4_UNIT_COLUMNS; column++)
-            wrong += operand_of(bank->format, packed, row, column) !=
+        for (int column = 0; column < sizes.units * MOE4_UNIT_COLUMNS; column++)
+            wrong += operand_of(&sizes, packed, row, column) !=
                      stored_operand(bank, expert, stored_row, column);
     }
     CHECK_EQUAL(wrong, 0);
@@ -95,12 +143,12 @@ TEST_ROWS(packing, holds_every_operand_and_pads_with_zeros, MOE4_FORMAT_COUNT, f
     moe4_layer *layer = NULL;
     CHECK_OK(moe4_layer_create(test_cpu(), &c->desc, &layer));
     test_defer(destroy_layer, layer);
-    for (moe4_product_index product = 0; product < MOE4_PRODUCT_COUNT; product++) {
-        moe4_pack_source source = moe4_product_source(layer, product);
+    const moe4_pack_source sources[] = {{layer, {MOE4_GATE, MOE4_UP}},
+                                        {layer, {MOE4_DOWN, MOE4_DOWN}}};
+    for (size_t i = 0; i < MOE4_COUNT_OF(sources); i++)
         for (int32_t expert = 0; expert < spec.experts; expert++)
-            for (int32_t panel = 0; panel < moe4_packed_sizes(source).panels; panel++)
-                check_panel(source, product == MOE4_PRODUCT_GATE_UP, expert, panel);
-    }
+            for (int32_t panel = 0; panel < moe4_packed_sizes(sources[i]).panels; panel++)
+                check_panel(sources[i], expert, panel);
 }
 
 #else

@@ -9,7 +9,8 @@ static size_t bytes_for(int64_t tokens, int64_t top_k, int64_t experts, int64_t 
         [MOE4_DIM_TOKENS] = tokens, [MOE4_DIM_TOP_K] = top_k,        [MOE4_DIM_EXPERTS] = experts,
         [MOE4_DIM_HIDDEN] = width,  [MOE4_DIM_INTERMEDIATE] = width,
     };
-    return moe4_lay_out_workspace(dims).bytes;
+    size_t row = (size_t)width * sizeof(uint16_t);
+    return moe4_lay_out_workspace(dims, (moe4_scratch){.h = row, .d = row}).bytes;
 }
 
 TEST(workspace, stays_near_h_and_d_and_grows_with_the_tokens) {

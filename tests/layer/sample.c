@@ -2,6 +2,7 @@
 #include "tests/layer/harness.h"
 
 #ifdef MOE4_WITH_CUDA
+#include "gpu/codecs.h"
 #include "gpu/gpu.h"
 #include "gpu/plan.h"
 #endif
@@ -75,7 +76,7 @@ static bool some_batch_launches(int format, const moe4_kernel *kernel) {
         moe4_call call = {.layer = build_layer(test_cpu(), &c->desc)};
         memcpy(call.dims, c->dims, sizeof call.dims);
         for (call.schedule = 0; (int)call.schedule < MOE4_SCHEDULE_COUNT; call.schedule++)
-            if (moe4_plan_call(&call).kernels[0] == kernel)
+            if (moe4_plan_call(&call).kernels[MOE4_UP] == kernel)
                 return true;
     }
     return false;
@@ -85,7 +86,8 @@ static bool some_batch_launches(int format, const moe4_kernel *kernel) {
 TEST(sample, has_a_batch_for_every_product_kernel) {
     for (int format = 0; format < MOE4_FORMAT_COUNT; format++)
         for (moe4_product_kernel kind = 0; kind < MOE4_PRODUCT_KERNELS; kind++) {
-            const moe4_kernel *kernel = moe4_product_kernel_of((moe4_format)format, kind);
+            const moe4_kernel *kernel = moe4_product_kernel_of(
+                moe4_bank_codec(&(moe4_bank){.format = (moe4_format)format}), kind);
             CHECK_THAT(some_batch_launches(format, kernel), "none launches %s", kernel->name);
         }
 }

@@ -1,4 +1,4 @@
-/* Every kernel that a decoder gives. A format's file is one use of MOE4_FORMAT_KERNELS. */
+/* Every kernel that a decoder gives. A codec's file is one use of MOE4_CODEC_KERNELS. */
 #pragma once
 
 #include "kernels/decode.cuh"
@@ -6,8 +6,8 @@
 
 /* `units` go into a stage of a whole panel: as many as make about 9 KB. */
 // clang-format off
-#define MOE4_FORMAT_KERNELS(name, Decoder, units)                                                  \
-    const moe4_format_kernels moe4_##name##_kernels = {{                                           \
+#define MOE4_CODEC_KERNELS(name, Decoder, units)                                                   \
+    const moe4_codec_kernels moe4_##name##_kernels = {{                                            \
         MOE4_DECODE_KERNEL(#name "_decode_narrow", Decode<Decoder, 1, 1, 2 * (units), 3>),         \
         MOE4_DECODE_KERNEL(#name "_decode_8", Decode<Decoder, 2, 1, 2 * (units), 2>),              \
         MOE4_DECODE_KERNEL(#name "_decode_32", Decode<Decoder, 2, 4, units, 3>),                   \

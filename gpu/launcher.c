@@ -1,0 +1,108 @@
+#include "gpu/launcher.h"
+
+_Static_assert(sizeof((moe4_counters){0}).tickets == MOE4_PROJECTION_COUNT * sizeof(uint32_t),
+               "each projection may be a launch of its own");
+
+moe4_launcher moe4_launcher_for(const moe4_call *call, uint8_t *workspace,
+                                const moe4_workspace_layout *layout) {
+    moe4_launcher launcher = {.call = call, .plan = moe4_plan_call(call)};
+    launcher.routes = (moe4_routes){
+        .ids = call->tensors[MOE4_LAYER_IDS],
+        .count = (int32_t)(call->dims[MOE4_DIM_TOKENS] * call->dims[MOE4_DIM_TOP_K]),
+        .first_expert = call->layer->first_expert,
+        .experts = call->layer->experts,
+    };
+    if (launcher.plan.bucketed) {
+        launcher.routes.order = (int32_t *)(workspace + layout->order);
+        launcher.routes.chunks = (moe4_chunk *)(workspace + layout->chunks);
+        launcher.routes.counters = (moe4_counters *)(workspace + layout->counters);
+        launcher.routes.max_chunks = moe4_max_chunks(call->dims, launcher.plan.chunk_routes);
+        launcher.histograms = (int32_t *)(workspace + layout->histograms);
+    }
+    return launcher;
+}
+
+moe4_status moe4_launch_buckets(const moe4_launcher *launcher) {
+    if (!launcher->plan.bucketed)
+        return MOE4_OK;
+    int32_t blocks = moe4_bucket_blocks(launcher->call->dims);
+    moe4_bucket_params params = {
+        .routes = launcher->routes,
+        .chunk_routes = launcher->plan.chunk_routes,
+        .chunk_granule = launcher->plan.chunk_granule,
+        .block_routes = (int32_t)moe4_divide_up(launcher->routes.count, blocks),
+        .histograms = blocks > 1 ? launcher->histograms : NULL,
+    };
+    if (params.histograms)
+        MOE4_TRY(moe4_launch(&moe4_histogram_kernel, blocks, &params, launcher->call->stream));
+    return moe4_launch(&moe4_bucket_kernel, blocks, &params, launcher->call->stream);
+}
+
+static moe4_status launch(moe4_launcher *launcher, const moe4_kernel *kernel, int64_t blocks,
+                          void *params) {
+    launcher->routes_are_final = true;
+    return moe4_launch(kernel, blocks, params, launcher->call->stream);
+}
+
+moe4_status moe4_launch_prepare(moe4_launcher *launcher, moe4_prepare_params params) {
+    params.routes = launcher->routes;
+    int64_t threads = (int64_t)params.routes.count * (params.columns / MOE4_PREPARED_COLUMNS);
+    return launch(launcher, &moe4_prepare_kernel,
+                  moe4_divide_up(threads, moe4_prepare_kernel.threads), &params);
+}
+
+static int64_t job_count(const moe4_launcher *launcher, const moe4_kernel *kernel,
+                         const moe4_product *product) {
+    const moe4_routes *routes = &launcher->routes;
+    int64_t chunks = routes->chunks ? routes->max_chunks
+                     : routes->ids  ? routes->count
+                                    : moe4_divide_up(routes->count, kernel->chunk_routes);
+    return chunks * moe4_divide_up(product->packed.rows, kernel->block_rows);
+}
+
+/* `second` may be NULL. */
+static moe4_status launch_prefill(moe4_launcher *launcher, moe4_projection projection,
+                                  const moe4_product *first, const moe4_product *second) {
+    const moe4_kernel *kernel = launcher->plan.kernels[projection];
+    moe4_prefill_params params = {
+        .routes = launcher->routes,
+        .products = {*first, second ? *second : (moe4_product){0}},
+        .product_count = second ? 2 : 1,
+        .tickets = &launcher->routes.counters->tickets[projection],
+        .chunk_routes = launcher->plan.chunk_routes,
+        .weights_read_once = launcher->plan.weights_read_once,
+    };
+    int64_t jobs =
+        job_count(launcher, kernel, first) + (second ? job_count(launcher, kernel, second) : 0);
+    int64_t multiprocessors = moe4_as_gpu(launcher->call->layer->device)->multiprocessors;
+    return launch(launcher, kernel, jobs < multiprocessors ? jobs : multiprocessors, &params);
+}
+
+static bool is_chain(const moe4_launcher *launcher, moe4_projection projection) {
+    return moe4_layer_recipe(launcher->call->layer, projection)->sum == MOE4_SUM_CHAIN;
+}
+
+moe4_status moe4_launch_product(moe4_launcher *launcher, moe4_projection projection,
+                                const moe4_product *product) {
+    const moe4_kernel *kernel = launcher->plan.kernels[projection];
+    moe4_decode_params params = {launcher->routes, *product, launcher->routes_are_final};
+    if (!is_chain(launcher, projection)) {
+        int64_t tiles =
+            (int64_t)launcher->routes.count * (product->packed.rows / kernel->block_rows);
+        return launch(launcher, kernel, tiles < INT32_MAX ? tiles : INT32_MAX, &params);
+    }
+    if (launcher->plan.prefill)
+        return launch_prefill(launcher, projection, product, NULL);
+    return launch(launcher, kernel, job_count(launcher, kernel, product), &params);
+}
+
+moe4_status moe4_launch_up_and_down(moe4_launcher *launcher, const moe4_product *up,
+                                    const moe4_product *down) {
+    const moe4_plan *plan = &launcher->plan;
+    if (plan->prefill && is_chain(launcher, MOE4_UP) &&
+        plan->kernels[MOE4_UP] == plan->kernels[MOE4_DOWN] &&
+        up->packed.unit_bytes == down->packed.unit_bytes)
+        return launch_prefill(launcher, MOE4_UP, up, down);
+    MOE4_TRY(moe4_launch_product(launcher, MOE4_UP, up));
+    return moe4_launch_product(launcher, MOE4_DOWN, down);
+}

@@ -1,0 +1,204 @@
+/* A layer on the GPU: which kernels a recipe takes, and the buffers between them.
+ *
+ * Every stage is kept in route order, so a tap simply takes the place of its scratch. */
+#include "gpu/launcher.h"
+
+/* A call, with its scratch found. */
+typedef struct layer_run {
+    const moe4_call *call;
+    const moe4_layer *layer;
+    const moe4_gpu_weights *weights;
+    moe4_launcher launcher;
+    void *g, *h, *d;
+} layer_run;
+
+static void *tap_or(const layer_run *run, int tensor, void *scratch) {
+    return run->call->tensors[tensor] ? run->call->tensors[tensor] : scratch;
+}
+
+static bool quantizes(const layer_run *run, moe4_projection projection) {
+    return moe4_layer_recipe(run->layer, projection)->input == MOE4_INPUT_NVFP4;
+}
+
+static moe4_product product_of(const layer_run *run, moe4_projection projection, const void *in) {
+    return (moe4_product){
+        .packed = run->weights->products[projection],
+        .in = in,
+        .routes_per_input = 1,
+        .rounds_sums =
+            moe4_layer_recipe(run->layer, projection)->scale == MOE4_SCALE_AFTER_ROUNDING,
+        .activation = run->layer->activation,
+        .activation_limit = run->layer->activation_limit,
+    };
+}
+
+/* No kernel writes a skipped route's row, and the caller is promised zeros there. */
+static moe4_status clear_taps(const layer_run *run) {
+    const int64_t hidden = run->layer->hidden, intermediate = run->layer->intermediate;
+    const struct {
+        int tensor;
+        int64_t width;
+    } taps[] = {
+        {MOE4_LAYER_G, intermediate},          {MOE4_LAYER_U, intermediate},
+        {MOE4_LAYER_H, intermediate},          {MOE4_LAYER_D, hidden},
+        {MOE4_LAYER_GATE_INPUT, hidden},       {MOE4_LAYER_UP_INPUT, hidden},
+        {MOE4_LAYER_DOWN_INPUT, intermediate},
+    };
+    for (size_t i = 0; i < sizeof taps / sizeof taps[0]; i++) {
+        void *tap = run->call->tensors[taps[i].tensor];
+        size_t bytes = (size_t)(run->launcher.routes.count * taps[i].width) * sizeof(uint16_t);
+        bool all_written = taps[i].tensor == MOE4_LAYER_D && !run->launcher.routes.ids;
+        if (tap && !all_written)
+            MOE4_TRY(moe4_cuda_status(cudaMemsetAsync(tap, 0, bytes, run->call->stream),
+                                      "clearing a tap"));
+    }
+    return MOE4_OK;
+}
+
+/* Writes each route's own x to `to`: weighted, quantized for the projection, or both. */
+static moe4_status prepare_x(layer_run *run, moe4_projection projection, void *to) {
+    bool weighted = run->layer->weights_scale_input;
+    return moe4_launch_prepare(
+        &run->launcher, (moe4_prepare_params){
+                            .columns = (int32_t)run->layer->hidden,
+                            .in = run->call->tensors[MOE4_LAYER_X],
+                            .routes_per_input = (int32_t)run->call->dims[MOE4_DIM_TOP_K],
+                            .weights = weighted ? run->call->tensors[MOE4_LAYER_WEIGHTS] : NULL,
+                            .out = quantizes(run, projection) ? NULL : to,
+                            .input_scales = run->weights->input_scales[projection],
+                            .quantized = quantizes(run, projection) ? to : NULL,
+                        });
+}
+
+/* Describes gate's or up's product, after launching what makes its input. That input may lie where
+ * d will: a route's d is written only after the route's h. */
+static moe4_status start_from_x(layer_run *run, moe4_projection projection, moe4_product *product) {
+    if (!quantizes(run, projection) && !run->layer->weights_scale_input) {
+        *product = product_of(run, projection, run->call->tensors[MOE4_LAYER_X]);
+        product->routes_per_input = (int32_t)run->call->dims[MOE4_DIM_TOP_K];
+        return MOE4_OK;
+    }
+    void *input =
+        tap_or(run, projection == MOE4_GATE ? MOE4_LAYER_GATE_INPUT : MOE4_LAYER_UP_INPUT, run->d);
+    *product = product_of(run, projection, input);
+    return prepare_x(run, projection, input);
+}
+
+/* Makes down's input from h, or from u and `gate`. */
+static moe4_status prepare_h(layer_run *run, const void *in, const void *gate) {
+    return moe4_launch_prepare(&run->launcher,
+                               (moe4_prepare_params){
+                                   .columns = (int32_t)run->layer->intermediate,
+                                   .in = in,
+                                   .routes_per_input = 1,
+                                   .gate = gate,
+                                   .activation = run->layer->activation,
+                                   .activation_limit = run->layer->activation_limit,
+                                   .out = gate ? tap_or(run, MOE4_LAYER_H, run->h) : NULL,
+                                   .input_scales = run->weights->input_scales[MOE4_DOWN],
+                                   .quantized = quantizes(run, MOE4_DOWN)
+                                                    ? tap_or(run, MOE4_LAYER_DOWN_INPUT, run->h)
+                                                    : NULL,
+                               });
+}
+
+/* Gate and up as products of their own, and then the activation. */
+static moe4_status run_gate_then_up(layer_run *run) {
+    moe4_product gate, up;
+    MOE4_TRY(start_from_x(run, MOE4_GATE, &gate));
+    gate.out = tap_or(run, MOE4_LAYER_G, run->g);
+    MOE4_TRY(moe4_launch_product(&run->launcher, MOE4_GATE, &gate));
+    MOE4_TRY(start_from_x(run, MOE4_UP, &up));
+    up.out = tap_or(run, MOE4_LAYER_U, run->h);
+    MOE4_TRY(moe4_launch_product(&run->launcher, MOE4_UP, &up));
+    return prepare_h(run, up.out, gate.out);
+}
+
+static moe4_product describe_down(const layer_run *run) {
+    moe4_product down = product_of(
+        run, MOE4_DOWN,
+        tap_or(run, quantizes(run, MOE4_DOWN) ? MOE4_LAYER_DOWN_INPUT : MOE4_LAYER_H, run->h));
+    down.out = tap_or(run, MOE4_LAYER_D, run->d);
+    if (moe4_layer_recipe(run->layer, MOE4_DOWN)->round == MOE4_ROUND_NONE) {
+        down.epilogue = MOE4_EPILOGUE_F32;
+        down.out = run->call->tensors[MOE4_LAYER_D];
+        down.out_f32 = run->d;
+    }
+    return down;
+}
+
+static moe4_status run_experts(layer_run *run, const moe4_product *down) {
+    if (run->weights->first == MOE4_GATE) {
+        MOE4_TRY(run_gate_then_up(run));
+        return moe4_launch_product(&run->launcher, MOE4_DOWN, down);
+    }
+    void *gate_input = run->call->tensors[MOE4_LAYER_GATE_INPUT];
+    if (gate_input && run->layer->has_gate)
+        MOE4_TRY(prepare_x(run, MOE4_UP, gate_input)); /* the two have one input scale */
+    moe4_product up;
+    MOE4_TRY(start_from_x(run, MOE4_UP, &up));
+    up.epilogue = run->layer->has_gate ? MOE4_EPILOGUE_GATED : MOE4_EPILOGUE_ACTIVATED;
+    up.out = tap_or(run, MOE4_LAYER_H, run->h);
+    up.g = run->call->tensors[MOE4_LAYER_G];
+    up.u = run->call->tensors[MOE4_LAYER_U];
+    if (!quantizes(run, MOE4_DOWN))
+        return moe4_launch_up_and_down(&run->launcher, &up, down);
+    MOE4_TRY(moe4_launch_product(&run->launcher, MOE4_UP, &up));
+    MOE4_TRY(prepare_h(run, up.out, NULL));
+    return moe4_launch_product(&run->launcher, MOE4_DOWN, down);
+}
+
+static moe4_status run_combine(const layer_run *run, const moe4_product *down) {
+    const moe4_call *call = run->call;
+    return moe4_launch_combine(
+        call,
+        (moe4_combine_params){
+            .d = down->out_f32 ? (const void *)down->out_f32 : down->out,
+            .d_is_f32 = down->out_f32 != NULL,
+            .ids = run->launcher.routes.ids,
+            .weights = run->layer->weights_scale_input ? NULL : call->tensors[MOE4_LAYER_WEIGHTS],
+            .y = call->tensors[MOE4_LAYER_Y],
+            .first_expert = run->layer->first_expert,
+            .follows_products = true,
+        });
+}
+
+static moe4_status run_linear(layer_run *run) {
+    moe4_product product = product_of(run, MOE4_DOWN, run->call->tensors[MOE4_LAYER_X]);
+    if (run->call->op == MOE4_OP_LINEAR_F32) {
+        product.epilogue = MOE4_EPILOGUE_F32;
+        product.out_f32 = run->call->tensors[MOE4_LAYER_Y];
+    } else {
+        product.out = run->call->tensors[MOE4_LAYER_Y];
+    }
+    MOE4_TRY(moe4_launch_buckets(&run->launcher));
+    return moe4_launch_product(&run->launcher, MOE4_DOWN, &product);
+}
+
+static moe4_status enqueue(const moe4_call *call) {
+    moe4_workspace_layout layout = moe4_lay_out_workspace(call->dims, moe4_scratch_of(call->layer));
+    uint8_t *workspace =
+        (uint8_t *)call->workspace + -(uintptr_t)call->workspace % MOE4_WORKSPACE_ALIGNMENT;
+    layer_run run = {
+        .call = call,
+        .layer = call->layer,
+        .weights = call->layer->packed,
+        .launcher = moe4_launcher_for(call, workspace, &layout),
+        .g = workspace + layout.g,
+        .h = workspace + layout.h,
+        .d = workspace + layout.d,
+    };
+    if (call->layer->is_linear)
+        return run_linear(&run);
+    moe4_product down = describe_down(&run);
+    MOE4_TRY(clear_taps(&run));
+    MOE4_TRY(moe4_launch_buckets(&run.launcher));
+    MOE4_TRY(run_experts(&run, &down));
+    return call->op == MOE4_OP_FORWARD ? run_combine(&run, &down) : MOE4_OK;
+}
+
+moe4_status moe4_gpu_layer(moe4_device *device, const moe4_call *call) {
+    int previous = 0;
+    MOE4_TRY(moe4_gpu_enter(device, &previous));
+    return moe4_gpu_leave(device, previous, enqueue(call));
+}

@@ -1,0 +1,70 @@
+/* What some layers need between products: weighting x, the activation where gate and up were
+ * separate products, and quantizing a product's input. */
+#include "common/numeric/nvfp4_quantize.h"
+#include "kernels/epilogue.cuh"
+#include "kernels/routes.cuh"
+
+namespace {
+
+constexpr int THREADS = 128;
+constexpr int PIECES = MOE4_PREPARED_COLUMNS / 8;
+static_assert(MOE4_PREPARED_COLUMNS == static_cast<int>(MOE4_NVFP4_BLOCK), "a thread has a block");
+
+union Run {
+    uint4 pieces[PIECES];
+    uint32_t pairs[MOE4_PREPARED_COLUMNS / 2];
+    uint16_t values[MOE4_PREPARED_COLUMNS];
+
+    MOE4_DEVICE void load(const uint16_t *from) {
+#pragma unroll
+        for (int i = 0; i < PIECES; i++)
+            pieces[i] = __ldcg(reinterpret_cast<const uint4 *>(from) + i);
+    }
+
+    MOE4_DEVICE void store(uint16_t *to) const {
+#pragma unroll
+        for (int i = 0; i < PIECES; i++)
+            reinterpret_cast<uint4 *>(to)[i] = pieces[i];
+    }
+};
+
+__global__ void __launch_bounds__(THREADS)
+    prepare(const __grid_constant__ moe4_prepare_params params) {
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    size_t index = static_cast<size_t>(blockIdx.x) * THREADS + threadIdx.x;
+    size_t runs_per_row = params.columns / MOE4_PREPARED_COLUMNS;
+    int route = index / runs_per_row;
+    int expert = expert_of_route(params.routes, route, params.routes.count);
+    if (expert == SKIPPED)
+        return;
+    size_t at = index * MOE4_PREPARED_COLUMNS;
+    size_t earlier_rows = route - route / params.routes_per_input;
+
+    Run run;
+    run.load(params.in + at - earlier_rows * params.columns);
+    if (params.weights) {
+        float weight = __ldcg(params.weights + route);
+#pragma unroll
+        for (uint32_t &pair : run.pairs)
+            pair = round_pair(weight * low_of(pair), weight * high_of(pair));
+    }
+    if (params.gate) {
+        Run gate;
+        gate.load(params.gate + at);
+#pragma unroll
+        for (int i = 0; i < PIECES; i++)
+            run.pieces[i] =
+                gated(params.activation, params.activation_limit, gate.pieces[i], run.pieces[i]);
+    }
+    if (params.out)
+        run.store(params.out + at);
+    if (params.quantized) {
+        moe4_nvfp4_round_block(run.values, __ldg(params.input_scales + expert), run.values);
+        run.store(params.quantized + at);
+    }
+}
+
+} // namespace
+
+const moe4_kernel moe4_prepare_kernel = {"prepare", (const void *)prepare, THREADS, 0, 0, 0};
