@@ -3,9 +3,10 @@
 
 #include <sys/mman.h>
 
-enum { WIDTH = 16, STRIDE = 320 << 20, PAGE_ROOM = 1 << 16 };
+/* The vector path computes the address of every sixteenth row. */
+enum { ROWS = 32, COLUMNS = 16, STRIDE = 320 << 20, PAGE_ROOM = 1 << 16 };
 
-static const size_t span = (size_t)WIDTH * STRIDE;
+static const size_t span = (size_t)ROWS * STRIDE;
 
 static void unmap(void *memory) {
     munmap(memory, span);
@@ -17,7 +18,7 @@ static const void *const *spread(const void *rows, size_t row_bytes) {
     if (far == MAP_FAILED)
         test_skip("no room for %zu bytes of addresses", span);
     test_defer(unmap, far);
-    for (size_t row = 0; row < WIDTH; row++) {
+    for (size_t row = 0; row < ROWS; row++) {
         CHECK(mprotect(far + row * STRIDE, PAGE_ROOM, PROT_READ | PROT_WRITE) == 0);
         memcpy(far + row * STRIDE, (const uint8_t *)rows + row * row_bytes, row_bytes);
     }
@@ -28,9 +29,9 @@ static const void *const *spread(const void *rows, size_t row_bytes) {
 
 TEST_ON_DEVICES(layer_limits, rows_past_32_bit_offsets) {
     const moe4_case *near = generate((moe4_case_spec){
-        .experts = 1, .hidden = WIDTH, .intermediate = WIDTH, .tokens = 2, .top_k = 1});
+        .experts = 1, .hidden = ROWS, .intermediate = COLUMNS, .tokens = 2, .top_k = 1});
     moe4_bank down = *near->desc.down;
-    down.weights = spread(down.weights[0], WIDTH / 2);
+    down.weights = spread(down.weights[0], COLUMNS / 2);
     down.scales = spread(down.scales[0], 1);
     down.weight_stride = down.scale_stride = STRIDE;
     moe4_case far = *near;
