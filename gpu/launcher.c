@@ -66,7 +66,7 @@ static moe4_status launch_prefill(moe4_launcher *launcher, moe4_projection proje
     const moe4_kernel *kernel = launcher->plan.kernels[projection];
     moe4_prefill_params params = {
         .routes = launcher->routes,
-        .products = {*first, second ? *second : (moe4_product){0}},
+        .products = {*first, *(second ? second : first)},
         .product_count = second ? 2 : 1,
         .tickets = &launcher->routes.counters->tickets[projection],
         .chunk_routes = launcher->plan.chunk_routes,

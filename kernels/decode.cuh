@@ -259,7 +259,7 @@ struct Decode {
 };
 
 template <class Block>
-__global__ void __launch_bounds__(Block::THREADS)
+__global__ void __launch_bounds__(Block::THREADS, 4)
     decode(const __grid_constant__ moe4_decode_params params) {
     extern __shared__ __align__(128) uint8_t decode_memory[];
     Block block{*reinterpret_cast<typename Block::Shared *>(decode_memory), params.product};
