@@ -11,11 +11,14 @@
 
 /* ---- From the CPU side ---- */
 
-/* A CPU layer in float64 on its dequantized weights, with no rounding to bf16. It reads the sizes,
- * x, ids and weights of `args`. Each of `stages`, indexed by moe4_stage, may be NULL, as may
- * `stages` itself. */
+/* A CPU layer in float64 on its dequantized weights, with no rounding and whatever its recipe. It
+ * reads the sizes, x, ids and weights of `args`. `stages` are g, u, h and d; each may be NULL, as
+ * may `stages` itself. */
 moe4_status moe4_reference_forward(const moe4_layer *layer, const moe4_forward_args *args,
                                    double *const *stages, double *y);
+
+/* The same for a linear, or for a layer of one expert that takes every token: `y` is its d. */
+moe4_status moe4_reference_dense(const moe4_layer *layer, int64_t tokens, const void *x, double *y);
 
 /* ---- From the GPU side, so that harnesses hold no CUDA ---- */
 

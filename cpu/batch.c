@@ -6,31 +6,32 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Of h and d together. A batch has at least one token, whatever that takes. */
+/* Of the needed buffers together. A batch has at least one token, whatever that takes. */
 enum { BATCH_BYTES = 32 << 20 };
 
 typedef struct scratch {
     int32_t *order;  /* the held routes, by expert */
     int32_t *starts; /* where each expert's begin, and one more */
     moe4_group *groups;
-    char *stages[MOE4_STAGE_COUNT]; /* h and d, unless they are tapped */
+    char *stages[MOE4_BUFFER_COUNT]; /* the needed ones that the caller lacks */
 } scratch;
 
-static size_t stage_width(const moe4_layer *layer, int stage) {
-    return (size_t)(stage == MOE4_STAGE_D ? layer->hidden : layer->intermediate);
+static size_t row_bytes_of(const moe4_batching *all, int buffer) {
+    bool is_intermediate = buffer <= MOE4_STAGE_H || buffer == MOE4_STAGE_DOWN_INPUT;
+    return (size_t)(is_intermediate ? all->layer->intermediate : all->layer->hidden) *
+           all->buffers[buffer].element_bytes;
 }
 
-static bool allocate(scratch *memory, const moe4_layer *layer, size_t routes, void *const *taps,
-                     size_t element_bytes) {
-    size_t experts = (size_t)layer->experts;
+static bool allocate(scratch *memory, const moe4_batching *all, size_t routes) {
+    size_t experts = (size_t)all->layer->experts;
     memory->order = malloc(routes * sizeof *memory->order);
     memory->starts = malloc((experts + 1) * sizeof *memory->starts);
     memory->groups = malloc((routes / MOE4_BLOCK_INPUTS + experts) * sizeof *memory->groups);
-    for (int stage = MOE4_STAGE_H; stage <= MOE4_STAGE_D; stage++) {
-        if (taps[stage])
+    for (int buffer = 0; buffer < MOE4_BUFFER_COUNT; buffer++) {
+        if (all->buffers[buffer].whole || !all->buffers[buffer].is_needed)
             continue;
-        memory->stages[stage] = malloc(routes * stage_width(layer, stage) * element_bytes);
-        if (!memory->stages[stage])
+        memory->stages[buffer] = malloc(routes * row_bytes_of(all, buffer));
+        if (!memory->stages[buffer])
             return false;
     }
     return memory->order && memory->starts && memory->groups;
@@ -40,12 +41,20 @@ static void release(scratch *memory) {
     free(memory->order);
     free(memory->starts);
     free(memory->groups);
-    for (int stage = 0; stage < MOE4_STAGE_COUNT; stage++)
-        free(memory->stages[stage]);
+    for (int buffer = 0; buffer < MOE4_BUFFER_COUNT; buffer++)
+        free(memory->stages[buffer]);
+}
+
+int32_t moe4_batch_expert(const moe4_batch *batch, int64_t route) {
+    const moe4_layer *layer = batch->layer;
+    if (!batch->ids)
+        return 0;
+    int32_t id = batch->ids[route];
+    return moe4_holds_id(layer->first_expert, layer->experts, id) ? id - layer->first_expert : -1;
 }
 
 static bool is_held(const moe4_batch *batch, int64_t route) {
-    return moe4_holds_id(batch->layer->first_expert, batch->layer->experts, batch->ids[route]);
+    return moe4_batch_expert(batch, route) >= 0;
 }
 
 /* A counting sort, which is stable since it fills each expert's range from its end. */
@@ -55,12 +64,12 @@ static void sort_routes(const moe4_batch *batch, int32_t *order, int32_t *starts
     memset(starts, 0, ((size_t)layer->experts + 1) * sizeof *starts);
     for (int32_t route = 0; route < routes; route++)
         if (is_held(batch, route))
-            starts[batch->ids[route] - layer->first_expert]++;
+            starts[moe4_batch_expert(batch, route)]++;
     for (int32_t expert = 0; expert < layer->experts; expert++)
         starts[expert + 1] += starts[expert];
     for (int32_t route = routes - 1; route >= 0; route--)
         if (is_held(batch, route))
-            order[--starts[batch->ids[route] - layer->first_expert]] = route;
+            order[--starts[moe4_batch_expert(batch, route)]] = route;
 }
 
 static void group_routes(moe4_batch *batch, const scratch *memory) {
@@ -84,32 +93,34 @@ static char *open_tap(const moe4_batch *batch, char *tap, size_t row_bytes) {
     return rows;
 }
 
-moe4_status moe4_for_each_batch(const moe4_call *call, void *const *taps, size_t element_bytes,
-                                moe4_batch_fn *run, const void *context) {
-    const moe4_layer *layer = call->layer;
-    const int32_t *ids = call->tensors[MOE4_LAYER_IDS];
-    int64_t tokens = call->dims[MOE4_DIM_TOKENS];
-    int64_t top_k = call->dims[MOE4_DIM_TOP_K];
-    int64_t token_bytes = top_k * (layer->hidden + layer->intermediate) * (int64_t)element_bytes;
-    int64_t stride = moe4_min(tokens, (BATCH_BYTES + token_bytes - 1) / token_bytes);
+static int64_t batch_tokens(const moe4_batching *all) {
+    int64_t token_bytes = 0;
+    for (int buffer = 0; buffer < MOE4_BUFFER_COUNT; buffer++)
+        if (all->buffers[buffer].is_needed)
+            token_bytes += all->top_k * (int64_t)row_bytes_of(all, buffer);
+    return moe4_min(all->tokens, (BATCH_BYTES + token_bytes) / (token_bytes + 1));
+}
 
+moe4_status moe4_for_each_batch(const moe4_batching *all, moe4_batch_fn *run, const void *context) {
+    int64_t stride = batch_tokens(all);
     scratch memory = {0};
-    bool allocated = allocate(&memory, layer, (size_t)(stride * top_k), taps, element_bytes);
-    for (int64_t first = 0; allocated && first < tokens; first += stride) {
-        moe4_batch batch = {.layer = layer,
-                            .top_k = top_k,
+    bool allocated = allocate(&memory, all, (size_t)(stride * all->top_k));
+    for (int64_t first = 0; allocated && first < all->tokens; first += stride) {
+        moe4_batch batch = {.layer = all->layer,
+                            .top_k = all->top_k,
                             .first_token = first,
-                            .tokens = moe4_min(stride, tokens - first),
-                            .ids = ids + first * top_k};
+                            .tokens = moe4_min(stride, all->tokens - first),
+                            .ids = all->ids ? all->ids + first * all->top_k : NULL};
         group_routes(&batch, &memory);
-        for (int stage = 0; stage < MOE4_STAGE_COUNT; stage++)
-            batch.stages[stage] = taps[stage] ? open_tap(&batch, taps[stage],
-                                                         stage_width(layer, stage) * element_bytes)
-                                              : memory.stages[stage];
+        for (int buffer = 0; buffer < MOE4_BUFFER_COUNT; buffer++) {
+            char *whole = all->buffers[buffer].whole;
+            batch.stages[buffer] =
+                whole ? open_tap(&batch, whole, row_bytes_of(all, buffer)) : memory.stages[buffer];
+        }
         run(&batch, context);
     }
     release(&memory);
-    return allocated ? MOE4_OK : MOE4_FAIL(MOE4_ERROR_MEMORY, "out of memory for h and d");
+    return allocated ? MOE4_OK : MOE4_FAIL(MOE4_ERROR_MEMORY, "out of memory for a layer's stages");
 }
 
 static int64_t row_blocks(const moe4_bank *bank) {

@@ -14,24 +14,43 @@ typedef struct moe4_group {
     const int32_t *routes;
 } moe4_group;
 
+/* A buffer has a row for each route. They are the stages, and d once more for when it stays f32. */
+enum { MOE4_BUFFER_D_F32 = MOE4_STAGE_COUNT, MOE4_BUFFER_COUNT };
+
+typedef struct moe4_route_buffer {
+    void *whole; /* the caller's, for all tokens; may be NULL */
+    size_t element_bytes;
+    bool is_needed; /* even if the caller has none */
+} moe4_route_buffer;
+
+typedef struct moe4_batching {
+    const moe4_layer *layer;
+    int64_t tokens;
+    int64_t top_k;
+    const int32_t *ids; /* NULL: every route goes to the layer's first expert */
+    moe4_route_buffer buffers[MOE4_BUFFER_COUNT];
+} moe4_batching;
+
 typedef struct moe4_batch {
     const moe4_layer *layer;
     int64_t top_k;
     int64_t first_token;
     int64_t tokens;
-    const int32_t *ids; /* the batch's own */
+    const int32_t *ids; /* the batch's own, or NULL */
     int64_t held_routes;
     int64_t group_count;
     moe4_group *groups;
-    void *stages[MOE4_STAGE_COUNT]; /* the batch's own; h and d are never NULL */
+    void *stages[MOE4_BUFFER_COUNT]; /* the batch's own; NULL if neither given nor needed */
 } moe4_batch;
 
 typedef void moe4_batch_fn(const moe4_batch *batch, const void *context);
 
-/* Runs `run` on each batch of a checked call of a layer. Each of `taps` holds a whole stage in
- * elements of `element_bytes`, or is NULL. The rows of skipped routes are zeroed here. */
-moe4_status moe4_for_each_batch(const moe4_call *call, void *const *taps, size_t element_bytes,
-                                moe4_batch_fn *run, const void *context);
+/* Runs `run` on each batch of at least one token. The rows of skipped routes in the caller's
+ * buffers are zeroed here. */
+moe4_status moe4_for_each_batch(const moe4_batching *all, moe4_batch_fn *run, const void *context);
+
+/* Which of the layer's experts a route goes to, or -1 if it is skipped. */
+int32_t moe4_batch_expert(const moe4_batch *batch, int64_t route);
 
 /* A projection has one task for each group and block of rows. */
 int64_t moe4_batch_task_count(const moe4_batch *batch, moe4_projection projection);

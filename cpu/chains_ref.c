@@ -1,25 +1,7 @@
-/* The definition of a chain and of each format's operands. It is never tuned. */
-#include "common/core/bank.h"
-#include "common/numeric/nvfp4.h"
+/* The definition of a chain. It is never tuned. */
+#include "common/numeric/bits.h"
 #include "cpu/step.h"
 #include "cpu/sums.h"
-
-void moe4_decode_ref(const moe4_row_block *block, int row, int64_t column, uint16_t *operands) {
-    const moe4_bank *bank = block->bank;
-    const uint8_t *weights = moe4_bank_weight_row(bank, block->expert, block->first_row + row);
-    switch (bank->format) {
-    default:
-    case MOE4_FORMAT_NVFP4: {
-        const uint8_t *scales = moe4_bank_scale_row(bank, block->expert, block->first_row + row);
-        moe4_nvfp4_block_operands(weights + column / 2, scales[column / MOE4_NVFP4_BLOCK],
-                                  operands);
-        break;
-    }
-    case MOE4_FORMAT_BF16:
-        memcpy(operands, weights + column * 2, MOE4_STEP_DEPTH * sizeof *operands);
-        break;
-    }
-}
 
 void moe4_chains_ref(const moe4_profile_row *profile, const moe4_row_block *block,
                      const moe4_inputs *inputs, float (*sums)[MOE4_BLOCK_ROWS]) {

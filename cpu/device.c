@@ -12,9 +12,20 @@
 static const moe4_cpu_path_row paths[] = {
     [MOE4_CPU_PLAIN] = {"plain",
                         NULL,
-                        {[MOE4_SUM_CHAIN] = moe4_chains_ref},
+                        {[MOE4_SUM_CHAIN] = moe4_chains_ref,
+                         [MOE4_SUM_LANES_2] = moe4_lanes2_ref,
+                         [MOE4_SUM_LANES_16] = moe4_lanes16_ref},
                         MOE4_STEP_PRODUCT_COST},
-    [MOE4_CPU_AVX2] = {"avx2", moe4_has_avx2, {[MOE4_SUM_CHAIN] = moe4_chains_avx2}, 1},
+#ifdef __x86_64__
+    [MOE4_CPU_AVX2] = {"avx2",
+                       moe4_has_avx2,
+                       {[MOE4_SUM_CHAIN] = moe4_chains_avx2,
+                        [MOE4_SUM_LANES_2] = moe4_lanes2_avx2,
+                        [MOE4_SUM_LANES_16] = moe4_lanes16_avx2},
+                       1},
+#else
+    [MOE4_CPU_AVX2] = {.name = "avx2", .is_available = moe4_has_avx2},
+#endif
 };
 
 enum { LAST_PATH = sizeof paths / sizeof paths[0] - 1 };
@@ -56,6 +67,9 @@ static void close_device(moe4_device *device) {
 static const moe4_device_table table = {
     .operators = {[MOE4_OP_FORWARD] = moe4_cpu_layer,
                   [MOE4_OP_EXPERTS] = moe4_cpu_layer,
+                  [MOE4_OP_MLP] = moe4_cpu_layer,
+                  [MOE4_OP_LINEAR] = moe4_cpu_linear,
+                  [MOE4_OP_LINEAR_F32] = moe4_cpu_linear,
                   [MOE4_OP_COMBINE] = moe4_cpu_combine,
                   [MOE4_OP_STEP_BF16] = moe4_cpu_step_tiles,
                   [MOE4_OP_STEP_F16] = moe4_cpu_step_tiles},

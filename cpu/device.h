@@ -23,7 +23,8 @@ static inline const moe4_cpu_device *moe4_as_cpu(const moe4_device *device) {
     return (const moe4_cpu_device *)device;
 }
 
-moe4_operator_fn moe4_cpu_layer; /* forward and experts */
+moe4_operator_fn moe4_cpu_layer;  /* forward, experts and mlp */
+moe4_operator_fn moe4_cpu_linear; /* both types */
 moe4_operator_fn moe4_cpu_combine;
 moe4_operator_fn moe4_cpu_step_tiles; /* both types */
 

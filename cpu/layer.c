@@ -1,7 +1,7 @@
 /* The oracle of a layer: it interprets the recipe, and leaves only the sums to the device's path.
- * Each rule is a switch with no default, so the compiler points at all that a new one needs. */
+ * No switch on a rule has a default, so the compiler points at what a new one needs. */
 #include "common/numeric/activation.h"
-#include "common/numeric/bf16.h"
+#include "common/numeric/nvfp4_quantize.h"
 #include "cpu/batch.h"
 #include "cpu/combine.h"
 #include "cpu/device.h"
@@ -11,56 +11,110 @@ typedef float block_values[MOE4_BLOCK_INPUTS][MOE4_BLOCK_ROWS];
 
 typedef struct oracle {
     const moe4_cpu_device *cpu;
-    const moe4_recipe *recipe;
     const moe4_batch *batch;
-    const uint16_t *x; /* the batch's own */
+    const uint16_t *x;    /* the batch's own */
+    const float *weights; /* the batch's own; NULL: all are 1 */
 } oracle;
 
-/* Route r reads row r / routes_per_row of `source`. */
-static moe4_inputs gather(moe4_input_rule rule, const moe4_group *group, const uint16_t *source,
-                          int64_t width, int64_t routes_per_row) {
-    moe4_inputs inputs = {.count = group->count};
-    switch (rule) {
-    default:
+/* The stage that holds a projection's input, where each route has one of its own. */
+static const moe4_stage input_stages[MOE4_PROJECTION_COUNT] = {
+    MOE4_STAGE_GATE_INPUT, MOE4_STAGE_UP_INPUT, MOE4_STAGE_DOWN_INPUT};
+
+static bool has_own_inputs(const moe4_layer *layer, moe4_projection projection) {
+    return moe4_layer_recipe(layer, projection)->input != MOE4_INPUT_BF16 ||
+           (projection != MOE4_DOWN && layer->weights_scale_input);
+}
+
+/* A route's x, or its h for the down projection. */
+static const uint16_t *source_of(const oracle *job, moe4_projection projection, int64_t route) {
+    const moe4_batch *batch = job->batch;
+    int64_t columns = batch->layer->banks[projection].columns;
+    if (projection == MOE4_DOWN && !batch->layer->is_linear)
+        return (const uint16_t *)batch->stages[MOE4_STAGE_H] + route * columns;
+    return job->x + route / batch->top_k * columns;
+}
+
+static uint16_t *own_input_of(const moe4_batch *batch, moe4_projection projection, int64_t route) {
+    int64_t columns = projection == MOE4_DOWN ? batch->layer->intermediate : batch->layer->hidden;
+    return (uint16_t *)batch->stages[input_stages[projection]] + route * columns;
+}
+
+static void prepare_input(const oracle *job, moe4_projection projection, int64_t route) {
+    const moe4_layer *layer = job->batch->layer;
+    const moe4_bank *bank = &layer->banks[projection];
+    int32_t expert = moe4_batch_expert(job->batch, route);
+    if (expert < 0)
+        return;
+    uint16_t *input = own_input_of(job->batch, projection, route);
+    memcpy(input, source_of(job, projection, route), (size_t)bank->columns * sizeof *input);
+    if (projection != MOE4_DOWN && layer->weights_scale_input && job->weights)
+        for (int64_t k = 0; k < bank->columns; k++)
+            input[k] = moe4_f32_to_bf16(job->weights[route] * moe4_bf16_to_f32(input[k]));
+    switch (moe4_layer_recipe(layer, projection)->input) {
     case MOE4_INPUT_BF16:
-        for (int i = 0; i < group->count; i++)
-            inputs.rows[i] = source + group->routes[i] / routes_per_row * width;
+        break;
+    case MOE4_INPUT_NVFP4:
+        for (int64_t k = 0; k < bank->columns; k += MOE4_NVFP4_BLOCK)
+            moe4_nvfp4_round_block(input + k, bank->input_scales[expert], input + k);
         break;
     }
-    return inputs;
 }
 
-static void scale(moe4_scale_rule rule, const moe4_row_block *block, float *sums) {
-    const moe4_bank *bank = block->bank;
-    const float *bias = bank->biases ? bank->biases[block->expert] + block->first_row : NULL;
-    float alpha = moe4_bank_alpha(bank, block->expert);
+static void prepare_x_task(const void *context, int64_t route) {
+    const oracle *job = context;
+    const moe4_batch *batch = job->batch;
+    if (batch->layer->has_gate)
+        prepare_input(job, MOE4_GATE, route);
+    else if (batch->stages[MOE4_STAGE_GATE_INPUT])
+        memset(own_input_of(batch, MOE4_GATE, route), 0,
+               (size_t)batch->layer->hidden * sizeof(uint16_t));
+    prepare_input(job, MOE4_UP, route);
+}
+
+static void prepare_h_task(const void *context, int64_t route) {
+    prepare_input(context, MOE4_DOWN, route);
+}
+
+static float round_to_bf16(float value) {
+    return moe4_bf16_to_f32(moe4_f32_to_bf16(value));
+}
+
+/* `bias` may be NULL. */
+static float scale(moe4_scale_rule rule, float sum, float alpha, const float *bias) {
     switch (rule) {
-    default:
     case MOE4_SCALE_AFTER_SUM:
-        for (int row = 0; row < block->rows; row++)
-            sums[row] = bias ? fmaf(sums[row], alpha, bias[row]) : sums[row] * alpha;
+        break;
+    case MOE4_SCALE_AFTER_ROUNDING:
+        sum = round_to_bf16(sum);
+        break;
+    case MOE4_SCALE_IN_WEIGHTS:
+        alpha = 1.0f;
         break;
     }
+    return bias ? fmaf(sum, alpha, *bias) : sum * alpha;
 }
 
-static void round_values(moe4_round_rule rule, int count, float *values) {
-    switch (rule) {
-    default:
-    case MOE4_ROUND_BF16:
-        for (int i = 0; i < count; i++)
-            values[i] = moe4_bf16_to_f32(moe4_f32_to_bf16(values[i]));
-        break;
-    }
-}
-
-static void project(const oracle *job, const moe4_projection_recipe *recipe,
-                    const moe4_row_block *block, const moe4_inputs *inputs, block_values values) {
-    job->cpu->path->sums[recipe->sum](&moe4_profiles[job->cpu->device.profile], block, inputs,
+/* Sets `values` to one task's results, which no round rule has touched yet. */
+static const moe4_group *project(const oracle *job, moe4_projection projection, int64_t task,
+                                 moe4_row_block *block, block_values values) {
+    const moe4_layer *layer = job->batch->layer;
+    const moe4_projection_recipe *recipe = moe4_layer_recipe(layer, projection);
+    const moe4_group *group = moe4_batch_task(job->batch, projection, task, block);
+    moe4_inputs inputs = {.count = group->count};
+    for (int i = 0; i < group->count; i++)
+        inputs.rows[i] = has_own_inputs(layer, projection)
+                             ? own_input_of(job->batch, projection, group->routes[i])
+                             : source_of(job, projection, group->routes[i]);
+    job->cpu->path->sums[recipe->sum](&moe4_profiles[job->cpu->device.profile], block, &inputs,
                                       values);
-    for (int i = 0; i < inputs->count; i++) {
-        scale(recipe->scale, block, values[i]);
-        round_values(recipe->round, block->rows, values[i]);
-    }
+
+    const float *const *biases = block->bank->biases;
+    const float *bias = biases ? biases[block->expert] + block->first_row : NULL;
+    float alpha = moe4_layer_alpha(layer, projection, block->expert);
+    for (int i = 0; i < group->count; i++)
+        for (int row = 0; row < block->rows; row++)
+            values[i][row] = scale(recipe->scale, values[i][row], alpha, bias ? bias + row : NULL);
+    return group;
 }
 
 /* Rounds to bf16. `stage` may be NULL. */
@@ -73,51 +127,71 @@ static void store(uint16_t *stage, const moe4_group *group, const moe4_row_block
     }
 }
 
+/* `stage` may be NULL. */
+static void store_f32(float *stage, const moe4_group *group, const moe4_row_block *block,
+                      block_values values) {
+    for (int i = 0; stage && i < group->count; i++) {
+        float *to = stage + group->routes[i] * block->bank->rows + block->first_row;
+        for (int row = 0; row < block->rows; row++)
+            to[row] = isnan(values[i][row]) ? moe4_f32_from_bits(MOE4_F32_NAN) : values[i][row];
+    }
+}
+
+static float activate(const moe4_layer *layer, float g, float u) {
+    switch (layer->variant->recipe->gate_up.round) {
+    case MOE4_ROUND_BF16:
+        g = round_to_bf16(g);
+        u = round_to_bf16(u);
+        break;
+    case MOE4_ROUND_NONE:
+        break;
+    }
+    return layer->has_gate ? moe4_gated(layer->activation, layer->activation_limit, g, u)
+                           : moe4_activate(layer->activation, u);
+}
+
 static void gate_up_task(const void *context, int64_t task) {
     const oracle *job = context;
     const moe4_batch *batch = job->batch;
-    const moe4_projection_recipe *recipe = &job->recipe->gate_up;
-    moe4_row_block gate;
-    moe4_row_block up;
-    const moe4_group *group = moe4_batch_task(batch, MOE4_GATE, task, &gate);
-    moe4_batch_task(batch, MOE4_UP, task, &up);
-    moe4_inputs x = gather(recipe->input, group, job->x, batch->layer->hidden, batch->top_k);
-
+    moe4_row_block block;
     block_values g;
     block_values u;
     block_values h;
-    project(job, recipe, &gate, &x, g);
-    project(job, recipe, &up, &x, u);
+    if (batch->layer->has_gate)
+        project(job, MOE4_GATE, task, &block, g);
+    else
+        memset(g, 0, sizeof g);
+    const moe4_group *group = project(job, MOE4_UP, task, &block, u);
     for (int i = 0; i < group->count; i++)
-        for (int row = 0; row < gate.rows; row++)
-            h[i][row] = moe4_activate(batch->layer->activation, g[i][row]) * u[i][row];
-    store(batch->stages[MOE4_STAGE_G], group, &gate, g);
-    store(batch->stages[MOE4_STAGE_U], group, &gate, u);
-    store(batch->stages[MOE4_STAGE_H], group, &gate, h);
+        for (int row = 0; row < block.rows; row++)
+            h[i][row] = activate(batch->layer, g[i][row], u[i][row]);
+    store(batch->stages[MOE4_STAGE_G], group, &block, g);
+    store(batch->stages[MOE4_STAGE_U], group, &block, u);
+    store(batch->stages[MOE4_STAGE_H], group, &block, h);
 }
 
 static void down_task(const void *context, int64_t task) {
     const oracle *job = context;
-    const moe4_batch *batch = job->batch;
-    const moe4_projection_recipe *recipe = &job->recipe->down;
-    moe4_row_block down;
-    const moe4_group *group = moe4_batch_task(batch, MOE4_DOWN, task, &down);
-    moe4_inputs h =
-        gather(recipe->input, group, batch->stages[MOE4_STAGE_H], batch->layer->intermediate, 1);
-
+    moe4_row_block block;
     block_values d;
-    project(job, recipe, &down, &h, d);
-    store(batch->stages[MOE4_STAGE_D], group, &down, d);
+    const moe4_group *group = project(job, MOE4_DOWN, task, &block, d);
+    store(job->batch->stages[MOE4_STAGE_D], group, &block, d);
+    store_f32(job->batch->stages[MOE4_BUFFER_D_F32], group, &block, d);
 }
 
-static void combine_batch(const moe4_batch *batch, const moe4_call *call, int threads) {
+static bool keeps_d_in_f32(const moe4_layer *layer) {
+    return layer->variant->recipe->down.round == MOE4_ROUND_NONE;
+}
+
+static void combine_batch(const oracle *job, const moe4_call *call) {
+    const moe4_batch *batch = job->batch;
     const moe4_layer *layer = batch->layer;
-    const float *weights = call->tensors[MOE4_LAYER_WEIGHTS];
     uint16_t *y = call->tensors[MOE4_LAYER_Y];
     moe4_combination combination = {
-        .d = batch->stages[MOE4_STAGE_D],
+        .d = batch->stages[keeps_d_in_f32(layer) ? MOE4_BUFFER_D_F32 : MOE4_STAGE_D],
+        .d_is_f32 = keeps_d_in_f32(layer),
         .ids = batch->ids,
-        .weights = weights + batch->first_token * batch->top_k,
+        .weights = layer->weights_scale_input ? NULL : job->weights,
         .shared = moe4_shared_term_from(call->shared, batch->first_token, layer->hidden),
         .y = y + batch->first_token * layer->hidden,
         .tokens = batch->tokens,
@@ -125,26 +199,64 @@ static void combine_batch(const moe4_batch *batch, const moe4_call *call, int th
         .hidden = layer->hidden,
         .first_expert = layer->first_expert,
         .experts = layer->experts};
-    moe4_combine_ref(&combination, threads);
+    moe4_combine_ref(&combination, job->cpu->threads);
+}
+
+/* Prepares the inputs of `projection` if they are each route's own, and then runs its tasks. */
+static void run_phase(const oracle *job, moe4_projection projection, moe4_task_fn *prepare,
+                      moe4_task_fn *run) {
+    const moe4_batch *batch = job->batch;
+    const moe4_bank *bank = &batch->layer->banks[projection];
+    bool is_pair = projection == MOE4_UP && batch->layer->has_gate;
+    int64_t inputs = batch->held_routes * bank->columns * (is_pair ? 2 : 1);
+    if (has_own_inputs(batch->layer, projection))
+        moe4_parallel_for(job->cpu->threads, batch->tokens * batch->top_k,
+                          inputs * MOE4_SCALAR_COST, prepare, job);
+    moe4_parallel_for(job->cpu->threads, moe4_batch_task_count(batch, projection),
+                      inputs * bank->rows * job->cpu->path->product_cost, run, job);
 }
 
 static void run_batch(const moe4_batch *batch, const void *context) {
     const moe4_call *call = context;
     const moe4_layer *layer = batch->layer;
-    const moe4_cpu_device *cpu = moe4_as_cpu(layer->device);
     const uint16_t *x = call->tensors[MOE4_LAYER_X];
-    oracle job = {cpu, layer->variant->recipe, batch, x + batch->first_token * layer->hidden};
-    int64_t work =
-        batch->held_routes * layer->hidden * layer->intermediate * cpu->path->product_cost;
-    moe4_parallel_for(cpu->threads, moe4_batch_task_count(batch, MOE4_GATE), 2 * work, gate_up_task,
-                      &job);
-    moe4_parallel_for(cpu->threads, moe4_batch_task_count(batch, MOE4_DOWN), work, down_task, &job);
+    const float *weights = call->tensors[MOE4_LAYER_WEIGHTS];
+    oracle job = {moe4_as_cpu(layer->device), batch,
+                  x + batch->first_token * (layer->is_linear ? layer->intermediate : layer->hidden),
+                  weights ? weights + batch->first_token * batch->top_k : NULL};
+    if (!layer->is_linear)
+        run_phase(&job, MOE4_UP, prepare_x_task, gate_up_task);
+    run_phase(&job, MOE4_DOWN, prepare_h_task, down_task);
     if (call->op == MOE4_OP_FORWARD)
-        combine_batch(batch, call, cpu->threads);
+        combine_batch(&job, call);
 }
 
 moe4_status moe4_cpu_layer(moe4_device *device, const moe4_call *call) {
     (void)device;
-    return moe4_for_each_batch(call, &call->tensors[MOE4_LAYER_G], sizeof(uint16_t), run_batch,
-                               call);
+    const moe4_layer *layer = call->layer;
+    moe4_batching all = {.layer = layer,
+                         .tokens = call->dims[MOE4_DIM_TOKENS],
+                         .top_k = call->op == MOE4_OP_MLP ? 1 : call->dims[MOE4_DIM_TOP_K],
+                         .ids = call->tensors[MOE4_LAYER_IDS]};
+    for (int stage = 0; stage < MOE4_STAGE_COUNT; stage++)
+        all.buffers[stage] = (moe4_route_buffer){call->tensors[MOE4_LAYER_G + stage],
+                                                 sizeof(uint16_t), stage == MOE4_STAGE_H};
+    for (moe4_projection p = 0; p < MOE4_PROJECTION_COUNT; p++)
+        all.buffers[input_stages[p]].is_needed =
+            moe4_layer_has(layer, p) && has_own_inputs(layer, p);
+    all.buffers[MOE4_BUFFER_D_F32].element_bytes = sizeof(float);
+    if (call->op == MOE4_OP_FORWARD)
+        all.buffers[keeps_d_in_f32(layer) ? MOE4_BUFFER_D_F32 : MOE4_STAGE_D].is_needed = true;
+    return moe4_for_each_batch(&all, run_batch, call);
+}
+
+moe4_status moe4_cpu_linear(moe4_device *device, const moe4_call *call) {
+    (void)device;
+    void *y = call->tensors[MOE4_LAYER_Y];
+    moe4_batching all = {.layer = call->layer, .tokens = call->dims[MOE4_DIM_TOKENS], .top_k = 1};
+    if (call->op == MOE4_OP_LINEAR_F32)
+        all.buffers[MOE4_BUFFER_D_F32] = (moe4_route_buffer){y, sizeof(float), true};
+    else
+        all.buffers[MOE4_STAGE_D] = (moe4_route_buffer){y, sizeof(uint16_t), true};
+    return moe4_for_each_batch(&all, run_batch, call);
 }

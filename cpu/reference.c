@@ -5,6 +5,7 @@
 #include "cpu/batch.h"
 #include "cpu/device.h"
 #include "cpu/parallel.h"
+#include "cpu/weights.h"
 
 #include <cblas.h>
 #include <math.h>
@@ -20,47 +21,54 @@ typedef double block_values[MOE4_BLOCK_INPUTS][MOE4_BLOCK_ROWS];
 
 typedef struct reference {
     const moe4_forward_args *args;
-    double *y;
+    double *y; /* NULL: there is no combine */
     const moe4_batch *batch;
 } reference;
 
-static double activate(moe4_activation activation, double x) {
+/* The comparisons pass a NaN on. */
+static double activate(const moe4_layer *layer, double g, double u) {
     const double sqrt_2_over_pi = 0.79788456080286535588;
-    switch (activation) {
-    default:
+    double limit = (double)layer->activation_limit;
+    double x = layer->has_gate ? g : u;
+    double factor = layer->has_gate ? u : 1;
+    switch (layer->activation) {
     case MOE4_ACTIVATION_SILU:
-        return x / (1 + exp(-x));
+        return x / (1 + exp(-x)) * factor;
     case MOE4_ACTIVATION_GELU_TANH: /* 1 + tanh(z) is 2 / (1 + e^-2z), which does not cancel */
-        return x / (1 + exp(-2 * sqrt_2_over_pi * (x + 0.044715 * x * x * x)));
+        return x / (1 + exp(-2 * sqrt_2_over_pi * (x + 0.044715 * x * x * x))) * factor;
+    case MOE4_ACTIVATION_RELU2:
+        return (x < 0 ? 0 : x * x) * factor;
+    case MOE4_ACTIVATION_CLAMPED_SWIGLU:
+        g = g > limit ? limit : g;
+        u = fabs(u) > limit ? copysign(limit, u) : u;
+        return g / (1 + exp(-1.702 * g)) * (u + 1);
     }
     return (double)NAN;
 }
 
-static void dequantize(const moe4_row_block *block, int64_t column, int depth,
-                       double (*weights)[DEPTH]) {
-    double alpha = (double)moe4_bank_alpha(block->bank, block->expert);
-    for (int row = 0; row < block->rows; row++)
-        for (int k = 0; k < depth; k += MOE4_STEP_DEPTH) {
-            uint16_t operands[MOE4_STEP_DEPTH];
-            moe4_decode_ref(block, row, column + k, operands);
-            for (int i = 0; i < MOE4_STEP_DEPTH; i++)
-                weights[row][k + i] = (double)moe4_bf16_to_f32(operands[i]) * alpha;
-        }
+/* A route's weight if it belongs on this side of the experts, else 1. */
+static double weight_of(const reference *job, int64_t route, bool of_input) {
+    const moe4_batch *batch = job->batch;
+    if (!job->args->weights || batch->layer->weights_scale_input != of_input)
+        return 1;
+    return (double)job->args->weights[batch->first_token * batch->top_k + route];
 }
 
 /* A route's x, or its h for the down projection. */
 static void load_input(const reference *job, moe4_projection projection, int64_t route,
                        int64_t column, int depth, double *input) {
     const moe4_batch *batch = job->batch;
-    if (projection == MOE4_DOWN) {
+    int64_t columns = batch->layer->banks[projection].columns;
+    if (projection == MOE4_DOWN && !batch->layer->is_linear) {
         const double *h = batch->stages[MOE4_STAGE_H];
-        memcpy(input, h + route * batch->layer->intermediate + column, (size_t)depth * sizeof *h);
+        memcpy(input, h + route * columns + column, (size_t)depth * sizeof *h);
         return;
     }
     const uint16_t *x = job->args->x;
-    x += (batch->first_token + route / batch->top_k) * batch->layer->hidden + column;
+    double weight = weight_of(job, route, true);
+    x += (batch->first_token + route / batch->top_k) * columns + column;
     for (int k = 0; k < depth; k++)
-        input[k] = (double)moe4_bf16_to_f32(x[k]);
+        input[k] = weight * (double)moe4_bf16_to_f32(x[k]);
 }
 
 /* `stage` may be NULL. */
@@ -83,7 +91,9 @@ static const moe4_group *project(const reference *job, moe4_projection projectio
         double weights[MOE4_BLOCK_ROWS][DEPTH];
         double inputs[MOE4_BLOCK_INPUTS][DEPTH];
         int depth = (int)moe4_min(DEPTH, bank->columns - column);
-        dequantize(block, column, depth, weights);
+        for (int row = 0; row < block->rows; row++)
+            moe4_bank_dequantize(bank, block->expert, block->first_row + row, column, depth,
+                                 weights[row]);
         for (int i = 0; i < group->count; i++)
             load_input(job, projection, group->routes[i], column, depth, inputs[i]);
         cblas_dgemm(CblasRowMajor, CblasNoTrans, CblasTrans, group->count, block->rows, depth, 1,
@@ -97,13 +107,16 @@ static void gate_up_task(const void *context, int64_t task) {
     moe4_row_block block;
     block_values g;
     block_values u;
-    const moe4_group *group = project(job, MOE4_GATE, task, &block, g);
-    project(job, MOE4_UP, task, &block, u);
+    if (job->batch->layer->has_gate)
+        project(job, MOE4_GATE, task, &block, g);
+    else
+        memset(g, 0, sizeof g);
+    const moe4_group *group = project(job, MOE4_UP, task, &block, u);
     store(job->batch->stages[MOE4_STAGE_G], group, &block, g);
     store(job->batch->stages[MOE4_STAGE_U], group, &block, u);
     for (int i = 0; i < group->count; i++)
         for (int row = 0; row < block.rows; row++)
-            u[i][row] *= activate(job->batch->layer->activation, g[i][row]);
+            u[i][row] = activate(job->batch->layer, g[i][row], u[i][row]);
     store(job->batch->stages[MOE4_STAGE_H], group, &block, u);
 }
 
@@ -119,14 +132,13 @@ static void combine_task(const void *context, int64_t token) {
     const reference *job = context;
     const moe4_batch *batch = job->batch;
     const moe4_layer *layer = batch->layer;
-    const float *weights = job->args->weights + batch->first_token * batch->top_k;
     const double *d = batch->stages[MOE4_STAGE_D];
     double *y = job->y + (batch->first_token + token) * layer->hidden;
     memset(y, 0, (size_t)layer->hidden * sizeof *y);
     for (int64_t route = token * batch->top_k; route < (token + 1) * batch->top_k; route++)
-        if (moe4_holds_id(layer->first_expert, layer->experts, batch->ids[route]))
+        if (moe4_batch_expert(batch, route) >= 0)
             for (int64_t column = 0; column < layer->hidden; column++)
-                y[column] += (double)weights[route] * d[route * layer->hidden + column];
+                y[column] += weight_of(job, route, false) * d[route * layer->hidden + column];
 }
 
 static void run_batch(const moe4_batch *batch, const void *context) {
@@ -137,33 +149,55 @@ static void run_batch(const moe4_batch *batch, const void *context) {
         (int)moe4_min(moe4_thread_count(moe4_as_cpu(layer->device)->threads), MOST_THREADS);
     int64_t d_work = batch->held_routes * layer->hidden * MOE4_SCALAR_COST;
     int64_t work = d_work * layer->intermediate;
-    moe4_parallel_for(threads, moe4_batch_task_count(batch, MOE4_GATE), work, gate_up_task, &job);
+    moe4_parallel_for(threads, moe4_batch_task_count(batch, MOE4_UP), work, gate_up_task, &job);
     moe4_parallel_for(threads, moe4_batch_task_count(batch, MOE4_DOWN), work, down_task, &job);
-    moe4_parallel_for(threads, batch->tokens, d_work, combine_task, &job);
+    if (job.y)
+        moe4_parallel_for(threads, batch->tokens, d_work, combine_task, &job);
+}
+
+static moe4_status check_call(moe4_op op, const moe4_layer *layer, const moe4_forward_args *args) {
+    if (layer->device->table->operators[MOE4_OP_FORWARD] != moe4_cpu_layer)
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "the float64 reference needs a layer on the CPU");
+    moe4_call call = {.op = op,
+                      .layer = layer,
+                      .dims = {[MOE4_DIM_TOKENS] = args->tokens, [MOE4_DIM_TOP_K] = args->top_k}};
+    moe4_signature signature;
+    return moe4_resolve(&call, &signature);
+}
+
+static moe4_status run(const moe4_layer *layer, const reference *job, double *const *stages) {
+    const moe4_forward_args *args = job->args;
+    moe4_batching all = {
+        .layer = layer, .tokens = args->tokens, .top_k = args->top_k, .ids = args->ids};
+    for (int stage = 0; stage < MOE4_COMMON_STAGE_COUNT; stage++)
+        all.buffers[stage] = (moe4_route_buffer){stages ? stages[stage] : NULL, sizeof(double),
+                                                 stage >= MOE4_STAGE_H};
+    return moe4_for_each_batch(&all, run_batch, job);
 }
 
 moe4_status moe4_reference_forward(const moe4_layer *layer, const moe4_forward_args *args,
                                    double *const *stages, double *y) {
     MOE4_TRY(moe4_check_pointer("layer", layer));
     MOE4_TRY(moe4_check_pointer("args", args));
-    if (layer->device->table->operators[MOE4_OP_FORWARD] != moe4_cpu_layer)
-        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "the float64 reference needs a layer on the CPU");
-    moe4_call call = {.layer = layer,
-                      .dims = {[MOE4_DIM_TOKENS] = args->tokens, [MOE4_DIM_TOP_K] = args->top_k},
-                      .tensors = {[MOE4_LAYER_IDS] = (void *)args->ids}};
-    moe4_signature signature;
-    MOE4_TRY(moe4_resolve(&call, &signature));
+    MOE4_TRY(check_call(MOE4_OP_FORWARD, layer, args));
     if (args->tokens == 0)
         return MOE4_OK;
     MOE4_TRY(moe4_check_pointer("x", args->x));
     MOE4_TRY(moe4_check_pointer("ids", args->ids));
     MOE4_TRY(moe4_check_pointer("weights", args->weights));
     MOE4_TRY(moe4_check_pointer("y", y));
+    return run(layer, &(reference){.args = args, .y = y}, stages);
+}
 
-    void *taps[MOE4_STAGE_COUNT] = {0};
-    for (int stage = 0; stages && stage < MOE4_STAGE_COUNT; stage++)
-        taps[stage] = stages[stage];
-    reference job = {.args = args};
-    job.y = y;
-    return moe4_for_each_batch(&call, taps, sizeof(double), run_batch, &job);
+moe4_status moe4_reference_dense(const moe4_layer *layer, int64_t tokens, const void *x,
+                                 double *y) {
+    moe4_forward_args args = {.tokens = tokens, .top_k = 1, .x = x};
+    MOE4_TRY(moe4_check_pointer("layer", layer));
+    MOE4_TRY(check_call(layer->is_linear ? MOE4_OP_LINEAR_F32 : MOE4_OP_MLP, layer, &args));
+    if (tokens == 0)
+        return MOE4_OK;
+    MOE4_TRY(moe4_check_pointer("x", x));
+    MOE4_TRY(moe4_check_pointer("y", y));
+    double *stages[MOE4_COMMON_STAGE_COUNT] = {[MOE4_STAGE_D] = y};
+    return run(layer, &(reference){.args = &args}, stages);
 }

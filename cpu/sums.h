@@ -13,7 +13,7 @@ typedef struct moe4_row_block {
     const moe4_bank *bank;
     int32_t expert;
     int64_t first_row;
-    int rows; /* a multiple of 16 */
+    int rows;
 } moe4_row_block;
 
 typedef struct moe4_inputs {
@@ -21,14 +21,28 @@ typedef struct moe4_inputs {
     const uint16_t *rows[MOE4_BLOCK_INPUTS]; /* bf16 [the bank's columns] */
 } moe4_inputs;
 
-/* Sets sums[input][row]. Alpha is not applied. */
+/* Sets sums[input][row]. Only the sums by lanes of 2 hold alpha, and only chains take rows that are
+ * not a multiple of 16. */
 typedef void moe4_sums_fn(const moe4_profile_row *profile, const moe4_row_block *block,
                           const moe4_inputs *inputs, float (*sums)[MOE4_BLOCK_ROWS]);
 
 moe4_sums_fn moe4_chains_ref;
-moe4_sums_fn moe4_chains_avx2; /* only if moe4_has_avx2() */
+moe4_sums_fn moe4_lanes2_ref;
+moe4_sums_fn moe4_lanes16_ref;
 
-bool moe4_has_avx2(void);
+/* Only on x86-64, and only if moe4_has_avx2(). */
+moe4_sums_fn moe4_chains_avx2;
+moe4_sums_fn moe4_lanes2_avx2;
+moe4_sums_fn moe4_lanes16_avx2;
+
+/* Their sums use FMA too, which came with AVX2. */
+static inline bool moe4_has_avx2(void) {
+#ifdef __x86_64__
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#else
+    return false;
+#endif
+}
 
 /* The bf16 operands of 16 columns of the block's `row`, from a `column` that is a multiple of 16.
  */

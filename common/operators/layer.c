@@ -1,4 +1,5 @@
-/* The routed experts of a layer, with and without their combine. */
+/* The routed experts of a layer, with and without their combine, and layers of one expert or of
+ * one matrix, which need no routes. */
 #include "common/core/layer.h"
 #include "common/core/check.h"
 #include "common/core/device.h"
@@ -19,40 +20,72 @@ static bool weights_scale_input(const moe4_layer *layer) {
     return layer && layer->weights_scale_input;
 }
 
+static moe4_status check_layer_kind(const moe4_call *call) {
+    const moe4_operator *row = moe4_operators[call->op];
+    if (call->layer && call->layer->is_linear != (row->layer_kind == MOE4_TAKES_LINEAR))
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "layer holds %s, which %s does not take",
+                         call->layer->is_linear ? "one matrix" : "experts", row->name);
+    return MOE4_OK;
+}
+
 /* clang-format off */
-#define ROUTE_ROWS(width) MOE4_SHAPE(MOE4_BF16, DIM_T, DIM_K, width)
+#define ON_LAYER(text, kind)                                                                       \
+    .name = (text), .takes_layer = true, .layer_kind = (kind), .has_schedules = true,              \
+    .check = check_layer_kind
+
+#define ROUTE_ROWS(width) MOE4_SHAPE(MOE4_BF16, MOE4_T, MOE4_K, width)
+#define TOKEN_ROWS(width) MOE4_SHAPE(MOE4_BF16, MOE4_T, width)
+
+#define WIDTHS MOE4_HIDDEN("hidden", 16), MOE4_INTERMEDIATE("intermediate", 16)
+#define ONE_EXPERT MOE4_SIZE(MOE4_DIM_EXPERTS, "experts", 1, 1, 1)
 
 /* top_k may pass the experts: a layer may hold a range of them, and ids may repeat. */
-#define LAYER_SIZES                                                                                \
-    {MOE4_TOKENS("tokens"), MOE4_TOP_K("top_k"), MOE4_EXPERTS("experts"),                          \
-     MOE4_HIDDEN("hidden", 16), MOE4_INTERMEDIATE("intermediate", 16)}
+#define ROUTED_SIZES {MOE4_TOKENS("tokens"), MOE4_TOP_K("top_k"), MOE4_EXPERTS("experts"), WIDTHS}
 
-#define LAYER_OPERANDS(d_role, has_weights)                                                        \
-    [MOE4_LAYER_X] = {MOE4_INPUT("x", VALUES), MOE4_SHAPE(MOE4_BF16, DIM_T, DIM_H)},               \
-    [MOE4_LAYER_IDS] = {MOE4_INPUT("ids", IDS), MOE4_SHAPE(MOE4_I32, DIM_T, DIM_K)},               \
+#define LINEAR_SIZES(row_multiple)                                                                 \
+    {MOE4_TOKENS("tokens"), ONE_EXPERT, MOE4_HIDDEN("rows", row_multiple),                         \
+     MOE4_INTERMEDIATE("columns", 16)}
+
+#define X(width) [MOE4_LAYER_X] = {MOE4_INPUT("x", VALUES), TOKEN_ROWS(width)}
+#define Y(dtype) [MOE4_LAYER_Y] = {MOE4_OUTPUT("y"), MOE4_SHAPE(dtype, MOE4_T, MOE4_H)}
+
+#define ROUTES(has_weights)                                                                        \
+    [MOE4_LAYER_IDS] = {MOE4_INPUT("ids", IDS), MOE4_SHAPE(MOE4_I32, MOE4_T, MOE4_K)},             \
     [MOE4_LAYER_WEIGHTS] = {MOE4_INPUT("weights", ROUTING_WEIGHTS),                                \
-                            MOE4_SHAPE(MOE4_F32, DIM_T, DIM_K), .is_present = (has_weights)},      \
-    [MOE4_LAYER_G] = {MOE4_TAP("g"), ROUTE_ROWS(DIM_I)},                                           \
-    [MOE4_LAYER_U] = {MOE4_TAP("u"), ROUTE_ROWS(DIM_I)},                                           \
-    [MOE4_LAYER_H] = {MOE4_TAP("h"), ROUTE_ROWS(DIM_I)},                                           \
-    [MOE4_LAYER_D] = {.name = "d", .role = (d_role), ROUTE_ROWS(DIM_H)},                           \
-    [MOE4_LAYER_GATE_INPUT] = {MOE4_TAP("gate_input"), ROUTE_ROWS(DIM_H),                          \
-                               .is_present = quantizes_x},                                         \
-    [MOE4_LAYER_UP_INPUT] = {MOE4_TAP("up_input"), ROUTE_ROWS(DIM_H), .is_present = quantizes_x},  \
-    [MOE4_LAYER_DOWN_INPUT] = {MOE4_TAP("down_input"), ROUTE_ROWS(DIM_I),                          \
-                               .is_present = quantizes_h}
+                            MOE4_SHAPE(MOE4_F32, MOE4_T, MOE4_K), .is_present = (has_weights)}
+
+#define STAGES(ROWS, d_role)                                                                       \
+    [MOE4_LAYER_G] = {MOE4_TAP("g"), ROWS(MOE4_I)},                                                \
+    [MOE4_LAYER_U] = {MOE4_TAP("u"), ROWS(MOE4_I)},                                                \
+    [MOE4_LAYER_H] = {MOE4_TAP("h"), ROWS(MOE4_I)},                                                \
+    [MOE4_LAYER_D] = {.name = "d", .role = (d_role), ROWS(MOE4_H)},                                \
+    [MOE4_LAYER_GATE_INPUT] = {MOE4_TAP("gate_input"), ROWS(MOE4_H), .is_present = quantizes_x},   \
+    [MOE4_LAYER_UP_INPUT] = {MOE4_TAP("up_input"), ROWS(MOE4_H), .is_present = quantizes_x},       \
+    [MOE4_LAYER_DOWN_INPUT] = {MOE4_TAP("down_input"), ROWS(MOE4_I), .is_present = quantizes_h}
 
 const moe4_operator moe4_forward_row = {
-    .name = "forward", .takes_layer = true, .has_schedules = true, .sizes = LAYER_SIZES,
-    .operands = {
-        LAYER_OPERANDS(MOE4_ROLE_TAP, NULL),
-        [MOE4_LAYER_Y] = {MOE4_OUTPUT("y"), MOE4_SHAPE(MOE4_BF16, DIM_T, DIM_H)},
-    },
+    ON_LAYER("forward", MOE4_TAKES_EXPERTS), .sizes = ROUTED_SIZES,
+    .operands = {X(MOE4_H), ROUTES(NULL), STAGES(ROUTE_ROWS, MOE4_ROLE_TAP), Y(MOE4_BF16)},
 };
 
 const moe4_operator moe4_experts_row = {
-    .name = "experts", .takes_layer = true, .has_schedules = true, .sizes = LAYER_SIZES,
-    .operands = {LAYER_OPERANDS(MOE4_ROLE_OUTPUT, weights_scale_input)},
+    ON_LAYER("experts", MOE4_TAKES_EXPERTS), .sizes = ROUTED_SIZES,
+    .operands = {X(MOE4_H), ROUTES(weights_scale_input), STAGES(ROUTE_ROWS, MOE4_ROLE_OUTPUT)},
+};
+
+const moe4_operator moe4_mlp_row = {
+    ON_LAYER("mlp", MOE4_TAKES_ONE_EXPERT), .sizes = {MOE4_TOKENS("tokens"), ONE_EXPERT, WIDTHS},
+    .operands = {X(MOE4_H), STAGES(TOKEN_ROWS, MOE4_ROLE_OUTPUT)},
+};
+
+const moe4_operator moe4_linear_row = {
+    ON_LAYER("linear", MOE4_TAKES_LINEAR), .sizes = LINEAR_SIZES(16),
+    .operands = {X(MOE4_I), Y(MOE4_BF16)},
+};
+
+const moe4_operator moe4_linear_f32_row = {
+    ON_LAYER("linear_f32", MOE4_TAKES_LINEAR), .sizes = LINEAR_SIZES(1),
+    .operands = {X(MOE4_I), Y(MOE4_F32)},
 };
 /* clang-format on */
 

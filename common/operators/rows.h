@@ -7,6 +7,7 @@
 #include <float.h>
 
 extern const moe4_operator moe4_forward_row, moe4_experts_row;
+extern const moe4_operator moe4_linear_row, moe4_linear_f32_row, moe4_mlp_row;
 
 extern const moe4_operator moe4_combine_row;
 

@@ -17,6 +17,11 @@ typedef enum moe4_op {
      * auto), by wgmma in the prefill one. */
     MOE4_OP_STEP_BF16,
     MOE4_OP_STEP_F16,
+    /* The parts of a block that every token passes through. They use the layer's positions: one
+     * matrix takes x to y, and one expert takes x to d. */
+    MOE4_OP_LINEAR,
+    MOE4_OP_LINEAR_F32,
+    MOE4_OP_MLP,
     MOE4_OP_COUNT
 } moe4_op;
 

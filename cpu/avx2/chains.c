@@ -216,6 +216,18 @@ static MOE4_AVX2 __attribute__((noinline)) void run_tile(const moe4_profile_row 
             run_step((step_operands){profile, tile, &runs[i], k}, DEPTH / 2, chains[i]);
 }
 
+/* Those that fill no vector, as a small router has. */
+static void sum_last_rows(const moe4_profile_row *profile, const moe4_row_block *block,
+                          const moe4_inputs *inputs, float (*sums)[MOE4_BLOCK_ROWS]) {
+    float last_sums[MOE4_BLOCK_INPUTS][MOE4_BLOCK_ROWS];
+    int rows = block->rows % MOE4_AVX2_ROWS;
+    int first = block->rows - rows;
+    moe4_row_block last = {block->bank, block->expert, block->first_row + first, rows};
+    moe4_chains_ref(profile, &last, inputs, last_sums);
+    for (int i = 0; i < inputs->count; i++)
+        memcpy(sums[i] + first, last_sums[i], (size_t)rows * sizeof(float));
+}
+
 MOE4_AVX2 void moe4_chains_avx2(const moe4_profile_row *profile, const moe4_row_block *block,
                                 const moe4_inputs *inputs, float (*sums)[MOE4_BLOCK_ROWS]) {
     __m256 chains[MOE4_BLOCK_ROWS / MOE4_AVX2_ROWS][MOE4_BLOCK_INPUTS][2];
@@ -238,19 +250,7 @@ MOE4_AVX2 void moe4_chains_avx2(const moe4_profile_row *profile, const moe4_row_
         for (int i = 0; i < inputs->count; i++)
             for (int row = 0; row < MOE4_AVX2_ROWS; row++)
                 sums[i][t * MOE4_AVX2_ROWS + row] = chains[t][i][row % 2][row / 2];
-}
-
-bool moe4_has_avx2(void) {
-    return __builtin_cpu_supports("avx2");
-}
-#else
-/* Never chosen: it only lets the table of paths link. */
-void moe4_chains_avx2(const moe4_profile_row *profile, const moe4_row_block *block,
-                      const moe4_inputs *inputs, float (*sums)[MOE4_BLOCK_ROWS]) {
-    moe4_chains_ref(profile, block, inputs, sums);
-}
-
-bool moe4_has_avx2(void) {
-    return false;
+    if (block->rows % MOE4_AVX2_ROWS)
+        sum_last_rows(profile, block, inputs, sums);
 }
 #endif

@@ -1,4 +1,5 @@
 #include "common/core/bank.h"
+#include "common/numeric/mxfp4.h"
 #include "common/numeric/nvfp4.h"
 
 #ifdef __x86_64__
@@ -28,11 +29,20 @@ MOE4_AVX2_INLINE void load_codes(const uint8_t *first, int64_t stride, __m256i *
     words[1] = _mm256_castps_si256(_mm256_shuffle_ps(a, b, _MM_SHUFFLE(3, 1, 3, 1)));
 }
 
-/* Eight rows' finite E4M3 scales, times `factor`, a power of two. */
-MOE4_AVX2_INLINE __m256 load_scales(const uint8_t *first, int64_t stride, float factor) {
-    __m256i bytes = _mm256_setr_epi32(first[0], first[stride], first[2 * stride], first[3 * stride],
-                                      first[4 * stride], first[5 * stride], first[6 * stride],
-                                      first[7 * stride]);
+MOE4_AVX2_INLINE __m256i load_bytes(const uint8_t *first, int64_t stride) {
+    return _mm256_setr_epi32(first[0], first[stride], first[2 * stride], first[3 * stride],
+                             first[4 * stride], first[5 * stride], first[6 * stride],
+                             first[7 * stride]);
+}
+
+/* Finite E8M0 scales, halved. */
+MOE4_AVX2_INLINE __m256 halved_e8m0(__m256i bytes) {
+    __m256i bits = _mm256_max_epi32(_mm256_slli_epi32(bytes, 23), _mm256_set1_epi32(1 << 22));
+    return _mm256_mul_ps(_mm256_castsi256_ps(bits), _mm256_set1_ps(0.5f));
+}
+
+/* Finite E4M3 scales, times `factor`, a power of two. */
+MOE4_AVX2_INLINE __m256 scaled_e4m3(__m256i bytes, float factor) {
     __m256i magnitude = _mm256_and_si256(bytes, _mm256_set1_epi32(MOE4_E4M3_SIGN - 1));
     __m256i sign = _mm256_slli_epi32(_mm256_xor_si256(bytes, magnitude), 24);
     __m256i normal =
@@ -52,19 +62,19 @@ MOE4_AVX2_INLINE __m256i doubled_values(__m256i words, int nibble) {
     return _mm256_shuffle_epi8(table, codes);
 }
 
-/* The f32 bits of byte * 2^24 * scale, for one of the four signed bytes of each lane. */
+/* The f32 bits of byte * scale, for one of the four signed bytes of each lane. */
 MOE4_AVX2_INLINE __m256i scale_byte(__m256i values, int byte, __m256 scales) {
-    __m256i top =
-        _mm256_and_si256(_mm256_slli_epi32(values, 24 - 8 * byte), _mm256_set1_epi32(-(1 << 24)));
-    return _mm256_castps_si256(_mm256_mul_ps(_mm256_cvtepi32_ps(top), scales));
+    __m256i value = _mm256_srai_epi32(_mm256_slli_epi32(values, 24 - 8 * byte), 24);
+    return _mm256_castps_si256(_mm256_mul_ps(_mm256_cvtepi32_ps(value), scales));
 }
 
 /* The even and the odd rows are decoded apart, to f32 whose low halves are zero, and then merged.
  */
-static MOE4_AVX2 void decode_nvfp4(const moe4_bank *bank, int32_t expert, int64_t row,
-                                   int64_t column, __m256i *columns) {
+MOE4_AVX2_INLINE void decode_fp4(const moe4_bank *bank, int32_t expert, int64_t row, int64_t column,
+                                 bool is_mxfp4, __m256i *columns) {
     const uint8_t *codes = moe4_bank_weight_row(bank, expert, row);
-    const uint8_t *scale_bytes = moe4_bank_scale_row(bank, expert, row) + column / MOE4_NVFP4_BLOCK;
+    const uint8_t *scale_bytes = moe4_bank_scale_row(bank, expert, row) +
+                                 (is_mxfp4 ? column / MOE4_MXFP4_BLOCK : column / MOE4_NVFP4_BLOCK);
     __m256i words[2][2];
     __m256 scales[2];
     prefetch_rows(codes, bank->weight_stride, column / 2, bank->columns / 2);
@@ -72,11 +82,12 @@ static MOE4_AVX2 void decode_nvfp4(const moe4_bank *bank, int32_t expert, int64_
     for (int odd = 0; odd < 2; odd++) {
         load_codes(codes + odd * bank->weight_stride + column / 2, 2 * bank->weight_stride,
                    words[odd]);
-        scales[odd] = load_scales(scale_bytes + odd * bank->scale_stride, 2 * bank->scale_stride,
-                                  0x1p-25f / MOE4_NVFP4_ALPHA_FACTOR);
+        __m256i bytes = load_bytes(scale_bytes + odd * bank->scale_stride, 2 * bank->scale_stride);
+        scales[odd] =
+            is_mxfp4 ? halved_e8m0(bytes) : scaled_e4m3(bytes, 0.5f / MOE4_NVFP4_ALPHA_FACTOR);
     }
 #pragma GCC unroll 16
-    for (int k = 0; k < MOE4_NVFP4_BLOCK; k++) {
+    for (int k = 0; k < MOE4_STEP_DEPTH; k++) {
         __m256i even = scale_byte(doubled_values(words[0][k / 8], k % 2), k % 8 / 2, scales[0]);
         __m256i odd = scale_byte(doubled_values(words[1][k / 8], k % 2), k % 8 / 2, scales[1]);
         columns[k] = _mm256_or_si256(_mm256_srli_epi32(even, 16), odd);
@@ -98,13 +109,10 @@ MOE4_AVX2_INLINE void transpose_halves(__m256i *rows) {
     }
 }
 
-static MOE4_AVX2 void decode_bf16(const moe4_bank *bank, int32_t expert, int64_t row,
-                                  int64_t column, __m256i *columns) {
-    const uint8_t *first = moe4_bank_weight_row(bank, expert, row);
-    int64_t stride = bank->weight_stride;
-    prefetch_rows(first, stride, column * 2, bank->columns * 2);
+/* Of 16 rows of 16 bf16 values. */
+static MOE4_AVX2 void transpose(const uint8_t *first, int64_t stride, __m256i *columns) {
     for (int k = 0; k < MOE4_STEP_DEPTH; k += 8) {
-        const uint8_t *at = first + (column + k) * 2;
+        const uint8_t *at = first + (size_t)k * sizeof(uint16_t);
         __m256i rows[8];
 #pragma GCC unroll 8
         for (int i = 0; i < 8; i++)
@@ -119,14 +127,18 @@ static MOE4_AVX2 void decode_bf16(const moe4_bank *bank, int32_t expert, int64_t
 
 MOE4_AVX2 void moe4_decode_avx2(const moe4_row_block *block, int row, int64_t column,
                                 __m256i *columns) {
-    switch (block->bank->format) {
-    default:
-    case MOE4_FORMAT_NVFP4:
-        decode_nvfp4(block->bank, block->expert, block->first_row + row, column, columns);
-        break;
-    case MOE4_FORMAT_BF16:
-        decode_bf16(block->bank, block->expert, block->first_row + row, column, columns);
-        break;
+    const moe4_bank *bank = block->bank;
+    const uint8_t *first = moe4_bank_weight_row(bank, block->expert, block->first_row + row);
+    if (moe4_formats[bank->format].is_affine) {
+        uint16_t rows[MOE4_AVX2_ROWS][MOE4_STEP_DEPTH];
+        moe4_decode_affine_avx2(block, row, column, rows);
+        transpose((const uint8_t *)rows, sizeof rows[0], columns);
+    } else if (bank->format == MOE4_FORMAT_BF16) {
+        prefetch_rows(first, bank->weight_stride, column * 2, bank->columns * 2);
+        transpose(first + column * 2, bank->weight_stride, columns);
+    } else {
+        decode_fp4(bank, block->expert, block->first_row + row, column,
+                   bank->format == MOE4_FORMAT_MXFP4, columns);
     }
 }
 #endif
