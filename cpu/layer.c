@@ -236,7 +236,7 @@ moe4_status moe4_cpu_layer(moe4_device *device, const moe4_call *call) {
     const moe4_layer *layer = call->layer;
     moe4_batching all = {.layer = layer,
                          .tokens = call->dims[MOE4_DIM_TOKENS],
-                         .top_k = call->op == MOE4_OP_MLP ? 1 : call->dims[MOE4_DIM_TOP_K],
+                         .top_k = call->dims[MOE4_DIM_TOP_K],
                          .ids = call->tensors[MOE4_LAYER_IDS]};
     for (int stage = 0; stage < MOE4_STAGE_COUNT; stage++)
         all.buffers[stage] = (moe4_route_buffer){call->tensors[MOE4_LAYER_G + stage],

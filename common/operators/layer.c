@@ -33,11 +33,12 @@ static moe4_status check_layer_kind(const moe4_call *call) {
     .name = (text), .takes_layer = true, .layer_kind = (kind), .has_schedules = true,              \
     .check = check_layer_kind
 
-#define ROUTE_ROWS(width) MOE4_SHAPE(MOE4_BF16, MOE4_T, MOE4_K, width)
-#define TOKEN_ROWS(width) MOE4_SHAPE(MOE4_BF16, MOE4_T, width)
+#define ROUTE_ROWS(width) MOE4_SHAPE(MOE4_BF16, DIM_T, DIM_K, width)
+#define TOKEN_ROWS(width) MOE4_SHAPE(MOE4_BF16, DIM_T, width)
 
 #define WIDTHS MOE4_HIDDEN("hidden", 16), MOE4_INTERMEDIATE("intermediate", 16)
-#define ONE_EXPERT MOE4_SIZE(MOE4_DIM_EXPERTS, "experts", 1, 1, 1)
+#define ONE_EXPERT                                                                                 \
+    MOE4_SIZE(MOE4_DIM_EXPERTS, "experts", 1, 1, 1), MOE4_SIZE(MOE4_DIM_TOP_K, "top_k", 1, 1, 1)
 
 /* top_k may pass the experts: a layer may hold a range of them, and ids may repeat. */
 #define ROUTED_SIZES {MOE4_TOKENS("tokens"), MOE4_TOP_K("top_k"), MOE4_EXPERTS("experts"), WIDTHS}
@@ -47,45 +48,45 @@ static moe4_status check_layer_kind(const moe4_call *call) {
      MOE4_INTERMEDIATE("columns", 16)}
 
 #define X(width) [MOE4_LAYER_X] = {MOE4_INPUT("x", VALUES), TOKEN_ROWS(width)}
-#define Y(dtype) [MOE4_LAYER_Y] = {MOE4_OUTPUT("y"), MOE4_SHAPE(dtype, MOE4_T, MOE4_H)}
+#define Y(dtype) [MOE4_LAYER_Y] = {MOE4_OUTPUT("y"), MOE4_SHAPE(dtype, DIM_T, DIM_H)}
 
 #define ROUTES(has_weights)                                                                        \
-    [MOE4_LAYER_IDS] = {MOE4_INPUT("ids", IDS), MOE4_SHAPE(MOE4_I32, MOE4_T, MOE4_K)},             \
+    [MOE4_LAYER_IDS] = {MOE4_INPUT("ids", IDS), MOE4_SHAPE(MOE4_I32, DIM_T, DIM_K)},               \
     [MOE4_LAYER_WEIGHTS] = {MOE4_INPUT("weights", ROUTING_WEIGHTS),                                \
-                            MOE4_SHAPE(MOE4_F32, MOE4_T, MOE4_K), .is_present = (has_weights)}
+                            MOE4_SHAPE(MOE4_F32, DIM_T, DIM_K), .is_present = (has_weights)}
 
 #define STAGES(ROWS, d_role)                                                                       \
-    [MOE4_LAYER_G] = {MOE4_TAP("g"), ROWS(MOE4_I)},                                                \
-    [MOE4_LAYER_U] = {MOE4_TAP("u"), ROWS(MOE4_I)},                                                \
-    [MOE4_LAYER_H] = {MOE4_TAP("h"), ROWS(MOE4_I)},                                                \
-    [MOE4_LAYER_D] = {.name = "d", .role = (d_role), ROWS(MOE4_H)},                                \
-    [MOE4_LAYER_GATE_INPUT] = {MOE4_TAP("gate_input"), ROWS(MOE4_H), .is_present = quantizes_x},   \
-    [MOE4_LAYER_UP_INPUT] = {MOE4_TAP("up_input"), ROWS(MOE4_H), .is_present = quantizes_x},       \
-    [MOE4_LAYER_DOWN_INPUT] = {MOE4_TAP("down_input"), ROWS(MOE4_I), .is_present = quantizes_h}
+    [MOE4_LAYER_G] = {MOE4_TAP("g"), ROWS(DIM_I)},                                                 \
+    [MOE4_LAYER_U] = {MOE4_TAP("u"), ROWS(DIM_I)},                                                 \
+    [MOE4_LAYER_H] = {MOE4_TAP("h"), ROWS(DIM_I)},                                                 \
+    [MOE4_LAYER_D] = {.name = "d", .role = (d_role), ROWS(DIM_H)},                                 \
+    [MOE4_LAYER_GATE_INPUT] = {MOE4_TAP("gate_input"), ROWS(DIM_H), .is_present = quantizes_x},    \
+    [MOE4_LAYER_UP_INPUT] = {MOE4_TAP("up_input"), ROWS(DIM_H), .is_present = quantizes_x},        \
+    [MOE4_LAYER_DOWN_INPUT] = {MOE4_TAP("down_input"), ROWS(DIM_I), .is_present = quantizes_h}
 
 const moe4_operator moe4_forward_row = {
     ON_LAYER("forward", MOE4_TAKES_EXPERTS), .sizes = ROUTED_SIZES,
-    .operands = {X(MOE4_H), ROUTES(NULL), STAGES(ROUTE_ROWS, MOE4_ROLE_TAP), Y(MOE4_BF16)},
+    .operands = {X(DIM_H), ROUTES(NULL), STAGES(ROUTE_ROWS, MOE4_ROLE_TAP), Y(MOE4_BF16)},
 };
 
 const moe4_operator moe4_experts_row = {
     ON_LAYER("experts", MOE4_TAKES_EXPERTS), .sizes = ROUTED_SIZES,
-    .operands = {X(MOE4_H), ROUTES(weights_scale_input), STAGES(ROUTE_ROWS, MOE4_ROLE_OUTPUT)},
+    .operands = {X(DIM_H), ROUTES(weights_scale_input), STAGES(ROUTE_ROWS, MOE4_ROLE_OUTPUT)},
 };
 
 const moe4_operator moe4_mlp_row = {
     ON_LAYER("mlp", MOE4_TAKES_ONE_EXPERT), .sizes = {MOE4_TOKENS("tokens"), ONE_EXPERT, WIDTHS},
-    .operands = {X(MOE4_H), STAGES(TOKEN_ROWS, MOE4_ROLE_OUTPUT)},
+    .operands = {X(DIM_H), STAGES(TOKEN_ROWS, MOE4_ROLE_OUTPUT)},
 };
 
 const moe4_operator moe4_linear_row = {
     ON_LAYER("linear", MOE4_TAKES_LINEAR), .sizes = LINEAR_SIZES(16),
-    .operands = {X(MOE4_I), Y(MOE4_BF16)},
+    .operands = {X(DIM_I), Y(MOE4_BF16)},
 };
 
 const moe4_operator moe4_linear_f32_row = {
     ON_LAYER("linear_f32", MOE4_TAKES_LINEAR), .sizes = LINEAR_SIZES(1),
-    .operands = {X(MOE4_I), Y(MOE4_F32)},
+    .operands = {X(DIM_I), Y(MOE4_F32)},
 };
 /* clang-format on */
 

@@ -31,7 +31,7 @@ TEST(tables, an_unknown_name_gets_the_known_ones) {
     CHECK_FAILS(moe4_find_activation("", NULL), wrong, "silu, gelu_tanh");
     CHECK_FAILS(moe4_find_schedule("%s", NULL), wrong, "'%s'; known: auto, decode, prefill");
     CHECK_FAILS(moe4_find_operator("step", NULL), wrong, "forward, experts, combine");
-    CHECK_FAILS(moe4_find_variant(NULL, NULL), wrong, "variant is NULL");
+    CHECK_FAILS(moe4_find_variant("w8", NULL), wrong, "w4a16, w4a4, reference");
 }
 
 TEST(tables, every_dtype_has_a_row) {
