@@ -309,6 +309,124 @@ typedef struct moe4_combine_args {
 /* The second half alone: y = bf16(sum), with sum = fmaf(weight, d, sum) in slot order. */
 MOE4_API moe4_status moe4_combine(moe4_device *device, const moe4_combine_args *args);
 
+/* ---- Dense operators ----
+ *
+ * Values are in `dtype`, and routing weights in `weights_dtype`: each bf16, f16 or f32. A width is
+ * any number from 1. On the GPU, values and workspaces are aligned to 16 bytes, and calls only
+ * enqueue work. Ids, offsets and indices are never read on the host, and may hold anything. */
+
+/* A stable sort of the A = T * k routes by expert. An id below 0 or from E up is skipped. */
+typedef struct moe4_prepare_buckets_args {
+    size_t size;
+    int64_t tokens;
+    int32_t top_k;
+    int32_t experts;
+    const int32_t *ids; /* [T, k] */
+    int32_t *counts;    /* [E], the routes of each expert */
+    int32_t *offsets;   /* [E], the sum of the counts before */
+    int32_t *order;     /* [A], from row to route; -1 after the last expert's rows */
+    int32_t *positions; /* [A], from route to row; -1 if it is skipped */
+    int32_t *indices;   /* [E], 0 to E - 1 */
+    void *workspace;
+    size_t workspace_bytes;
+    void *stream;
+} moe4_prepare_buckets_args;
+
+/* Copies each token to one row for each of its routes, in the order of the buckets. */
+typedef struct moe4_permute_args {
+    size_t size;
+    int64_t tokens;
+    int64_t hidden;
+    int32_t top_k;
+    int32_t experts;
+    const void *x;         /* [T, H] */
+    const int32_t *ids;    /* [T, k] */
+    void *rows;            /* [A, H]; +0 from offsets[E] on */
+    int32_t *offsets;      /* [E + 1]; the last counts the routes that are not skipped */
+    int32_t *sort_indices; /* [A], from row to route; -1 from offsets[E] on */
+    void *workspace;
+    size_t workspace_bytes;
+    void *stream;
+    moe4_dtype dtype;
+    int32_t reserved;
+} moe4_permute_args;
+
+/* y = round(sum), with sum = fmaf(weight, row, sum) over a token's routes in slot order. */
+typedef struct moe4_weighted_reduce_args {
+    size_t size;
+    int64_t tokens;
+    int64_t hidden;
+    const void *rows;         /* [A, H] */
+    const int32_t *positions; /* [A]; a route whose entry is no row is skipped; NULL: row = route */
+    const void *weights;      /* [T, k] */
+    void *y;                  /* [T, H] */
+    void *stream;
+    int32_t top_k;
+    moe4_dtype dtype;
+    moe4_dtype weights_dtype;
+    int32_t reserved;
+} moe4_weighted_reduce_args;
+
+/* The weighted reduce, in which a route reads the last row that names it, or else is skipped. */
+typedef struct moe4_unpermute_args {
+    size_t size;
+    int64_t tokens;
+    int64_t hidden;
+    const void *rows;            /* [A, H] */
+    const int32_t *sort_indices; /* [A] */
+    const void *weights;         /* [T, k] */
+    void *y;                     /* [T, H] */
+    void *workspace;
+    size_t workspace_bytes;
+    void *stream;
+    int32_t top_k;
+    moe4_dtype dtype;
+    moe4_dtype weights_dtype;
+    int32_t reserved;
+} moe4_unpermute_args;
+
+typedef enum moe4_gemm_activation {
+    MOE4_GEMM_IDENTITY = 0,
+    MOE4_GEMM_SILU = 1,
+    MOE4_GEMM_GELU_TANH = 2
+} moe4_gemm_activation;
+
+/* y = round(act(x * w[e])) for the rows from offsets[e] to before offsets[e + 1]. An offset counts
+ * as the largest up to it, held within 0 to M. Rows of no expert are +0. */
+typedef struct moe4_grouped_gemm_args {
+    size_t size;
+    int64_t rows; /* M, at most MOE4_MAX_TOKENS * MOE4_MAX_TOP_K */
+    int64_t in_features;
+    int64_t out_features;
+    const void *x;          /* [M, in] */
+    const void *w;          /* [E, in, out] */
+    const int32_t *offsets; /* [E + 1] */
+    void *y;                /* [M, out] */
+    void *stream;
+    int32_t experts;
+    moe4_dtype dtype;
+    moe4_gemm_activation activation;
+    moe4_schedule schedule; /* all but decode take wgmma if in and out are multiples of 8 */
+} moe4_grouped_gemm_args;
+
+MOE4_API moe4_status moe4_prepare_buckets(moe4_device *device,
+                                          const moe4_prepare_buckets_args *args);
+MOE4_API moe4_status moe4_permute(moe4_device *device, const moe4_permute_args *args);
+MOE4_API moe4_status moe4_weighted_reduce(moe4_device *device,
+                                          const moe4_weighted_reduce_args *args);
+MOE4_API moe4_status moe4_unpermute(moe4_device *device, const moe4_unpermute_args *args);
+MOE4_API moe4_status moe4_grouped_gemm(moe4_device *device, const moe4_grouped_gemm_args *args);
+
+/* These read only the sizes and dtypes of `args`. The result, which may be 0, serves fewer tokens
+ * too. */
+MOE4_API moe4_status moe4_prepare_buckets_workspace_size(const moe4_device *device,
+                                                         const moe4_prepare_buckets_args *args,
+                                                         size_t *bytes);
+MOE4_API moe4_status moe4_permute_workspace_size(const moe4_device *device,
+                                                 const moe4_permute_args *args, size_t *bytes);
+MOE4_API moe4_status moe4_unpermute_workspace_size(const moe4_device *device,
+                                                   const moe4_unpermute_args *args, size_t *bytes);
+
 /* ---- Checkpoints ---- */
 
 typedef struct moe4_checkpoint moe4_checkpoint;

@@ -53,6 +53,10 @@ moe4_status moe4_load_kernel(const moe4_kernel *kernel);
 moe4_status moe4_load_kernels(void);
 moe4_status moe4_launch(const moe4_kernel *kernel, int64_t blocks, void *params, void *stream);
 
+/* permute.c, which also has bucket preparation and the reduces, and gemm.c */
+moe4_operator_fn moe4_gpu_permute, moe4_gpu_grouped_gemm;
+moe4_workspace_fn moe4_gpu_permute_workspace;
+
 /* weights.c */
 moe4_status moe4_gpu_prepare_layer(moe4_layer *layer);
 void moe4_gpu_release_layer(moe4_layer *layer);

@@ -1,7 +1,9 @@
-/* Stable bucketing: a counting sort of the routes by expert, and the chunks that it falls into.
+/* Stable bucketing: a counting sort of the routes by expert. Beside the order, a layer gets the
+ * chunks that it falls into, and the public operators get lists of places.
  *
  * A block takes a run of the routes, and each of its warps a slice of that run. A route's place is
  * its expert's start, plus that expert's routes in earlier blocks, slices and lanes. */
+#include "kernels/dense.h"
 #include "kernels/routes.cuh"
 
 namespace {
@@ -19,7 +21,7 @@ struct BlockRun {
     }
 };
 
-/* Calls visit(route, expert) in every lane of the warp, 32 routes at a time and in order. */
+/* Calls visit(route, expert, exists) in every lane of the warp, 32 routes at a time, in order. */
 template <class Visit>
 MOE4_DEVICE void walk_slice(const moe4_routes &routes, BlockRun run, int slices, Visit visit) {
     int length = (run.end - run.begin + slices - 1) / slices;
@@ -33,7 +35,7 @@ MOE4_DEVICE void walk_slice(const moe4_routes &routes, BlockRun run, int slices,
 #pragma unroll
         for (int i = 0; i < BATCH; i++)
             if (first + 32 * i < end)
-                visit(route + 32 * i, experts[i]);
+                visit(route + 32 * i, experts[i], route + 32 * i < end);
     }
 }
 
@@ -96,9 +98,11 @@ MOE4_DEVICE void write_chunks(const moe4_bucket_params &params, int expert, Tall
     }
 }
 
-/* Turns counts[slice][expert] into the place of that slice's first route to that expert, writes
- * the chunks, and returns their number. */
-MOE4_DEVICE int place_experts(const moe4_bucket_params &params, int *counts, int slices) {
+/* Turns counts[slice][expert] into the place of that slice's first route to that expert, tells
+ * `report` of each expert, and returns the totals. */
+template <class Report>
+MOE4_DEVICE Tally place_experts(const moe4_bucket_params &params, int *counts, int slices,
+                                const Report &report) {
     int experts = params.routes.experts;
     Tally total = {0, 0};
     for (int first = 0; first < experts; first += THREADS) {
@@ -115,11 +119,11 @@ MOE4_DEVICE int place_experts(const moe4_bucket_params &params, int *counts, int
             for (int slice = 0; slice < slices; slice++)
                 routes += counts[slice * experts + expert];
         }
-        Tally size = {routes, (routes + params.chunk_routes - 1) / params.chunk_routes};
+        Tally size = {routes, report.chunks_of(routes)};
         Tally start = block_exclusive_sum(size, total);
         if (expert >= experts)
             continue;
-        write_chunks(params, expert, start, size);
+        report.expert(expert, start, size);
         int place = start.x + in_earlier_blocks;
         for (int slice = 0; slice < slices; slice++) {
             int count = counts[slice * experts + expert];
@@ -127,7 +131,7 @@ MOE4_DEVICE int place_experts(const moe4_bucket_params &params, int *counts, int
             place += count;
         }
     }
-    return total.y;
+    return total;
 }
 
 MOE4_DEVICE void clear(int *counts, int size) {
@@ -143,7 +147,7 @@ __global__ void __launch_bounds__(THREADS)
     clear(counts, experts);
     wait_for_previous_kernel();
     let_next_kernel_start();
-    walk_slice(params.routes, BlockRun(params), WARPS, [&](int, int expert) {
+    walk_slice(params.routes, BlockRun(params), WARPS, [&](int, int expert, bool) {
         if (expert != SKIPPED)
             atomicAdd(&counts[expert], 1);
     });
@@ -152,8 +156,8 @@ __global__ void __launch_bounds__(THREADS)
         params.histograms[blockIdx.x * experts + expert] = counts[expert];
 }
 
-__global__ void __launch_bounds__(THREADS)
-    bucket(const __grid_constant__ moe4_bucket_params params) {
+template <class Report>
+MOE4_DEVICE void sort_routes(const moe4_bucket_params &params, const Report &report) {
     extern __shared__ int counts[]; /* [slices][experts] */
     const moe4_routes &routes = params.routes;
     BlockRun run(params);
@@ -164,15 +168,15 @@ __global__ void __launch_bounds__(THREADS)
     wait_for_previous_kernel();
     let_next_kernel_start();
 
-    walk_slice(routes, run, slices, [&](int, int expert) {
+    walk_slice(routes, run, slices, [&](int, int expert, bool) {
         if (expert != SKIPPED)
             atomicAdd(&slice_counts[expert], 1);
     });
     __syncthreads();
-    int chunks = place_experts(params, counts, slices);
+    Tally total = place_experts(params, counts, slices, report);
     __syncthreads();
 
-    walk_slice(routes, run, slices, [&](int route, int expert) {
+    walk_slice(routes, run, slices, [&](int route, int expert, bool exists) {
         uint32_t peers = lanes_with_expert(expert, routes.experts);
         int place = expert == SKIPPED ? 0 : slice_counts[expert] + lanes_below(peers);
         __syncwarp(); /* every peer has read the count before the first moves it on */
@@ -182,17 +186,78 @@ __global__ void __launch_bounds__(THREADS)
                 slice_counts[expert] = place + __popc(peers);
         }
         __syncwarp();
+        if (exists)
+            report.route(route, expert == SKIPPED ? SKIPPED : place);
     });
-
-    int thread = blockIdx.x * THREADS + threadIdx.x;
-    for (int unused = chunks + thread; unused < routes.max_chunks; unused += gridDim.x * THREADS)
-        reinterpret_cast<int4 *>(routes.chunks)[unused] = {0, 0, 0, 0};
-    if (thread == 0)
-        *routes.counters = {chunks, {}};
+    report.totals(total, blockIdx.x * THREADS + threadIdx.x, gridDim.x * THREADS);
 }
+
+struct ChunkReport {
+    const moe4_bucket_params &params;
+
+    MOE4_DEVICE int chunks_of(int routes) const {
+        return (routes + params.chunk_routes - 1) / params.chunk_routes;
+    }
+
+    MOE4_DEVICE void expert(int expert, Tally start, Tally size) const {
+        write_chunks(params, expert, start, size);
+    }
+
+    MOE4_DEVICE void route(int, int) const {}
+
+    MOE4_DEVICE void totals(Tally total, int thread, int threads) const {
+        for (int unused = total.y + thread; unused < params.routes.max_chunks; unused += threads)
+            reinterpret_cast<int4 *>(params.routes.chunks)[unused] = {0, 0, 0, 0};
+        if (thread == 0)
+            *params.routes.counters = {total.y, {}};
+    }
+};
+
+struct ListReport {
+    const moe4_bucket_lists_params &lists;
+
+    MOE4_DEVICE int chunks_of(int) const {
+        return 0;
+    }
+
+    MOE4_DEVICE void expert(int expert, Tally start, Tally size) const {
+        if (blockIdx.x != 0)
+            return;
+        lists.offsets[expert] = start.x;
+        if (lists.counts)
+            lists.counts[expert] = size.x;
+        if (lists.indices)
+            lists.indices[expert] = expert;
+    }
+
+    MOE4_DEVICE void route(int route, int place) const {
+        lists.positions[route] = place;
+    }
+
+    MOE4_DEVICE void totals(Tally total, int thread, int threads) const {
+        for (int unused = total.x + thread; unused < lists.bucket.routes.count; unused += threads)
+            lists.bucket.routes.order[unused] = SKIPPED;
+        if (thread == 0 && lists.total)
+            *lists.total = total.x;
+    }
+};
+
+__global__ void __launch_bounds__(THREADS)
+    bucket(const __grid_constant__ moe4_bucket_params params) {
+    sort_routes(params, ChunkReport{params});
+}
+
+__global__ void __launch_bounds__(THREADS)
+    bucket_lists(const __grid_constant__ moe4_bucket_lists_params params) {
+    sort_routes(params.bucket, ListReport{params});
+}
+
+constexpr int SHARED_BYTES = MOE4_BUCKET_SHARED_COUNTS * sizeof(int);
 
 } // namespace
 
 const moe4_kernel moe4_histogram_kernel = {"histogram", (const void *)histogram, THREADS, 0, 0, 0};
-const moe4_kernel moe4_bucket_kernel = {
-    "bucket", (const void *)bucket, THREADS, MOE4_BUCKET_SHARED_COUNTS * sizeof(int), 0, 0};
+const moe4_kernel moe4_bucket_kernel = {"bucket", (const void *)bucket, THREADS, SHARED_BYTES, 0,
+                                        0};
+const moe4_kernel moe4_bucket_lists_kernel = {
+    "bucket_lists", (const void *)bucket_lists, THREADS, SHARED_BYTES, 0, 0};

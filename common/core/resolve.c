@@ -116,6 +116,8 @@ static moe4_status resolve_operand(const moe4_operand *operand, const moe4_call 
     out->is_optional = operand->is_optional || out->role == MOE4_ROLE_TAP;
     out->dtype =
         operand->has_set_dtype ? (moe4_dtype)call->settings[MOE4_SETTING_DTYPE] : operand->dtype;
+    if (operand->has_weights_dtype)
+        out->dtype = (moe4_dtype)call->settings[MOE4_SETTING_WEIGHTS_DTYPE];
     out->is_wide = operand->alignment == MOE4_ALIGN_DEFAULT ? moe4_dtypes[out->dtype].bits == 16
                                                             : operand->alignment == MOE4_ALIGN_WIDE;
     out->rank = operand->rank;

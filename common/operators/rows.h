@@ -13,6 +13,9 @@ extern const moe4_operator moe4_combine_row;
 
 extern const moe4_operator moe4_step_bf16_row, moe4_step_f16_row;
 
+extern const moe4_operator moe4_prepare_buckets_row, moe4_permute_row, moe4_weighted_reduce_row,
+    moe4_bucketed_reduce_row, moe4_unpermute_row, moe4_grouped_gemm_row;
+
 /* Extents that several families derive. */
 int64_t moe4_routes_extent(const moe4_call *call);  /* T * k */
 int64_t moe4_offsets_extent(const moe4_call *call); /* E + 1 */

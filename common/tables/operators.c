@@ -5,10 +5,20 @@
 #include "common/tables/names.h"
 
 const moe4_operator *const moe4_operators[MOE4_OP_COUNT] = {
-    [MOE4_OP_FORWARD] = &moe4_forward_row,       [MOE4_OP_EXPERTS] = &moe4_experts_row,
-    [MOE4_OP_COMBINE] = &moe4_combine_row,       [MOE4_OP_STEP_BF16] = &moe4_step_bf16_row,
-    [MOE4_OP_STEP_F16] = &moe4_step_f16_row,     [MOE4_OP_LINEAR] = &moe4_linear_row,
-    [MOE4_OP_LINEAR_F32] = &moe4_linear_f32_row, [MOE4_OP_MLP] = &moe4_mlp_row,
+    [MOE4_OP_FORWARD] = &moe4_forward_row,
+    [MOE4_OP_EXPERTS] = &moe4_experts_row,
+    [MOE4_OP_COMBINE] = &moe4_combine_row,
+    [MOE4_OP_STEP_BF16] = &moe4_step_bf16_row,
+    [MOE4_OP_STEP_F16] = &moe4_step_f16_row,
+    [MOE4_OP_LINEAR] = &moe4_linear_row,
+    [MOE4_OP_LINEAR_F32] = &moe4_linear_f32_row,
+    [MOE4_OP_MLP] = &moe4_mlp_row,
+    [MOE4_OP_PREPARE_BUCKETS] = &moe4_prepare_buckets_row,
+    [MOE4_OP_PERMUTE] = &moe4_permute_row,
+    [MOE4_OP_WEIGHTED_REDUCE] = &moe4_weighted_reduce_row,
+    [MOE4_OP_BUCKETED_REDUCE] = &moe4_bucketed_reduce_row,
+    [MOE4_OP_UNPERMUTE] = &moe4_unpermute_row,
+    [MOE4_OP_GROUPED_GEMM] = &moe4_grouped_gemm_row,
 };
 
 moe4_status moe4_find_operator(const char *name, moe4_op *op) {

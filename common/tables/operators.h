@@ -22,6 +22,12 @@ typedef enum moe4_op {
     MOE4_OP_LINEAR,
     MOE4_OP_LINEAR_F32,
     MOE4_OP_MLP,
+    MOE4_OP_PREPARE_BUCKETS,
+    MOE4_OP_PERMUTE,
+    MOE4_OP_WEIGHTED_REDUCE,
+    MOE4_OP_BUCKETED_REDUCE,
+    MOE4_OP_UNPERMUTE,
+    MOE4_OP_GROUPED_GEMM,
     MOE4_OP_COUNT
 } moe4_op;
 
@@ -69,6 +75,7 @@ typedef enum moe4_setting {
     MOE4_SETTING_LIMIT,
     MOE4_SETTING_EPSILON,
     MOE4_SETTING_SCALE,
+    MOE4_SETTING_WEIGHTS_DTYPE,
     MOE4_SETTING_COUNT
 } moe4_setting;
 
@@ -147,8 +154,9 @@ typedef struct moe4_operand {
     moe4_extent shape[MOE4_MAX_OPERAND_RANK];
     moe4_meaning meaning;
     moe4_alignment alignment;
-    bool has_set_dtype; /* its dtype is the call's MOE4_SETTING_DTYPE */
-    bool is_optional;   /* an input that may be NULL */
+    bool has_set_dtype;     /* its dtype is the call's MOE4_SETTING_DTYPE */
+    bool has_weights_dtype; /* or its MOE4_SETTING_WEIGHTS_DTYPE */
+    bool is_optional;       /* an input that may be NULL */
     /* NULL: always. A NULL layer stands for the default variant and no options. */
     bool (*is_present)(const moe4_layer *layer);
 } moe4_operand;
