@@ -230,7 +230,10 @@ typedef struct moe4_layer_info {
     int64_t hidden;
     int64_t intermediate;
     const char *variant;
-    size_t device_bytes; /* what the layer holds of the GPU's memory; 0 on the CPU */
+    size_t device_bytes;    /* what the layer holds of the GPU's memory; 0 on the CPU */
+    int64_t block_hidden;   /* the width of a block's x and y: `hidden`, unless that is latent */
+    int32_t router_experts; /* these two are the router's; 0 without one */
+    int32_t top_k;
 } moe4_layer_info;
 
 /* The GPU takes a packed copy of the weights. The CPU reads them in place, so what the entries of
@@ -259,10 +262,19 @@ typedef enum moe4_stage {
     /* Only in recipes that quantize a projection's input: its codes times their block scales. */
     MOE4_STAGE_GATE_INPUT = 4, /* [T, k, H] */
     MOE4_STAGE_UP_INPUT = 5,   /* [T, k, H] */
-    MOE4_STAGE_DOWN_INPUT = 6  /* [T, k, I] */
+    MOE4_STAGE_DOWN_INPUT = 6, /* [T, k, I] */
+    /* Only in a block that has the part. W is its width, and R the router's experts. */
+    MOE4_STAGE_ROUTER_INPUT = 7,  /* [T, W], after the router's norm */
+    MOE4_STAGE_LOGITS = 8,        /* f32 [T, R] */
+    MOE4_STAGE_IDS = 9,           /* int32 [T, k] */
+    MOE4_STAGE_WEIGHTS = 10,      /* f32 [T, k] */
+    MOE4_STAGE_SHARED_LOGIT = 11, /* f32 [T], of the shared expert's gate */
+    MOE4_STAGE_SHARED_D = 12,     /* [T, W], the shared expert's output before its weight */
+    MOE4_STAGE_LATENT_X = 13,     /* [T, H], the routed experts' input */
+    MOE4_STAGE_LATENT_Y = 14      /* [T, H], their combine */
 } moe4_stage;
 
-#define MOE4_MAX_STAGES 16
+#define MOE4_MAX_STAGES 32
 
 /* Buffers are the caller's, in the device's memory, and no output may overlap another buffer. On
  * the GPU the bf16 ones and the workspace are aligned to 16 bytes. With no tokens, all may be NULL.
@@ -280,18 +292,29 @@ typedef struct moe4_forward_args {
     size_t workspace_bytes;
     void *stream;                /* a cudaStream_t, or NULL for the default stream */
     void *taps[MOE4_MAX_STAGES]; /* indexed by moe4_stage; NULL: not wanted */
+    const void *router_x;        /* like x, and what the router sees in its place; NULL: x */
 } moe4_forward_args;
 
-/* Enough for every schedule and for any smaller call. The largest over layers serves them all. */
+/* Enough for every function below, every schedule and any smaller call. The largest over layers
+ * serves them all. A `top_k` of 0 is the router's. */
 MOE4_API moe4_status moe4_layer_workspace_size(const moe4_layer *layer, int64_t tokens,
                                                int32_t top_k, size_t *bytes);
 
-/* Experts, then combine. On the GPU it only enqueues work: it does not allocate, synchronize or
- * read back, so a CUDA graph can capture it. */
+/* The routed experts, then their combine, and no other part of a block: with latent projections,
+ * x and y have the experts' own width. On the GPU this and the calls below only enqueue work: they
+ * do not allocate, synchronize or read back, so a CUDA graph can capture them. */
 MOE4_API moe4_status moe4_layer_forward(const moe4_layer *layer, const moe4_forward_args *args);
 
 /* The first half alone. Its result is taps[MOE4_STAGE_D]; `weights` and `y` are not used. */
 MOE4_API moe4_status moe4_layer_experts(const moe4_layer *layer, const moe4_forward_args *args);
+
+/* The router alone, on `router_x` or else `x`. Its results are taps[MOE4_STAGE_IDS] and
+ * taps[MOE4_STAGE_WEIGHTS]; `ids`, `weights` and `y` are not used. `top_k` is the router's, or 0. */
+MOE4_API moe4_status moe4_layer_route(const moe4_layer *layer, const moe4_forward_args *args);
+
+/* The whole block, from x to y, both of the width `block_hidden`. With `ids` and `weights` NULL the
+ * router chooses, and `top_k` is the router's, or 0. Given, they take the router's place. */
+MOE4_API moe4_status moe4_layer_block(const moe4_layer *layer, const moe4_forward_args *args);
 
 typedef struct moe4_combine_args {
     size_t size;
@@ -308,6 +331,29 @@ typedef struct moe4_combine_args {
 
 /* The second half alone: y = bf16(sum), with sum = fmaf(weight, d, sum) in slot order. */
 MOE4_API moe4_status moe4_combine(moe4_device *device, const moe4_combine_args *args);
+
+/* The options are those of moe4_router. Tensors need only their element's alignment. */
+typedef struct moe4_top_k_args {
+    size_t size;
+    int64_t tokens;
+    int32_t experts;
+    int32_t top_k;    /* from 1 to `experts` */
+    moe4_dtype dtype; /* of the logits: f32, f16 or bf16 */
+    moe4_scoring scoring;
+    int32_t normalize;
+    int32_t groups;
+    int32_t top_groups;
+    float scale;
+    const void *logits;          /* [T, E] */
+    const float *selection_bias; /* [E] in the device's memory, or NULL */
+    const float *expert_scales;  /* likewise */
+    int32_t *ids;                /* [T, k], in descending score */
+    float *weights;              /* [T, k] */
+    void *stream;
+} moe4_top_k_args;
+
+/* Top-k routing. A NaN ranks highest, and makes all its token's weights NaN. */
+MOE4_API moe4_status moe4_top_k(moe4_device *device, const moe4_top_k_args *args);
 
 /* ---- Dense operators ----
  *

@@ -26,6 +26,8 @@ static inline const moe4_cpu_device *moe4_as_cpu(const moe4_device *device) {
 moe4_operator_fn moe4_cpu_layer;  /* forward, experts and mlp */
 moe4_operator_fn moe4_cpu_linear; /* both types */
 moe4_operator_fn moe4_cpu_combine;
+moe4_operator_fn moe4_cpu_top_k, moe4_cpu_router_norm;
+moe4_operator_fn moe4_cpu_block; /* route, block and block_with_routes */
 moe4_operator_fn moe4_cpu_prepare_buckets, moe4_cpu_permute, moe4_cpu_unpermute;
 moe4_operator_fn moe4_cpu_weighted_reduce; /* plain and bucketed */
 moe4_operator_fn moe4_cpu_grouped_gemm;

@@ -1,4 +1,5 @@
 /* The GPU device: opening it, and its memory. */
+#include "common/block/block.h"
 #include "gpu/gpu.h"
 #include "gpu/plan.h"
 
@@ -99,6 +100,11 @@ static const moe4_device_table gpu_table = {
             [MOE4_OP_FORWARD] = moe4_gpu_layer,
             [MOE4_OP_EXPERTS] = moe4_gpu_layer,
             [MOE4_OP_COMBINE] = moe4_gpu_combine,
+            [MOE4_OP_TOP_K] = moe4_gpu_top_k,
+            [MOE4_OP_ROUTER_NORM] = moe4_gpu_router_norm,
+            [MOE4_OP_ROUTE] = moe4_block_run,
+            [MOE4_OP_BLOCK] = moe4_block_run,
+            [MOE4_OP_BLOCK_WITH_ROUTES] = moe4_block_run,
             [MOE4_OP_PREPARE_BUCKETS] = moe4_gpu_permute,
             [MOE4_OP_PERMUTE] = moe4_gpu_permute,
             [MOE4_OP_WEIGHTED_REDUCE] = moe4_gpu_permute,
@@ -110,6 +116,9 @@ static const moe4_device_table gpu_table = {
         },
     .own_workspace_sizes =
         {
+            [MOE4_OP_ROUTE] = moe4_block_workspace,
+            [MOE4_OP_BLOCK] = moe4_block_workspace,
+            [MOE4_OP_BLOCK_WITH_ROUTES] = moe4_block_workspace,
             [MOE4_OP_PREPARE_BUCKETS] = moe4_gpu_permute_workspace,
             [MOE4_OP_PERMUTE] = moe4_gpu_permute_workspace,
             [MOE4_OP_UNPERMUTE] = moe4_gpu_permute_workspace,

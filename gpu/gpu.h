@@ -64,6 +64,9 @@ void moe4_gpu_release_layer(moe4_layer *layer);
 /* layer.c: every operator that takes a layer, but the block's */
 moe4_operator_fn moe4_gpu_layer;
 
+/* routing.c */
+moe4_operator_fn moe4_gpu_top_k, moe4_gpu_router_norm;
+
 /* operators.c */
 moe4_operator_fn moe4_gpu_combine, moe4_gpu_step;
 /* The call supplies the sizes, the shared term and the stream. The GPU must be current. */

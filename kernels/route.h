@@ -20,6 +20,17 @@ MOE4_INLINE int moe4_top_k_block_tokens(int experts) {
 
 extern const moe4_kernel moe4_top_k_kernel; /* takes a moe4_routing */
 
+/* A block for each token. */
+typedef struct moe4_router_norm_params {
+    const uint16_t *x;
+    const float *weights;
+    uint16_t *y;
+    int32_t hidden;
+    float epsilon;
+} moe4_router_norm_params;
+
+extern const moe4_kernel moe4_router_norm_kernel;
+
 #ifdef __cplusplus
 }
 #endif

@@ -1,5 +1,6 @@
 /* Top-k routing, a warp for each token. Lane l computes the keys of experts l, l + 32 and so on. */
 #include "common/numeric/bf16.h"
+#include "common/numeric/lanes.h"
 #include "kernels/ptx.cuh"
 #include "kernels/route.h"
 
@@ -20,13 +21,6 @@ MOE4_DEVICE int lane() {
 
 MOE4_DEVICE uint32_t warp_max(uint32_t key) {
     return __reduce_max_sync(ALL_LANES, key);
-}
-
-MOE4_DEVICE float warp_sum(float sum) {
-#pragma unroll
-    for (int distance = 16; distance > 0; distance /= 2)
-        sum += __shfl_xor_sync(ALL_LANES, sum, distance);
-    return sum;
 }
 
 struct Entry {
@@ -55,6 +49,7 @@ class Ranking {
 #pragma unroll
         for (int i = 0; i < LANE_COLUMNS; i++)
             heads[i] = at(32 * i + lane());
+#pragma unroll 1
         for (int row = COLUMNS; row < count; row += COLUMNS) {
 #pragma unroll
             for (int i = 0; i < LANE_COLUMNS; i++) {
@@ -154,9 +149,10 @@ struct Token {
     MOE4_DEVICE void find_softmax() {
         float sum = 0.0f;
         softmax.highest = moe4_key_value(highest_key);
+#pragma unroll 1
         for (int expert = lane(); expert < params.rule.experts; expert += 32)
             sum += moe4_exp(moe4_key_value(keys[expert]) - softmax.highest);
-        softmax.total = warp_sum(sum);
+        softmax.total = moe4_warp_tree(sum);
     }
 
     MOE4_DEVICE void add_bias() {
@@ -178,9 +174,11 @@ struct Token {
             group_keys[group] = moe4_group_key(&rule, softmax, best, second);
         }
         Ranking ranking(group_keys, rule.groups);
+#pragma unroll 1
         for (int kept = 0; kept < rule.top_groups; kept++)
             ranking.take();
         __syncwarp(); /* the kept groups are marked */
+#pragma unroll 1
         for (int expert = lane(); expert < rule.experts; expert += 32)
             if (group_keys[expert / size] != MOE4_KEY_NONE)
                 keys[expert] = MOE4_KEY_NONE;
@@ -217,7 +215,7 @@ struct Token {
                 terms[i] = moe4_slot_term(&rule, softmax, highest_logit, logits[i]);
             sum += terms[i];
         }
-        float total = warp_sum(sum);
+        float total = moe4_warp_tree(sum);
         bool is_nan = moe4_token_is_nan(softmax, highest_key);
 #pragma unroll
         for (int i = 0; i < LANE_SLOTS; i++) {

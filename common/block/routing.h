@@ -3,6 +3,7 @@
 #define MOE4_BLOCK_ROUTING_H
 
 #include "common/numeric/routing.h"
+#include "common/tables/operators.h"
 
 typedef struct moe4_routing {
     moe4_routing_rule rule;
@@ -14,5 +15,10 @@ typedef struct moe4_routing {
     int32_t *ids;                /* [tokens, top_k] */
     float *weights;
 } moe4_routing;
+
+moe4_call moe4_top_k_call(const moe4_top_k_args *args);
+
+/* Of a top_k call that has passed its checks. */
+moe4_routing moe4_routing_of(const moe4_call *call);
 
 #endif

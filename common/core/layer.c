@@ -1,5 +1,6 @@
 #include "common/core/layer.h"
 
+#include "common/block/block.h"
 #include "common/core/bank.h"
 #include "common/core/check.h"
 #include "common/core/device.h"
@@ -149,7 +150,8 @@ static moe4_status build_layer(moe4_device *device, const void *callers, moe4_la
     moe4_layer draft = {.device = device};
     MOE4_TRY(MOE4_READ_SIZED(moe4_layer_desc, latent_out, callers, &desc));
     MOE4_TRY(read_desc(&desc, &draft));
-    return prepare(&draft, layer);
+    MOE4_TRY(prepare(&draft, layer));
+    return moe4_block_create(*layer, &desc);
 }
 
 static moe4_status build_linear(moe4_device *device, const void *callers, moe4_layer **layer) {
@@ -196,6 +198,7 @@ moe4_status moe4_linear_create(moe4_device *device, const moe4_bank *bank, moe4_
 void moe4_layer_destroy(moe4_layer *layer) {
     if (!layer)
         return;
+    moe4_block_destroy(layer->block);
     if (layer->device->table->release_layer)
         layer->device->table->release_layer(layer);
     free_layer(layer);
@@ -208,6 +211,10 @@ moe4_status moe4_layer_describe(const moe4_layer *layer, moe4_layer_info *info) 
                             .hidden = layer->hidden,
                             .intermediate = layer->intermediate,
                             .variant = layer->variant->name,
-                            .device_bytes = layer->device_bytes};
-    return MOE4_WRITE_SIZED(moe4_layer_info, device_bytes, info, &ours);
+                            .device_bytes = layer->device_bytes,
+                            .block_hidden = moe4_block_hidden(layer),
+                            .router_experts = moe4_router_dim(layer, MOE4_DIM_EXPERTS),
+                            .top_k = moe4_router_dim(layer, MOE4_DIM_TOP_K)};
+    ours.device_bytes += layer->block ? layer->block->device_bytes : 0;
+    return MOE4_WRITE_SIZED(moe4_layer_info, top_k, info, &ours);
 }

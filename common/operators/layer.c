@@ -94,7 +94,7 @@ static moe4_status run_layer(moe4_op op, const moe4_layer *layer,
                              const moe4_forward_args *callers) {
     moe4_forward_args args;
     MOE4_TRY(moe4_check_pointer("layer", layer));
-    MOE4_TRY(MOE4_READ_SIZED(moe4_forward_args, taps, callers, &args));
+    MOE4_TRY(MOE4_READ_SIZED(moe4_forward_args, router_x, callers, &args));
     moe4_call call = {.op = op,
                       .layer = layer,
                       .dims = {[MOE4_DIM_TOKENS] = args.tokens, [MOE4_DIM_TOP_K] = args.top_k},
@@ -111,7 +111,7 @@ static moe4_status run_layer(moe4_op op, const moe4_layer *layer,
     for (int stage = MOE4_STAGE_COUNT; stage < MOE4_MAX_STAGES; stage++)
         if (args.taps[stage])
             return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
-                             "taps[%d] is set, but moe4 " MOE4_VERSION " has no such stage", stage);
+                             "taps[%d] is set, but the routed experts have no such stage", stage);
     return moe4_dispatch(layer->device, &call);
 }
 
@@ -121,13 +121,4 @@ moe4_status moe4_layer_forward(const moe4_layer *layer, const moe4_forward_args 
 
 moe4_status moe4_layer_experts(const moe4_layer *layer, const moe4_forward_args *args) {
     return run_layer(MOE4_OP_EXPERTS, layer, args);
-}
-
-moe4_status moe4_layer_workspace_size(const moe4_layer *layer, int64_t tokens, int32_t top_k,
-                                      size_t *bytes) {
-    MOE4_TRY(moe4_check_pointer("layer", layer));
-    moe4_call call = {.op = MOE4_OP_FORWARD,
-                      .layer = layer,
-                      .dims = {[MOE4_DIM_TOKENS] = tokens, [MOE4_DIM_TOP_K] = top_k}};
-    return moe4_call_workspace_size(layer->device, &call, bytes);
 }

@@ -10,6 +10,8 @@ extern const moe4_operator moe4_forward_row, moe4_experts_row;
 extern const moe4_operator moe4_linear_row, moe4_linear_f32_row, moe4_mlp_row;
 
 extern const moe4_operator moe4_combine_row;
+extern const moe4_operator moe4_top_k_row, moe4_router_norm_row;
+extern const moe4_operator moe4_route_row, moe4_block_row, moe4_block_with_routes_row;
 
 extern const moe4_operator moe4_step_bf16_row, moe4_step_f16_row;
 

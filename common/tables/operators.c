@@ -19,6 +19,11 @@ const moe4_operator *const moe4_operators[MOE4_OP_COUNT] = {
     [MOE4_OP_BUCKETED_REDUCE] = &moe4_bucketed_reduce_row,
     [MOE4_OP_UNPERMUTE] = &moe4_unpermute_row,
     [MOE4_OP_GROUPED_GEMM] = &moe4_grouped_gemm_row,
+    [MOE4_OP_TOP_K] = &moe4_top_k_row,
+    [MOE4_OP_ROUTER_NORM] = &moe4_router_norm_row,
+    [MOE4_OP_ROUTE] = &moe4_route_row,
+    [MOE4_OP_BLOCK] = &moe4_block_row,
+    [MOE4_OP_BLOCK_WITH_ROUTES] = &moe4_block_with_routes_row,
 };
 
 moe4_status moe4_find_operator(const char *name, moe4_op *op) {

@@ -28,6 +28,11 @@ typedef enum moe4_op {
     MOE4_OP_BUCKETED_REDUCE,
     MOE4_OP_UNPERMUTE,
     MOE4_OP_GROUPED_GEMM,
+    MOE4_OP_TOP_K,
+    MOE4_OP_ROUTER_NORM,
+    MOE4_OP_ROUTE,
+    MOE4_OP_BLOCK,
+    MOE4_OP_BLOCK_WITH_ROUTES,
     MOE4_OP_COUNT
 } moe4_op;
 
@@ -46,6 +51,28 @@ enum { /* forward; experts has no y, and has weights only if they scale the inpu
        MOE4_LAYER_Y
 };
 enum { MOE4_COMBINE_D, MOE4_COMBINE_IDS, MOE4_COMBINE_WEIGHTS, MOE4_COMBINE_Y };
+enum {
+    MOE4_TOP_K_LOGITS,
+    MOE4_TOP_K_SELECTION_BIAS,
+    MOE4_TOP_K_EXPERT_SCALES,
+    MOE4_TOP_K_IDS,
+    MOE4_TOP_K_WEIGHTS
+};
+enum { MOE4_ROUTER_NORM_X, MOE4_ROUTER_NORM_WEIGHTS, MOE4_ROUTER_NORM_Y };
+enum { /* block; route ends with the weights, and block_with_routes takes ids and weights */
+       MOE4_BLOCK_X,
+       MOE4_BLOCK_ROUTER_X,
+       MOE4_BLOCK_ROUTER_INPUT,
+       MOE4_BLOCK_LOGITS,
+       MOE4_BLOCK_IDS,
+       MOE4_BLOCK_WEIGHTS,
+       MOE4_BLOCK_SHARED_LOGIT,
+       MOE4_BLOCK_SHARED_D,
+       MOE4_BLOCK_LATENT_X,
+       MOE4_BLOCK_G, /* and the routed experts' other stages */
+       MOE4_BLOCK_LATENT_Y = MOE4_BLOCK_G + MOE4_LAYER_Y - MOE4_LAYER_G,
+       MOE4_BLOCK_Y
+};
 enum { /* d = c + a * transposed b: a [T, 64, 16], b [T, 8, 16], c and d f32 [T, 64, 8] */
        MOE4_STEP_A,
        MOE4_STEP_B,
@@ -75,6 +102,8 @@ typedef enum moe4_setting {
     MOE4_SETTING_LIMIT,
     MOE4_SETTING_EPSILON,
     MOE4_SETTING_SCALE,
+    MOE4_SETTING_GROUPS,
+    MOE4_SETTING_TOP_GROUPS,
     MOE4_SETTING_WEIGHTS_DTYPE,
     MOE4_SETTING_COUNT
 } moe4_setting;

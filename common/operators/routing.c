@@ -1,0 +1,117 @@
+/* Top-k routing, and the norm that may come before a router's logits. */
+#include "common/block/routing.h"
+#include "common/core/check.h"
+#include "common/core/device.h"
+#include "common/core/sized.h"
+#include "common/operators/rows.h"
+
+#include <inttypes.h>
+
+static moe4_status check_groups(const moe4_call *call) {
+    int64_t experts = call->dims[MOE4_DIM_EXPERTS];
+    int64_t groups = (int64_t)call->settings[MOE4_SETTING_GROUPS];
+    int64_t top_groups = (int64_t)call->settings[MOE4_SETTING_TOP_GROUPS];
+    MOE4_TRY(moe4_check_range("top_groups", top_groups, groups != 0, groups));
+    if (groups == 0)
+        return MOE4_OK;
+    if (experts % groups != 0)
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
+                         "groups is %" PRId64 ", which does not divide the %" PRId64 " experts",
+                         groups, experts);
+    if (groups == experts && top_groups < groups)
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
+                         "groups is %" PRId64 ", but a group's score needs two experts", groups);
+    int64_t left = experts / groups * top_groups;
+    if (call->dims[MOE4_DIM_TOP_K] > left)
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
+                         "top_k is %" PRId64 ", but top_groups leaves only %" PRId64 " experts",
+                         call->dims[MOE4_DIM_TOP_K], left);
+    return MOE4_OK;
+}
+
+/* clang-format off */
+#define EXPERT_VECTOR MOE4_SHAPE(MOE4_F32, DIM_E), .is_optional = true
+
+const moe4_operator moe4_top_k_row = {
+    .name = "top_k", .check = check_groups,
+    .sizes = {MOE4_TOKENS("tokens"), MOE4_TOP_K_OF_EXPERTS("top_k"), MOE4_EXPERTS("experts")},
+    .settings = {
+        MOE4_CHOICE(DTYPE, "dtype", MOE4_F32, MOE4_F16, MOE4_BF16),
+        MOE4_CHOICE(SCORING, "scoring", MOE4_SCORING_SOFTMAX, MOE4_SCORING_TOP_SOFTMAX,
+                    MOE4_SCORING_SIGMOID),
+        MOE4_CHOICE(NORMALIZE, "normalize", 1, 0),
+        MOE4_REAL(SCALE, "scale", -FLT_MAX, FLT_MAX, 1, 2.5),
+        /* No other values suit every size. */
+        MOE4_REAL(GROUPS, "groups", 0, MOE4_MAX_EXPERTS, 0),
+        MOE4_REAL(TOP_GROUPS, "top_groups", 0, MOE4_MAX_EXPERTS, 0),
+    },
+    .operands = {
+        [MOE4_TOP_K_LOGITS] = {MOE4_INPUT("logits", LOGITS), MOE4_SHAPE_IN_SET_DTYPE(DIM_T, DIM_E),
+                               .alignment = MOE4_ALIGN_ELEMENT},
+        [MOE4_TOP_K_SELECTION_BIAS] = {MOE4_INPUT("selection_bias", VALUES), EXPERT_VECTOR},
+        [MOE4_TOP_K_EXPERT_SCALES] = {MOE4_INPUT("expert_scales", VALUES), EXPERT_VECTOR},
+        [MOE4_TOP_K_IDS] = {MOE4_OUTPUT("ids"), MOE4_SHAPE(MOE4_I32, DIM_T, DIM_K)},
+        [MOE4_TOP_K_WEIGHTS] = {MOE4_OUTPUT("weights"), MOE4_SHAPE(MOE4_F32, DIM_T, DIM_K)},
+    },
+};
+
+const moe4_operator moe4_router_norm_row = {
+    .name = "router_norm",
+    .sizes = {MOE4_TOKENS("tokens"), MOE4_HIDDEN("hidden", 16)},
+    .settings = {MOE4_REAL(EPSILON, "epsilon", 0, FLT_MAX, 0x1p-20, 0)},
+    .operands = {
+        [MOE4_ROUTER_NORM_X] = {MOE4_INPUT("x", VALUES), MOE4_SHAPE(MOE4_BF16, DIM_T, DIM_H)},
+        [MOE4_ROUTER_NORM_WEIGHTS] = {MOE4_INPUT("weights", VALUES), MOE4_SHAPE(MOE4_F32, DIM_H)},
+        [MOE4_ROUTER_NORM_Y] = {MOE4_OUTPUT("y"), MOE4_SHAPE(MOE4_BF16, DIM_T, DIM_H)},
+    },
+};
+/* clang-format on */
+
+moe4_call moe4_top_k_call(const moe4_top_k_args *args) {
+    /* By its bits: a caller's mode may take a subnormal for 0. */
+    bool has_scale = moe4_f32_bits(args->scale) & ~MOE4_F32_SIGN;
+    return (moe4_call){.op = MOE4_OP_TOP_K,
+                       .dims = {[MOE4_DIM_TOKENS] = args->tokens,
+                                [MOE4_DIM_TOP_K] = args->top_k,
+                                [MOE4_DIM_EXPERTS] = args->experts},
+                       .settings = {[MOE4_SETTING_DTYPE] = args->dtype,
+                                    [MOE4_SETTING_SCORING] = args->scoring,
+                                    [MOE4_SETTING_NORMALIZE] = args->normalize != 0,
+                                    [MOE4_SETTING_SCALE] = has_scale ? (double)args->scale : 1,
+                                    [MOE4_SETTING_GROUPS] = args->groups,
+                                    [MOE4_SETTING_TOP_GROUPS] = args->top_groups},
+                       .tensors = {[MOE4_TOP_K_LOGITS] = (void *)args->logits,
+                                   [MOE4_TOP_K_SELECTION_BIAS] = (void *)args->selection_bias,
+                                   [MOE4_TOP_K_EXPERT_SCALES] = (void *)args->expert_scales,
+                                   [MOE4_TOP_K_IDS] = args->ids,
+                                   [MOE4_TOP_K_WEIGHTS] = args->weights},
+                       .stream = args->stream};
+}
+
+moe4_routing moe4_routing_of(const moe4_call *call) {
+    const double *settings = call->settings;
+    int32_t groups = (int32_t)settings[MOE4_SETTING_GROUPS];
+    int32_t top_groups = (int32_t)settings[MOE4_SETTING_TOP_GROUPS];
+    return (moe4_routing){.rule = {.scoring = (moe4_scoring)settings[MOE4_SETTING_SCORING],
+                                   .experts = (int32_t)call->dims[MOE4_DIM_EXPERTS],
+                                   .top_k = (int32_t)call->dims[MOE4_DIM_TOP_K],
+                                   .groups = top_groups < groups ? groups : 0,
+                                   .top_groups = top_groups,
+                                   .scale = (float)settings[MOE4_SETTING_SCALE],
+                                   .normalize = settings[MOE4_SETTING_NORMALIZE] != 0,
+                                   .has_bias = call->tensors[MOE4_TOP_K_SELECTION_BIAS] != NULL},
+                          .tokens = (int32_t)call->dims[MOE4_DIM_TOKENS],
+                          .dtype = (moe4_dtype)settings[MOE4_SETTING_DTYPE],
+                          .logits = call->tensors[MOE4_TOP_K_LOGITS],
+                          .selection_bias = call->tensors[MOE4_TOP_K_SELECTION_BIAS],
+                          .expert_scales = call->tensors[MOE4_TOP_K_EXPERT_SCALES],
+                          .ids = call->tensors[MOE4_TOP_K_IDS],
+                          .weights = call->tensors[MOE4_TOP_K_WEIGHTS]};
+}
+
+moe4_status moe4_top_k(moe4_device *device, const moe4_top_k_args *args) {
+    moe4_top_k_args ours;
+    MOE4_TRY(MOE4_READ_SIZED(moe4_top_k_args, stream, args, &ours));
+    moe4_call call = moe4_top_k_call(&ours);
+    return moe4_dispatch(device, &call);
+}
