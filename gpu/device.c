@@ -23,12 +23,6 @@ moe4_status moe4_gpu_enter(const moe4_device *device, int *previous) {
                               : moe4_cuda_status(cudaSetDevice(index), "selecting the device");
 }
 
-moe4_status moe4_gpu_leave(const moe4_device *device, int previous, moe4_status status) {
-    if (previous != moe4_as_gpu(device)->index)
-        (void)cudaSetDevice(previous);
-    return status;
-}
-
 static moe4_status gpu_alloc(moe4_device *device, size_t bytes, void **memory) {
     int previous = 0;
     MOE4_TRY(moe4_gpu_enter(device, &previous));
@@ -99,6 +93,9 @@ static const moe4_device_table gpu_table = {
         {
             [MOE4_OP_FORWARD] = moe4_gpu_layer,
             [MOE4_OP_EXPERTS] = moe4_gpu_layer,
+            [MOE4_OP_LINEAR] = moe4_gpu_layer,
+            [MOE4_OP_LINEAR_F32] = moe4_gpu_layer,
+            [MOE4_OP_MLP] = moe4_gpu_layer,
             [MOE4_OP_COMBINE] = moe4_gpu_combine,
             [MOE4_OP_TOP_K] = moe4_gpu_top_k,
             [MOE4_OP_ROUTER_NORM] = moe4_gpu_router_norm,

@@ -45,7 +45,13 @@ moe4_status moe4_cuda_status(cudaError_t error, const char *action);
 
 /* Between these the thread's current CUDA device is the GPU's. Leaving returns `status`. */
 moe4_status moe4_gpu_enter(const moe4_device *device, int *previous);
-moe4_status moe4_gpu_leave(const moe4_device *device, int previous, moe4_status status);
+
+static inline moe4_status moe4_gpu_leave(const moe4_device *device, int previous,
+                                         moe4_status status) {
+    if (previous != moe4_as_gpu(device)->index)
+        (void)cudaSetDevice(previous);
+    return status;
+}
 
 /* launch.c. The GPU must be current to load or launch. */
 const moe4_kernel *moe4_product_kernel_of(moe4_codec codec, moe4_product_kernel kind);
