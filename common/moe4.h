@@ -494,10 +494,20 @@ MOE4_API void moe4_checkpoint_close(moe4_checkpoint *checkpoint);
 MOE4_API moe4_status moe4_checkpoint_describe(const moe4_checkpoint *checkpoint,
                                               moe4_checkpoint_info *info);
 
-/* Fills `desc`, whose `size` the caller has set, with banks that live as long as the checkpoint.
- * One thread at a time may call it on a checkpoint. */
+/* Fills `desc`, whose `size` the caller has set, with the layer's whole block. What it points to
+ * lives until the layer is released or the checkpoint closed. If only the routed experts can be
+ * read, it has only those, and no router. One thread at a time may call these three functions on a
+ * checkpoint. */
 MOE4_API moe4_status moe4_checkpoint_layer(moe4_checkpoint *checkpoint, int32_t layer,
                                            moe4_layer_desc *desc);
+
+/* Fails, with the cause, if that `desc` has no router: the family is unknown, or a tensor of the
+ * block is missing or wrong. */
+MOE4_API moe4_status moe4_checkpoint_require_router(moe4_checkpoint *checkpoint, int32_t layer);
+
+/* Gives back the memory that reading the layer took. Destroy its CPU layers first. It can be asked
+ * for again, and one that was not read is harmless. */
+MOE4_API void moe4_checkpoint_release_layer(moe4_checkpoint *checkpoint, int32_t layer);
 
 #ifdef __cplusplus
 }

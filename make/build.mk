@@ -85,9 +85,9 @@ $(BUILD)/libmoe4.so: $(LIBRARY_OBJECTS) $(BUILD)/link.flags
 	$(link) -shared -Wl,-soname,libmoe4.so -Wl,--exclude-libs,ALL $(MOE4_LIBS)
 
 $(BUILD)/moe4: $(MAIN_OBJECT) $(TOOL_OBJECTS) $(BUILD)/libmoe4.a
-	$(link) $(MOE4_LIBS)
+	$(link) $(TOOL_LIBS) $(MOE4_LIBS)
 
 $(BUILD)/moe4-tests: $(TEST_OBJECTS) $(TOOL_OBJECTS) $(BUILD)/libmoe4.a
-	$(link) $(TEST_LIBS) $(MOE4_LIBS)
+	$(link) $(TEST_LIBS) $(TOOL_LIBS) $(MOE4_LIBS)
 
 -include $(patsubst %.o,%.d,$(LIBRARY_OBJECTS) $(TOOL_OBJECTS) $(TEST_OBJECTS) $(MAIN_OBJECT))

@@ -37,6 +37,8 @@ MOE4_NVCCFLAGS = -I. $(CUDA_WARNINGS) $(NVCCFLAGS) $(CUDA_NUMERICS) -lineinfo \
                  -Xcompiler=-fPIC,-fvisibility=hidden
 MOE4_LDFLAGS = $(CFLAGS) -fopenmp -Wl,--as-needed $(LDFLAGS)
 MOE4_LIBS = -ljansson -lxxhash -lopenblas -lm
+# Static, so that the command runs where zlib is not installed. The library does not need it.
+TOOL_LIBS = -l:libz.a
 # Static, so that the tests run on a machine that has none of them.
 TEST_LIBS = -l:libcunit.a -l:libmpfr.a -l:libgmp.a
 

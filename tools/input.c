@@ -1,12 +1,21 @@
 #include "tools/input.h"
 
-#include "common/core/error.h"
+#include "common/checkpoint/mapped_file.h"
+#include "common/core/check.h"
 #include "common/numeric/bf16.h"
+#include "common/numeric/e4m3.h"
 #include "common/numeric/f16.h"
+#include "common/numeric/mxfp4.h"
+#include "tools/numpy_file.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
+
+/* An input's tensors are an array in this order, in which an absent one has no data. */
+enum { X, ROUTER_X, IDS, WEIGHTS, TENSOR_COUNT };
+static const char *const NAMES[TENSOR_COUNT] = {"x", "router_x", "ids", "weights"};
 
 typedef struct dtype_set {
     uint32_t members;
@@ -14,34 +23,62 @@ typedef struct dtype_set {
 } dtype_set;
 
 #define ONE(dtype) (1u << MOE4_##dtype)
-static const dtype_set X_DTYPES = {ONE(BF16) | ONE(F16) | ONE(F32), "BF16, F16 or F32"};
-static const dtype_set FLOATS = {ONE(BF16) | ONE(F16) | ONE(F32) | ONE(F64),
-                                 "BF16, F16, F32 or F64"};
-static const dtype_set INTEGERS = {ONE(I8) | ONE(I16) | ONE(I32) | ONE(I64) | ONE(U8) | ONE(U16) |
-                                       ONE(U32) | ONE(U64),
+#define WIDE_FLOATS (ONE(BF16) | ONE(F16) | ONE(F32) | ONE(F64))
+#define SIGNED_INTEGERS (ONE(I8) | ONE(I16) | ONE(I32) | ONE(I64))
+static const dtype_set X_DTYPES = {WIDE_FLOATS, "BF16, F16, F32 or F64"};
+static const dtype_set FLOATS = {WIDE_FLOATS | ONE(F8_E4M3) | ONE(F8_E5M2) | ONE(F8_E8M0) |
+                                     ONE(F8_E4M3FNUZ) | ONE(F8_E5M2FNUZ),
+                                 "a float type of 8 bits or more"};
+static const dtype_set INTEGERS = {SIGNED_INTEGERS | ONE(U8) | ONE(U16) | ONE(U32) | ONE(U64),
                                    "an integer type"};
-static const uint32_t SIGNED_INTEGERS = ONE(I8) | ONE(I16) | ONE(I32) | ONE(I64);
+
+/* ---- Elements ---- */
 
 static uint64_t element_bits(const moe4_tensor *tensor, size_t index) {
     size_t width = (size_t)moe4_dtypes[tensor->dtype].bits / 8;
-    const uint8_t *element = (const uint8_t *)tensor->data + index * width;
-    uint64_t bits = 0;
-    for (size_t i = 0; i < width; i++)
-        bits |= (uint64_t)element[i] << 8 * i;
-    return bits;
+    return moe4_little_endian((const uint8_t *)tensor->data + index * width, width);
 }
 
-static float float_at(const moe4_tensor *tensor, size_t index) {
+/* These have no -0: that byte is their NaN. */
+static float fnuz_to_f32(uint32_t byte, int fraction_bits, int bias) {
+    if (byte == MOE4_E4M3_SIGN)
+        return NAN;
+    return moe4_minifloat_to_f32(byte % MOE4_E4M3_SIGN, byte > MOE4_E4M3_SIGN, fraction_bits, bias);
+}
+
+static double number_at(const moe4_tensor *tensor, size_t index) {
     uint64_t bits = element_bits(tensor, index);
-    if (tensor->dtype == MOE4_BF16)
-        return moe4_bf16_to_f32((uint16_t)bits);
-    if (tensor->dtype == MOE4_F16)
-        return moe4_f16_to_f32((uint16_t)bits);
-    if (tensor->dtype == MOE4_F32)
-        return moe4_f32_from_bits((uint32_t)bits);
     double wide;
-    memcpy(&wide, &bits, sizeof wide);
-    return (float)wide;
+    switch (tensor->dtype) {
+    case MOE4_BF16:
+        return moe4_bf16_to_f32((uint16_t)bits);
+    case MOE4_F16:
+        return moe4_f16_to_f32((uint16_t)bits);
+    case MOE4_F32:
+        return moe4_f32_from_bits((uint32_t)bits);
+    case MOE4_F8_E4M3:
+        return moe4_e4m3_to_f32((uint8_t)bits);
+    case MOE4_F8_E5M2:
+        return moe4_f16_to_f32((uint16_t)(bits << 8));
+    case MOE4_F8_E8M0:
+        return moe4_e8m0_to_f32((uint8_t)bits);
+    case MOE4_F8_E4M3FNUZ:
+        return fnuz_to_f32((uint32_t)bits, 3, 8);
+    case MOE4_F8_E5M2FNUZ:
+        return fnuz_to_f32((uint32_t)bits, 2, 16);
+    default:
+        memcpy(&wide, &bits, sizeof wide);
+        return wide;
+    }
+}
+
+/* Rounds once: an inexact f32 on the way is made odd, so that it cannot pass for a tie. */
+static uint16_t to_bf16(double value) {
+    float narrow = (float)value;
+    uint32_t bits = moe4_f32_bits(narrow);
+    if (isfinite(narrow) && (double)narrow != value && bits % 2 == 0)
+        bits = fabs((double)narrow) < fabs(value) ? bits + 1 : bits - 1;
+    return moe4_f32_to_bf16(moe4_f32_from_bits(bits));
 }
 
 static int32_t id_at(const moe4_tensor *tensor, size_t index) {
@@ -53,88 +90,185 @@ static int32_t id_at(const moe4_tensor *tensor, size_t index) {
     return below_minus_one > INT32_MAX ? INT32_MIN : -1 - (int32_t)below_minus_one;
 }
 
-static moe4_status require_matrix(const moe4_safetensors *file, const char *name, dtype_set dtypes,
-                                  const char *shape, const moe4_tensor **found) {
-    MOE4_TRY(moe4_safetensors_require(file, name, found));
-    const moe4_tensor *tensor = *found;
+/* ---- Shapes ---- */
+
+static moe4_status check_tensor(const moe4_tensor *tensor, dtype_set dtypes, const char *shapes) {
+    if (!tensor->data)
+        return MOE4_FAIL(MOE4_ERROR_FILE, "%s: tensor '%s' is missing", tensor->file, tensor->name);
     if (!(dtypes.members >> tensor->dtype & 1))
         return MOE4_FAIL(MOE4_ERROR_FILE, "%s: tensor '%s' has dtype %s, expected %s", tensor->file,
-                         name, moe4_dtypes[tensor->dtype].name, dtypes.name);
-    if (tensor->rank != 2)
+                         tensor->name, moe4_dtypes[tensor->dtype].name, dtypes.name);
+    if (tensor->rank < 1 || tensor->rank > 3)
         return MOE4_FAIL(MOE4_ERROR_FILE, "%s: tensor '%s' has shape %s, expected %s", tensor->file,
-                         name, moe4_format_shape(tensor->rank, tensor->shape).text, shape);
+                         tensor->name, moe4_format_shape(tensor->rank, tensor->shape).text, shapes);
     return MOE4_OK;
 }
 
-static moe4_status require_x(const moe4_safetensors *file, int64_t hidden, const moe4_tensor **x) {
-    MOE4_TRY(require_matrix(file, "x", X_DTYPES, "[tokens, hidden size]", x));
-    int64_t tokens = (*x)->shape[0];
-    if (tokens > MOE4_MAX_TOKENS)
-        return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
-                         "%s: tensor 'x' has %" PRId64 " tokens, past the limit of %d", (*x)->file,
-                         tokens, MOE4_MAX_TOKENS);
-    return moe4_tensor_expect(*x, (*x)->dtype, 2, (int64_t[]){tokens, hidden});
+/* Saturates: an empty tensor's other dimensions can be anything. */
+static int64_t rows_of(const moe4_tensor *tensor) {
+    int64_t rows = 1;
+    for (int axis = 0; axis < tensor->rank - 1; axis++)
+        if (__builtin_mul_overflow(rows, tensor->shape[axis], &rows))
+            return INT64_MAX;
+    return rows;
 }
 
-static moe4_status require_routes(const moe4_safetensors *file, int64_t tokens,
-                                  const moe4_tensor **ids, const moe4_tensor **weights) {
-    const char *path = moe4_safetensors_path(file);
-    if (!moe4_safetensors_find(file, "ids") && !moe4_safetensors_find(file, "weights"))
-        return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
-                         "%s: tensors 'ids' and 'weights' are missing; moe4 does not run the "
-                         "model's router, so give the routes, each as [tokens, top-k]",
-                         path);
-    MOE4_TRY(require_matrix(file, "ids", INTEGERS, "[tokens, top-k]", ids));
-    MOE4_TRY(require_matrix(file, "weights", FLOATS, "[tokens, top-k]", weights));
-    const int64_t shape[] = {tokens, (*ids)->shape[1]};
-    if (shape[1] < 1 || shape[1] > MOE4_MAX_TOP_K)
+/* A row for each token: in x's leading shape, or with batch and sequence flattened in either. */
+static moe4_status check_rows(const moe4_tensor *tensor, const moe4_input *input, int64_t width) {
+    if (tensor->rank - 1 != input->leading_rank && rows_of(tensor) == input->tokens &&
+        tensor->shape[tensor->rank - 1] == width)
+        return MOE4_OK;
+    int64_t shape[3] = {input->leading[0], input->leading[1]};
+    shape[input->leading_rank] = width;
+    return moe4_tensor_expect(tensor, tensor->dtype, input->leading_rank + 1, shape);
+}
+
+static moe4_status measure_x(const moe4_tensor *x, int64_t hidden, moe4_input *input) {
+    MOE4_TRY(check_tensor(x, X_DTYPES, "[H], [T, H] or [B, S, H]"));
+    input->leading_rank = x->rank - 1;
+    memcpy(input->leading, x->shape, (size_t)input->leading_rank * sizeof *x->shape);
+    input->tokens = rows_of(x);
+    input->hidden = hidden ? hidden : x->shape[x->rank - 1];
+    if (input->tokens > MOE4_MAX_TOKENS)
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
+                         "%s: tensor 'x' has %" PRId64 " tokens, past the limit of %d", x->file,
+                         input->tokens, MOE4_MAX_TOKENS);
+    return check_rows(x, input, input->hidden);
+}
+
+/* With one route a token, as argmax gives them, the last dimension may be left out. */
+static void add_route_dimension(moe4_tensor *tensor, const moe4_input *input) {
+    if (tensor->rank == 1 && input->tokens != 1 && tensor->shape[0] == input->tokens)
+        tensor->shape[tensor->rank++] = 1;
+}
+
+static moe4_status measure_routes(moe4_tensor *ids, moe4_tensor *weights, moe4_input *input) {
+    static const char shapes[] = "[k], [T, k] or [B, S, k]";
+    MOE4_TRY(check_tensor(ids, INTEGERS, shapes));
+    MOE4_TRY(check_tensor(weights, FLOATS, shapes));
+    add_route_dimension(ids, input);
+    add_route_dimension(weights, input);
+    int64_t top_k = ids->shape[ids->rank - 1];
+    if (top_k < 1 || top_k > MOE4_MAX_TOP_K)
         return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
                          "%s: tensor 'ids' has a top-k of %" PRId64 ", outside the limits 1 to %d",
-                         path, shape[1], MOE4_MAX_TOP_K);
-    MOE4_TRY(moe4_tensor_expect(*ids, (*ids)->dtype, 2, shape));
-    return moe4_tensor_expect(*weights, (*weights)->dtype, 2, shape);
+                         ids->file, top_k, MOE4_MAX_TOP_K);
+    input->top_k = (int32_t)top_k;
+    MOE4_TRY(check_rows(ids, input, top_k));
+    return check_rows(weights, input, top_k);
 }
 
-moe4_status moe4_input_convert(const moe4_safetensors *file, int64_t hidden, moe4_input *input) {
-    *input = (moe4_input){0};
-    const moe4_tensor *x, *ids, *weights;
-    MOE4_TRY(require_x(file, hidden, &x));
-    MOE4_TRY(require_routes(file, x->shape[0], &ids, &weights));
+/* ---- Copies ---- */
 
-    size_t values = (size_t)(x->shape[0] * hidden), routes = (size_t)(x->shape[0] * ids->shape[1]);
-    *input = (moe4_input){.tokens = x->shape[0],
-                          .hidden = hidden,
-                          .top_k = (int32_t)ids->shape[1],
-                          .x = calloc(values + 1, sizeof *input->x),
-                          .ids = calloc(routes + 1, sizeof *input->ids),
-                          .weights = calloc(routes + 1, sizeof *input->weights)};
-    if (!input->x || !input->ids || !input->weights) {
-        moe4_input_free(input);
+static moe4_status copy_tokens(const moe4_tensor *x, const moe4_input *input, uint16_t **copy) {
+    size_t values = (size_t)(input->tokens * input->hidden);
+    *copy = calloc(values + 1, sizeof **copy);
+    if (!*copy)
         return MOE4_FAIL(MOE4_ERROR_MEMORY, "%s: out of memory", x->file);
-    }
     if (x->dtype == MOE4_BF16)
-        memcpy(input->x, x->data, x->bytes);
+        memcpy(*copy, x->data, x->bytes);
     else
         for (size_t i = 0; i < values; i++)
-            input->x[i] = moe4_f32_to_bf16(float_at(x, i));
+            (*copy)[i] = to_bf16(number_at(x, i));
+    return MOE4_OK;
+}
+
+static moe4_status copy_routes(const moe4_tensor *tensors, moe4_input *input) {
+    size_t routes = (size_t)(input->tokens * input->top_k);
+    input->ids = calloc(routes + 1, sizeof *input->ids);
+    input->weights = calloc(routes + 1, sizeof *input->weights);
+    if (!input->ids || !input->weights)
+        return MOE4_FAIL(MOE4_ERROR_MEMORY, "%s: out of memory", tensors->file);
     for (size_t i = 0; i < routes; i++) {
-        input->ids[i] = id_at(ids, i);
-        input->weights[i] = float_at(weights, i);
+        input->ids[i] = id_at(&tensors[IDS], i);
+        input->weights[i] = (float)number_at(&tensors[WEIGHTS], i);
     }
     return MOE4_OK;
 }
 
-moe4_status moe4_input_read(const char *path, int64_t hidden, moe4_input *input) {
+static moe4_status convert(moe4_tensor *tensors, int64_t hidden, int64_t routed_hidden,
+                           moe4_input *input) {
+    bool routed = tensors[IDS].data || tensors[WEIGHTS].data;
+    MOE4_TRY(measure_x(&tensors[X], routed ? routed_hidden : hidden, input));
+    if (routed) {
+        MOE4_TRY(measure_routes(&tensors[IDS], &tensors[WEIGHTS], input));
+        MOE4_TRY(copy_routes(tensors, input));
+    } else if (tensors[ROUTER_X].data) {
+        MOE4_TRY(check_tensor(&tensors[ROUTER_X], X_DTYPES, "that of x"));
+        MOE4_TRY(check_rows(&tensors[ROUTER_X], input, input->hidden));
+        MOE4_TRY(copy_tokens(&tensors[ROUTER_X], input, &input->router_x));
+    }
+    return copy_tokens(&tensors[X], input, &input->x);
+}
+
+/* ---- Files ---- */
+
+static moe4_status read_numpy(const void *data, size_t bytes, moe4_tensor *tensors) {
+    if (moe4_is_npy(data, bytes))
+        return moe4_npy_read(data, bytes, &tensors[X]);
+    for (int i = 0; i < TENSOR_COUNT; i++)
+        MOE4_TRY(moe4_npz_read(data, bytes, &tensors[i]));
+    if (tensors[X].data)
+        return MOE4_OK;
+    return MOE4_FAIL(
+        MOE4_ERROR_FILE,
+        "tensor 'x' is missing; save it with numpy.savez(file, x=...), not torch.save");
+}
+
+static moe4_status read_safetensors(const void *data, size_t bytes, moe4_safetensors **file,
+                                    moe4_tensor *tensors) {
+    MOE4_TRY(moe4_safetensors_parse(tensors->file, data, bytes, file));
+    for (int i = 0; i < TENSOR_COUNT; i++)
+        if (moe4_safetensors_find(*file, NAMES[i]))
+            tensors[i] = *moe4_safetensors_find(*file, NAMES[i]);
+    return MOE4_OK;
+}
+
+moe4_status moe4_input_parse(const char *name, const void *data, size_t bytes, int64_t hidden,
+                             int64_t routed_hidden, moe4_input *input) {
     *input = (moe4_input){0};
-    moe4_safetensors *file;
-    MOE4_TRY(moe4_safetensors_open(path, &file));
-    moe4_status status = moe4_input_convert(file, hidden, input);
+    moe4_tensor tensors[TENSOR_COUNT];
+    for (int i = 0; i < TENSOR_COUNT; i++)
+        tensors[i] = (moe4_tensor){.name = NAMES[i], .file = name};
+    moe4_safetensors *file = NULL;
+    bool is_numpy = moe4_is_npy(data, bytes) || moe4_is_npz(data, bytes);
+    moe4_status status = is_numpy ? moe4_in_context(name, read_numpy(data, bytes, tensors))
+                                  : read_safetensors(data, bytes, &file, tensors);
+    if (status == MOE4_OK)
+        status = convert(tensors, hidden, routed_hidden, input);
+    if (status != MOE4_OK)
+        moe4_input_free(input);
+    for (int i = 0; i < TENSOR_COUNT && is_numpy; i++)
+        free((void *)tensors[i].data);
     moe4_safetensors_close(file);
     return status;
 }
 
+moe4_status moe4_input_read_either(const char *path, int64_t hidden, int64_t routed_hidden,
+                                   moe4_input *input) {
+    *input = (moe4_input){0};
+    moe4_mapped_file file;
+    MOE4_TRY(moe4_map_file(path, &file));
+    moe4_status status =
+        moe4_input_parse(path, file.data, file.bytes, hidden, routed_hidden, input);
+    moe4_unmap_file(&file);
+    return status;
+}
+
+moe4_status moe4_input_read(const char *path, int64_t hidden, moe4_input *input) {
+    MOE4_TRY(moe4_input_read_either(path, 0, hidden, input));
+    if (input->ids)
+        return MOE4_OK;
+    moe4_input_free(input);
+    return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
+                     "%s: tensors 'ids' and 'weights' are missing; this command does not run the "
+                     "model's router, so give the routes, each as [tokens, top-k]",
+                     path);
+}
+
 void moe4_input_free(moe4_input *input) {
     free(input->x);
+    free(input->router_x);
     free(input->ids);
     free(input->weights);
     *input = (moe4_input){0};

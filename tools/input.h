@@ -1,4 +1,5 @@
-/* An IN file: the tokens of one call and their routes. */
+/* An IN file: the tokens of one call, and perhaps their routes. It is a safetensors file, a .npz,
+ * or a .npy of x alone. */
 #ifndef MOE4_TOOLS_INPUT_H
 #define MOE4_TOOLS_INPUT_H
 
@@ -8,17 +9,27 @@
 typedef struct moe4_input {
     int64_t tokens;
     int64_t hidden;
-    int32_t top_k;
-    uint16_t *x;    /* bf16 [T, H] */
-    int32_t *ids;   /* [T, k]; an id that int32 cannot hold is saturated, so it stays skipped */
-    float *weights; /* [T, k] */
+    int leading_rank; /* x's shape without H: [], [T] or [B, S] */
+    int64_t leading[2];
+    int32_t top_k;      /* 0 without routes */
+    uint16_t *x;        /* bf16 [T, H] */
+    uint16_t *router_x; /* like x; NULL if there is none, or if there are routes */
+    int32_t *ids;       /* [T, k]; NULL without routes. One past int32 saturates, so is skipped */
+    float *weights;     /* [T, k]; NULL without routes */
 } moe4_input;
 
-/* `hidden` is the layer's H, which x must have. After a failure `input` is zeroed. */
+/* Requires routes. `hidden` is the width that x must have, or 0 for any. After a failure `input` is
+ * zeroed. */
 moe4_status moe4_input_read(const char *path, int64_t hidden, moe4_input *input);
 
-/* The same for a file that is open. */
-moe4_status moe4_input_convert(const moe4_safetensors *file, int64_t hidden, moe4_input *input);
+/* Routes are optional. With them x must have `routed_hidden`, which differs from `hidden` behind a
+ * latent projection. */
+moe4_status moe4_input_read_either(const char *path, int64_t hidden, int64_t routed_hidden,
+                                   moe4_input *input);
+
+/* The same for a file's bytes. `name` stands for it in messages. */
+moe4_status moe4_input_parse(const char *name, const void *data, size_t bytes, int64_t hidden,
+                             int64_t routed_hidden, moe4_input *input);
 
 /* Harmless on a zeroed input. */
 void moe4_input_free(moe4_input *input);

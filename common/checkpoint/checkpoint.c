@@ -1,6 +1,8 @@
-/* The checkpoint functions of moe4.h. */
-#include "common/checkpoint/experts.h"
+/* The checkpoint functions of moe4.h and listing.h. */
+#include "common/checkpoint/loaded_layer.h"
+#include "common/checkpoint/locate.h"
 #include "common/core/check.h"
+#include "common/core/float_mode.h"
 #include "common/core/sized.h"
 
 #include <errno.h>
@@ -13,39 +15,38 @@ enum { MAX_LAYERS = 4096 };
 struct moe4_checkpoint {
     moe4_model_config config;
     moe4_shards shards;
-    const char *layer_prefix;
+    moe4_layer_path path; /* of any layer with experts */
     int32_t layers[MAX_LAYERS];
     int32_t layer_count;
-    moe4_loaded_experts *loaded; /* one for each of `layers`, zeroed until it is asked for */
+    moe4_loaded_layer *loaded; /* one for each of `layers`, zeroed until it is asked for */
 };
-
-/* The layer of an expert's tensor, or -1 for any other name. */
-static long layer_of(const char *name, const char *prefix, const moe4_family *family) {
-    size_t length = strlen(prefix);
-    if (strncmp(name, prefix, length) != 0 || name[length] < '0' || name[length] > '9')
-        return -1;
-    char *rest;
-    long layer = strtol(name + length, &rest, 10);
-    return strncmp(rest, family->experts, strlen(family->experts)) == 0 ? layer : -1;
-}
 
 static moe4_status note_layer(moe4_checkpoint *checkpoint, const char *name, bool *has_experts) {
     const char *folder = checkpoint->shards.folder;
-    for (const char *const *prefix = moe4_layer_prefixes; *prefix; prefix++) {
-        long layer = layer_of(name, *prefix, checkpoint->config.family);
-        if (layer < 0)
-            continue;
-        if (layer >= MAX_LAYERS)
-            return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
-                             "%s: tensor '%s' is past the limit of %d layers", folder, name,
-                             MAX_LAYERS);
-        if (checkpoint->layer_prefix && checkpoint->layer_prefix != *prefix)
-            return MOE4_FAIL(MOE4_ERROR_FILE, "%s: there are experts under both '%s' and '%s'",
-                             folder, checkpoint->layer_prefix, *prefix);
-        checkpoint->layer_prefix = *prefix;
-        has_experts[layer] = true;
-    }
+    moe4_layer_path path, *known = &checkpoint->path;
+    if (!moe4_names_an_expert(checkpoint->config.family, name, &path))
+        return MOE4_OK;
+    if (path.layer >= MAX_LAYERS)
+        return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED, "%s: tensor '%s' is past the limit of %d layers",
+                         folder, name, MAX_LAYERS);
+    if (known->prefix && (known->prefix != path.prefix || known->block != path.block))
+        return MOE4_FAIL(MOE4_ERROR_FILE, "%s: there are experts under both '%sN.%s' and '%sN.%s'",
+                         folder, known->prefix, known->block, path.prefix, path.block);
+    *known = path;
+    has_experts[path.layer] = true;
     return MOE4_OK;
+}
+
+static moe4_status refuse_absent_experts(const moe4_checkpoint *checkpoint) {
+    const moe4_model_config *config = &checkpoint->config;
+    if (!config->family->known)
+        return moe4_in_context(
+            checkpoint->shards.folder,
+            moe4_in_context("no experts were found", moe4_refuse_family(config)));
+    return MOE4_FAIL(MOE4_ERROR_FILE,
+                     "%s: the experts are missing: no tensor has a name like '%s0.%s%s*'",
+                     checkpoint->shards.folder, moe4_layer_prefixes[0], config->family->blocks[0],
+                     moe4_expert_scopes[0]);
 }
 
 /* From the tensors' names, so a folder may hold any of the model's layers. */
@@ -60,9 +61,7 @@ static moe4_status find_layers(moe4_checkpoint *checkpoint) {
         if (has_experts[layer])
             checkpoint->layers[checkpoint->layer_count++] = layer;
     if (checkpoint->layer_count == 0)
-        return MOE4_FAIL(
-            MOE4_ERROR_FILE, "%s: the experts are missing: no tensor has a name like '%s0%s*'",
-            checkpoint->shards.folder, moe4_layer_prefixes[0], checkpoint->config.family->experts);
+        return refuse_absent_experts(checkpoint);
     checkpoint->loaded = calloc((size_t)checkpoint->layer_count, sizeof *checkpoint->loaded);
     if (!checkpoint->loaded)
         return MOE4_FAIL(MOE4_ERROR_MEMORY, "%s: out of memory", checkpoint->shards.folder);
@@ -88,7 +87,9 @@ moe4_status moe4_checkpoint_open(const char *folder, moe4_checkpoint **checkpoin
     moe4_checkpoint *opened = calloc(1, sizeof *opened);
     if (!opened)
         return MOE4_FAIL(MOE4_ERROR_MEMORY, "%s: out of memory", folder);
+    moe4_float_mode mode = moe4_float_mode_enter();
     moe4_status status = read_folder(folder, opened);
+    moe4_float_mode_leave(mode);
     if (status == MOE4_OK)
         *checkpoint = opened;
     else
@@ -100,9 +101,10 @@ void moe4_checkpoint_close(moe4_checkpoint *checkpoint) {
     if (!checkpoint)
         return;
     for (int32_t i = 0; checkpoint->loaded && i < checkpoint->layer_count; i++)
-        moe4_experts_free(&checkpoint->loaded[i]);
+        moe4_loaded_layer_release(&checkpoint->loaded[i]);
     free(checkpoint->loaded);
     moe4_shards_close(&checkpoint->shards);
+    moe4_model_config_free(&checkpoint->config);
     free(checkpoint);
 }
 
@@ -121,6 +123,7 @@ moe4_status moe4_checkpoint_describe(const moe4_checkpoint *checkpoint,
 }
 
 static moe4_status find_layer(const moe4_checkpoint *checkpoint, int32_t layer, int32_t *position) {
+    MOE4_TRY(moe4_check_pointer("checkpoint", checkpoint));
     int32_t count = checkpoint->layer_count;
     for (*position = 0; *position < count; ++*position)
         if (checkpoint->layers[*position] == layer)
@@ -134,21 +137,64 @@ static moe4_status find_layer(const moe4_checkpoint *checkpoint, int32_t layer, 
                      checkpoint->layers[count - 1]);
 }
 
-moe4_status moe4_checkpoint_layer(moe4_checkpoint *checkpoint, int32_t layer,
-                                  moe4_layer_desc *desc) {
-    MOE4_TRY(moe4_check_pointer("checkpoint", checkpoint));
+moe4_status moe4_checkpoint_list(moe4_checkpoint *checkpoint, int32_t layer,
+                                 moe4_listing *listing) {
+    *listing = (moe4_listing){0};
     int32_t position;
     MOE4_TRY(find_layer(checkpoint, layer, &position));
-    moe4_loaded_experts *experts = &checkpoint->loaded[position];
-    if (!experts->banks[MOE4_UP].weights) {
-        char prefix[128];
-        (void)snprintf(prefix, sizeof prefix, "%s%d%s", checkpoint->layer_prefix, layer,
-                       checkpoint->config.family->experts);
-        MOE4_TRY(moe4_experts_load(&checkpoint->shards, &checkpoint->config, prefix, experts));
-    }
-    moe4_layer_desc result = {.gate = &experts->banks[MOE4_GATE],
-                              .up = &experts->banks[MOE4_UP],
-                              .down = &experts->banks[MOE4_DOWN],
-                              .activation = checkpoint->config.activation};
-    return MOE4_WRITE_SIZED(moe4_layer_desc, first_expert, desc, &result);
+    moe4_layer_path path = checkpoint->path;
+    path.layer = layer;
+    return moe4_locate_layer(&checkpoint->shards, &checkpoint->config, path, listing);
+}
+
+static moe4_status load_layer(moe4_checkpoint *checkpoint, int32_t layer,
+                              const moe4_loaded_layer **found) {
+    int32_t position;
+    MOE4_TRY(find_layer(checkpoint, layer, &position));
+    moe4_loaded_layer *loaded = &checkpoint->loaded[position];
+    *found = loaded;
+    if (loaded->desc.up)
+        return MOE4_OK;
+    /* Reciprocals are taken here. */
+    moe4_float_mode mode = moe4_float_mode_enter();
+    moe4_status status = moe4_checkpoint_list(checkpoint, layer, &loaded->listing);
+    if (status == MOE4_OK)
+        status = moe4_loaded_layer_fill(checkpoint->shards.folder, &checkpoint->config, loaded);
+    moe4_float_mode_leave(mode);
+    if (status != MOE4_OK)
+        moe4_loaded_layer_release(loaded);
+    return status;
+}
+
+moe4_status moe4_checkpoint_layer(moe4_checkpoint *checkpoint, int32_t layer,
+                                  moe4_layer_desc *desc) {
+    const moe4_loaded_layer *loaded;
+    MOE4_TRY(load_layer(checkpoint, layer, &loaded));
+    return MOE4_WRITE_SIZED(moe4_layer_desc, latent_out, desc, &loaded->desc);
+}
+
+moe4_status moe4_checkpoint_require_router(moe4_checkpoint *checkpoint, int32_t layer) {
+    const moe4_loaded_layer *loaded;
+    MOE4_TRY(load_layer(checkpoint, layer, &loaded));
+    if (loaded->block_status != MOE4_OK)
+        return MOE4_FAIL(loaded->block_status, "%s", loaded->block_message);
+    return MOE4_OK;
+}
+
+void moe4_checkpoint_release_layer(moe4_checkpoint *checkpoint, int32_t layer) {
+    for (int32_t i = 0; checkpoint && i < checkpoint->layer_count; i++)
+        if (checkpoint->layers[i] == layer)
+            moe4_loaded_layer_release(&checkpoint->loaded[i]);
+}
+
+moe4_status moe4_checkpoint_refuse_unread(const moe4_checkpoint *checkpoint, const char *name) {
+    return moe4_refuse_unread(checkpoint->shards.folder, &checkpoint->config, name);
+}
+
+const moe4_model_config *moe4_checkpoint_config(const moe4_checkpoint *checkpoint) {
+    return &checkpoint->config;
+}
+
+moe4_shards *moe4_checkpoint_shards(moe4_checkpoint *checkpoint) {
+    return &checkpoint->shards;
 }

@@ -2,15 +2,18 @@
 
 #include "common/checkpoint/json_file.h"
 #include "common/core/check.h"
-#include "common/numeric/nvfp4.h"
 
+#include <float.h>
 #include <inttypes.h>
+#include <math.h>
 #include <string.h>
 
-/* Messages of the static functions leave the file's name to read_file. */
+/* Messages of the static functions leave the file's name to moe4_model_config_read. */
 
 static const char *const EXPERT_COUNT_KEYS[MOE4_MAX_ALIASES] = {"num_experts", "num_local_experts",
                                                                 "n_routed_experts"};
+static const char *const TOP_K_KEYS[MOE4_MAX_ALIASES] = {"top_k_experts", "num_experts_per_tok",
+                                                         "experts_per_token"};
 
 /* Under transformers' names. Its "gelu" is the exact one, which is another function. */
 static const struct {
@@ -19,158 +22,177 @@ static const struct {
 } ACTIVATIONS[] = {
     {"silu", MOE4_ACTIVATION_SILU},           {"swish", MOE4_ACTIVATION_SILU},
     {"gelu_new", MOE4_ACTIVATION_GELU_TANH},  {"gelu_pytorch_tanh", MOE4_ACTIVATION_GELU_TANH},
-    {"gelu_tanh", MOE4_ACTIVATION_GELU_TANH},
+    {"gelu_tanh", MOE4_ACTIVATION_GELU_TANH}, {"relu2", MOE4_ACTIVATION_RELU2},
 };
 
-/* In a mixed checkpoint each expert's tensors decide. */
-static const char *const ALGORITHMS[MOE4_MAX_ALIASES] = {"NVFP4", "W4A16_NVFP4", "MIXED_PRECISION"};
+static const double SWIGLU_ALPHA = 1.702;
 
-typedef struct setting {
-    const char *key;
-    const json_t *value; /* NULL if absent or null */
-} setting;
-
-static const json_t *member(const json_t *object, const char *key) {
-    const json_t *value = json_object_get(object, key);
-    return json_is_null(value) ? NULL : value;
-}
-
-/* A multimodal model nests its language model's settings, and the outer ones may be another's. */
-static setting find_setting(const json_t *root, const char *const keys[MOE4_MAX_ALIASES]) {
-    const json_t *scopes[] = {member(root, "text_config"), root};
+/* The alias that the config has, the language model's own first; else the first one. */
+static const char *find_key(const json_t *root, const char *const keys[MOE4_MAX_ALIASES]) {
+    const json_t *scopes[] = {moe4_json_member(root, "text_config"), root};
     for (int scope = 0; scope < 2; scope++)
         for (int i = 0; i < MOE4_MAX_ALIASES && keys[i]; i++)
-            if (member(scopes[scope], keys[i]))
-                return (setting){keys[i], member(scopes[scope], keys[i])};
-    return (setting){keys[0], NULL};
+            if (moe4_json_member(scopes[scope], keys[i]))
+                return keys[i];
+    return keys[0];
 }
 
-static setting find_key(const json_t *root, const char *key) {
-    return find_setting(root, (const char *[MOE4_MAX_ALIASES]){key});
-}
-
-static const char *text_of(const json_t *value) {
-    return json_is_string(value) ? json_string_value(value) : "(not a string)";
-}
-
-static const char *find_name(const char *const names[MOE4_MAX_ALIASES], const json_t *value) {
-    for (int i = 0; i < MOE4_MAX_ALIASES && names[i]; i++)
-        if (strcmp(names[i], text_of(value)) == 0)
-            return names[i];
-    return NULL;
-}
-
-static moe4_status read_size(setting size, int64_t multiple, int64_t limit, int64_t *out) {
-    if (!size.value)
-        return MOE4_FAIL(MOE4_ERROR_FILE, "%s is missing, which a model with experts has",
-                         size.key);
-    double value = json_real_value(size.value);
+static moe4_status read_size(const json_t *root, const char *key, int64_t multiple, int64_t limit,
+                             int64_t *out) {
+    const json_t *size = moe4_json_setting(root, key);
+    if (!size)
+        return MOE4_FAIL(MOE4_ERROR_FILE, "%s is missing, which a model with experts has", key);
+    double value = json_real_value(size);
     if (value > (double)limit)
-        return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED, "%s is %.15g, past the limit of %" PRId64,
-                         size.key, value, limit);
-    if (value < 1 || value != (double)(int64_t)value)
-        return MOE4_FAIL(MOE4_ERROR_FILE, "%s is not a positive whole number", size.key);
+        return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED, "%s is %.15g, past the limit of %" PRId64, key,
+                         value, limit);
+    if (value < 1 || value != floor(value))
+        return MOE4_FAIL(MOE4_ERROR_FILE, "%s is not a positive whole number", key);
     *out = (int64_t)value;
     if (*out % multiple != 0)
         return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED, "%s is %" PRId64 ", not a multiple of %" PRId64,
-                         size.key, *out, multiple);
+                         key, *out, multiple);
     return MOE4_OK;
 }
 
+/* A size that may be absent, or 0 for none. */
+static moe4_status read_count(const json_t *root, moe4_setting setting, int64_t multiple,
+                              int64_t limit, int64_t *out) {
+    const json_t *value = moe4_json_setting(root, setting.key);
+    *out = value ? 0 : (int64_t)setting.fallback;
+    if (!value || (json_is_real(value) && json_real_value(value) == 0))
+        return MOE4_OK;
+    return read_size(root, setting.key, multiple, limit, out);
+}
+
+static moe4_status read_factor(const json_t *root, moe4_setting setting, bool may_be_zero,
+                               float *out) {
+    const json_t *value = moe4_json_setting(root, setting.key);
+    *out = (float)fmax(-1, fmin(value ? json_real_value(value) : setting.fallback, FLT_MAX));
+    if (value && (!json_is_real(value) || *out < 0 || (*out == 0 && !may_be_zero)))
+        return MOE4_FAIL(MOE4_ERROR_FILE, "%s is not a positive number", setting.key);
+    return MOE4_OK;
+}
+
+static moe4_status read_flag(const json_t *root, moe4_setting setting, bool *out) {
+    const json_t *value = moe4_json_setting(root, setting.key);
+    if (value && !json_is_boolean(value) && !json_is_real(value))
+        return MOE4_FAIL(MOE4_ERROR_FILE, "%s is neither true nor false", setting.key);
+    *out = value ? json_is_true(value) || json_real_value(value) != 0 : setting.fallback != 0;
+    return MOE4_OK;
+}
+
+static const moe4_family *find_family(const char *model_type) {
+    const moe4_family *family = moe4_families;
+    for (; family->known; family++)
+        for (int i = 0; i < MOE4_MAX_ALIASES && family->model_types[i]; i++)
+            if (strcmp(family->model_types[i], model_type) == 0)
+                return family;
+    return family;
+}
+
 static moe4_status read_family(const json_t *root, moe4_model_config *config) {
-    const json_t *inner = find_key(root, "model_type").value, *outer = member(root, "model_type");
-    if (!inner)
+    const json_t *inner = moe4_json_setting(root, "model_type");
+    const json_t *outer = moe4_json_member(root, "model_type");
+    if (!json_is_string(inner))
         return MOE4_FAIL(MOE4_ERROR_FILE, "model_type is missing");
-    const json_t *types[] = {outer ? outer : inner, inner};
-    for (int i = 0; i < 2; i++) {
-        for (config->family = moe4_families; config->family->experts; config->family++) {
-            config->model_type = find_name(config->family->model_types, types[i]);
-            if (config->model_type)
-                return MOE4_OK;
-        }
-    }
-    moe4_set_error("unsupported model_type '%s'; moe4 reads", text_of(types[0]));
-    for (const moe4_family *family = moe4_families; family->experts; family++)
+    config->model_type = json_string_value(json_is_string(outer) ? outer : inner);
+    if (!find_family(config->model_type)->known && find_family(json_string_value(inner))->known)
+        config->model_type = json_string_value(inner);
+    config->family = find_family(config->model_type);
+    return MOE4_OK;
+}
+
+moe4_status moe4_refuse_family(const moe4_model_config *config) {
+    moe4_set_error("unsupported model_type '%s'; moe4 knows the block of", config->model_type);
+    for (const moe4_family *family = moe4_families; family->known; family++)
         moe4_set_error("%s%s %s", moe4_last_error(), family == moe4_families ? "" : ",",
                        family->model_types[0]);
     return MOE4_ERROR_UNSUPPORTED;
 }
 
+static moe4_status read_clamp(const json_t *root, moe4_model_config *config) {
+    const json_t *alpha = moe4_json_setting(root, "swiglu_alpha");
+    if (alpha && (float)json_real_value(alpha) != (float)SWIGLU_ALPHA)
+        return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED, "unsupported activation: swiglu_alpha is not %g",
+                         SWIGLU_ALPHA);
+    return read_factor(root, (moe4_setting){"swiglu_limit", 7}, false, &config->activation_limit);
+}
+
 static moe4_status read_activation(const json_t *root, moe4_model_config *config) {
-    setting name = find_setting(root, config->family->activation_keys);
-    config->activation = config->family->activation;
-    if (!name.value)
+    const moe4_family *family = config->family;
+    config->activation = family->activation;
+    if (family->activation == MOE4_ACTIVATION_CLAMPED_SWIGLU)
+        return read_clamp(root, config);
+    const char *key = find_key(root, family->activation_keys);
+    const json_t *name = moe4_json_setting(root, key);
+    if (!family->known && (!name || json_real_value(moe4_json_setting(root, "swiglu_limit")) != 0))
+        return moe4_in_context(name ? "swiglu_limit changes the activation"
+                                    : "hidden_act is missing",
+                               moe4_refuse_family(config));
+    if (!name)
         return MOE4_OK;
     for (size_t i = 0; i < sizeof ACTIVATIONS / sizeof *ACTIVATIONS; i++) {
         config->activation = ACTIVATIONS[i].activation;
-        if (strcmp(ACTIVATIONS[i].name, text_of(name.value)) == 0)
+        if (strcmp(ACTIVATIONS[i].name, moe4_json_string_of(name)) == 0)
             return MOE4_OK;
     }
-    return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
-                     "unsupported activation '%s' in %s; moe4 has silu and gelu_pytorch_tanh",
-                     text_of(name.value), name.key);
+    return MOE4_FAIL(
+        MOE4_ERROR_UNSUPPORTED,
+        "unsupported activation '%s' in %s; moe4 has silu, gelu_pytorch_tanh and relu2",
+        moe4_json_string_of(name), key);
 }
 
-static moe4_status check_group_size(const json_t *settings) {
-    const json_t *size = member(settings, "group_size");
-    if (size && !json_is_real(size))
-        return MOE4_FAIL(MOE4_ERROR_FILE, "group_size is not a number");
-    if (size && json_real_value(size) != MOE4_NVFP4_BLOCK)
-        return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
-                         "unsupported quantization: group_size is %g, and NVFP4's is %d",
-                         json_real_value(size), MOE4_NVFP4_BLOCK);
-    return MOE4_OK;
+static moe4_status read_sizes(const json_t *root, moe4_model_config *config) {
+    const moe4_family *family = config->family;
+    const char *experts = find_key(root, EXPERT_COUNT_KEYS);
+    if (!family->known && !moe4_json_setting(root, experts))
+        return moe4_in_context("num_experts is missing, so the model may have no experts",
+                               moe4_refuse_family(config));
+    MOE4_TRY(read_size(root, experts, 1, MOE4_MAX_EXPERTS, &config->experts));
+    MOE4_TRY(read_size(root, "hidden_size", MOE4_WIDTH_MULTIPLE, MOE4_MAX_WIDTH, &config->hidden));
+    MOE4_TRY(read_size(root, find_key(root, family->intermediate_keys), MOE4_WIDTH_MULTIPLE,
+                       MOE4_MAX_WIDTH, &config->intermediate));
+    MOE4_TRY(read_count(root, family->latent_width, MOE4_WIDTH_MULTIPLE, MOE4_MAX_WIDTH,
+                        &config->latent));
+    MOE4_TRY(read_count(root, family->shared.width, 1, MOE4_MAX_WIDTH, &config->shared_width));
+    if (family->shared.counts_experts)
+        config->shared_width *= config->intermediate;
+    return read_count(root, (moe4_setting){find_key(root, TOP_K_KEYS), 0}, 1, MOE4_MAX_TOP_K,
+                      &config->top_k);
 }
 
-/* The experts' tensors are checked too, so settings that are absent hide nothing. */
-static moe4_status check_modelopt(const json_t *settings) {
-    const json_t *algorithm = member(settings, "quant_algo");
-    if (algorithm && !find_name(ALGORITHMS, algorithm))
-        return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
-                         "unsupported quantization: quant_algo is '%s', and moe4 reads NVFP4",
-                         text_of(algorithm));
-    return check_group_size(settings);
-}
-
-static moe4_status check_quantization(const json_t *root) {
-    if (member(member(root, "quantization"), "bits"))
-        return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
-                         "unsupported quantization: MLX's, and moe4 reads ModelOpt's NVFP4");
-    const json_t *settings = find_key(root, "quantization_config").value;
-    const json_t *method = member(settings, "quant_method");
-    if (method && strncmp(text_of(method), "modelopt", strlen("modelopt")) != 0)
-        return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
-                         "unsupported quantization: quant_method is '%s', and moe4 reads modelopt",
-                         text_of(method));
-    return check_modelopt(settings);
+static moe4_status read_router(const json_t *root, moe4_model_config *config) {
+    const moe4_family_router *row = &config->family->router;
+    bool normalize;
+    int64_t groups, top_groups;
+    MOE4_TRY(read_flag(root, row->normalize, &normalize));
+    MOE4_TRY(read_count(root, row->groups, 1, MOE4_MAX_EXPERTS, &groups));
+    MOE4_TRY(read_count(root, row->top_groups, 1, MOE4_MAX_EXPERTS, &top_groups));
+    bool grouped = groups > 1 && top_groups != groups;
+    config->router = (moe4_router){.size = sizeof config->router,
+                                   .scoring = row->scoring,
+                                   .top_k = config->top_k ? (int32_t)config->top_k : row->top_k,
+                                   .normalize = normalize,
+                                   .groups = grouped ? (int32_t)groups : 0,
+                                   .top_groups = grouped ? (int32_t)top_groups : 0};
+    MOE4_TRY(read_factor(root, row->scale, false, &config->router.scale));
+    return read_factor(root, row->norm_epsilon, true, &config->router.norm_epsilon);
 }
 
 static moe4_status read_config(const json_t *root, moe4_model_config *config) {
     MOE4_TRY(read_family(root, config));
-    MOE4_TRY(check_quantization(root));
+    MOE4_TRY(moe4_quantization_from_config(root, &config->quantization));
+    MOE4_TRY(read_sizes(root, config));
     MOE4_TRY(read_activation(root, config));
-    const moe4_family *family = config->family;
-    MOE4_TRY(
-        read_size(find_setting(root, EXPERT_COUNT_KEYS), 1, MOE4_MAX_EXPERTS, &config->experts));
-    MOE4_TRY(read_size(find_key(root, "hidden_size"), MOE4_WIDTH_MULTIPLE, MOE4_MAX_WIDTH,
-                       &config->hidden));
-    MOE4_TRY(read_size(find_key(root, family->intermediate_key), MOE4_WIDTH_MULTIPLE,
-                       MOE4_MAX_WIDTH, &config->intermediate));
-    setting top_k = find_setting(root, family->top_k_keys);
-    return top_k.value ? read_size(top_k, 1, MOE4_MAX_TOP_K, &config->top_k) : MOE4_OK;
+    MOE4_TRY(read_flag(root, config->family->dense_biased, &config->dense_biased));
+    return read_router(root, config);
 }
 
-static moe4_status read_quant_config(const json_t *root, moe4_model_config *config) {
-    (void)config;
-    return check_modelopt(member(root, "quantization"));
-}
-
-typedef moe4_status reader_fn(const json_t *root, moe4_model_config *config);
-
-static moe4_status read_file(const char *path, reader_fn *reader, moe4_model_config *config) {
+static moe4_status read_modelopts_file(const char *path, moe4_model_config *config) {
     json_t *root;
     MOE4_TRY(moe4_json_load(path, &root));
-    moe4_status status = reader(root, config);
+    moe4_status status = moe4_quantization_from_modelopt(root, &config->quantization);
     json_decref(root);
     return moe4_in_context(path, status);
 }
@@ -179,7 +201,13 @@ moe4_status moe4_model_config_read(const char *folder, moe4_model_config *config
     *config = (moe4_model_config){0};
     moe4_path path;
     MOE4_TRY(moe4_join_path(folder, "config.json", &path));
-    MOE4_TRY(read_file(path.text, read_config, config));
+    MOE4_TRY(moe4_json_load(path.text, &config->root));
+    MOE4_TRY(moe4_in_context(path.text, read_config(config->root, config)));
     MOE4_TRY(moe4_join_path(folder, "hf_quant_config.json", &path));
-    return moe4_path_exists(path.text) ? read_file(path.text, read_quant_config, config) : MOE4_OK;
+    return moe4_path_exists(path.text) ? read_modelopts_file(path.text, config) : MOE4_OK;
+}
+
+void moe4_model_config_free(moe4_model_config *config) {
+    json_decref(config->root);
+    *config = (moe4_model_config){0};
 }

@@ -1,41 +1,132 @@
 #include "common/checkpoint/families.h"
 
-const char *const moe4_layer_prefixes[] = {"model.layers.", "model.language_model.layers.",
-                                           "language_model.model.layers.", NULL};
+const char *const moe4_layer_prefixes[] = {"model.layers.",
+                                           "model.language_model.layers.",
+                                           "language_model.model.layers.",
+                                           "language_model.layers.",
+                                           "backbone.layers.",
+                                           "layers.",
+                                           NULL};
 
-const moe4_layout moe4_layouts[] = {
-    {/* ModelOpt */
-     .format = MOE4_FORMAT_NVFP4,
-     .weight = ".weight",
-     .weight_dtype = MOE4_U8,
-     .scale = ".weight_scale",
-     .global_scale = ".weight_scale_2",
-     .unused = {".input_scale", ".input_quantizer._amax", ".weight_quantizer._amax"}},
-    {.format = MOE4_FORMAT_BF16, .stacks = true, .weight = ".weight", .weight_dtype = MOE4_BF16},
-    {0},
-};
+const char *const moe4_expert_scopes[] = {"experts.", "switch_mlp.", "input_linear.",
+                                          "output_linear.", NULL};
 
-static const moe4_arrangement ONE_BY_ONE = {
-    .sources = {{"gate_proj", 0, 1}, {"up_proj", 0, 1}, {"down_proj", 0, 1}}};
+#define SEPARATE .sources = {"gate_proj", "up_proj", "down_proj"}
+#define FUSED .sources = {"gate_up_proj", "gate_up_proj", "down_proj"}, .bare = true
+#define LINEARS .sources = {"input_linear", "input_linear", "output_linear"}
 
-static const moe4_arrangement STACKED_GATE_FIRST = {
-    .stacked = true,
-    .sources = {{"gate_up_proj", 0, 2}, {"gate_up_proj", 1, 2}, {"down_proj", 0, 1}}};
+static const moe4_arrangement ONE_BY_ONE = {"experts.", SEPARATE, .numbered = true};
+static const moe4_arrangement MIXTRAL = {"experts.", {"w1", "w3", "w2"}, .numbered = true};
+static const moe4_arrangement STACKED = {"experts.", FUSED};
+static const moe4_arrangement STACKED_APART = {"experts.", SEPARATE, .bare = true};
+static const moe4_arrangement LLAMA4 = {"experts.", FUSED, .transposed = true};
+static const moe4_arrangement GPT_OSS = {"experts.", FUSED, .transposed = true,
+                                         .interleaved = true};
+static const moe4_arrangement GRANITE = {"", LINEARS};
+static const moe4_arrangement MLX = {"switch_mlp.", SEPARATE};
+static const moe4_arrangement MLX_EXPERTS = {"experts.", SEPARATE};
+static const moe4_arrangement MLX_GEMMA4 = {"experts.switch_glu.", SEPARATE};
+static const moe4_arrangement MLX_NEMOTRON = {"switch_mlp.", .sources = {NULL, "fc1", "fc2"}};
+
+static const moe4_arrangement SHARED_EXPERT = {"shared_expert.", SEPARATE};
+static const moe4_arrangement SHARED_EXPERTS = {"shared_experts.", SEPARATE};
+static const moe4_arrangement SHARED_MLP = {"shared_mlp.", LINEARS, .beside_block = true};
+
+#define FAMILY(family, ...) .name = family, .known = true, .model_types = {__VA_ARGS__}
+#define SILU_IN_HIDDEN_ACT .activation_keys = {"hidden_act", "hidden_activation"}
+#define MLP_BLOCK(intermediate_key)                                                                \
+    .blocks = {"mlp."}, .arrangements = {&ONE_BY_ONE, &STACKED, &MLX},                             \
+    .intermediate_keys = {intermediate_key}, SILU_IN_HIDDEN_ACT
+
+#define SOFTMAX_ROUTER(k, normalize_key, normalized)                                               \
+    .router = {{"gate"}, .top_k = (k), .normalize = {normalize_key, normalized}}
+
+#define SIGMOID_ROUTER(k, group_count, chosen_groups, factor)                                      \
+    .router = {{"gate"},                                                                           \
+               .vectors[MOE4_VECTOR_SELECTION_BIAS] = "gate.e_score_correction_bias",              \
+               .scoring = MOE4_SCORING_SIGMOID,                                                    \
+               .top_k = (k),                                                                       \
+               .normalize = {"norm_topk_prob", true},                                              \
+               .groups = {"n_group", group_count},                                                 \
+               .top_groups = {"topk_group", chosen_groups},                                        \
+               .scale = {"routed_scaling_factor", factor}}
+
+#define QWEN_SHARED                                                                                \
+    .shared = {                                                                                    \
+        &SHARED_EXPERT, {"shared_expert_intermediate_size", 512}, .logit = "shared_expert_gate"}
+
+#define DEEPSEEK_SHARED .shared = {&SHARED_EXPERTS, {"n_shared_experts", 1}, .counts_experts = true}
+
+#define GRANITE_BLOCK                                                                              \
+    .blocks = {"block_sparse_moe."}, .arrangements = {&ONE_BY_ONE, &GRANITE, &STACKED, &MLX},      \
+    .intermediate_keys = {"intermediate_size"}, SILU_IN_HIDDEN_ACT,                                \
+    .router = {{"router.layer", "router"}, .scoring = MOE4_SCORING_TOP_SOFTMAX, .top_k = 2}
 
 const moe4_family moe4_families[] = {
-    {.model_types = {"gemma4", "gemma4_text"},
-     .experts = ".experts.",
-     .arrangements = {&ONE_BY_ONE, &STACKED_GATE_FIRST},
-     .intermediate_key = "moe_intermediate_size",
-     .top_k_keys = {"top_k_experts", "num_experts_per_tok"},
+    {FAMILY("Gemma 4", "gemma4", "gemma4_text"), .blocks = {""},
+     .arrangements = {&ONE_BY_ONE, &STACKED, &MLX_GEMMA4},
+     .intermediate_keys = {"moe_intermediate_size"},
      .activation_keys = {"hidden_activation", "hidden_act"},
-     .activation = MOE4_ACTIVATION_GELU_TANH},
-    {.model_types = {"qwen3_moe"},
-     .experts = ".mlp.experts.",
-     .arrangements = {&ONE_BY_ONE, &STACKED_GATE_FIRST},
-     .intermediate_key = "moe_intermediate_size",
-     .top_k_keys = {"num_experts_per_tok"},
-     .activation_keys = {"hidden_act", "hidden_activation"},
-     .activation = MOE4_ACTIVATION_SILU},
-    {.experts = NULL},
+     .activation = MOE4_ACTIVATION_GELU_TANH,
+     .router = {{"router.proj"},
+                .vectors = {[MOE4_VECTOR_EXPERT_SCALES] = "router.per_expert_scale",
+                            [MOE4_VECTOR_NORM_SCALES] = "router.scale"},
+                .normalize = {NULL, true},
+                .norm_epsilon = {"rms_norm_eps", 1e-6}}},
+
+    {FAMILY("Qwen3-MoE", "qwen3_moe"), MLP_BLOCK("moe_intermediate_size"),
+     SOFTMAX_ROUTER(8, "norm_topk_prob", false)},
+
+    {FAMILY("Qwen3-Next", "qwen3_next"), MLP_BLOCK("moe_intermediate_size"),
+     SOFTMAX_ROUTER(10, "norm_topk_prob", true), QWEN_SHARED},
+
+    {FAMILY("Qwen3.5", "qwen3_5_moe", "qwen3_5_moe_text"), MLP_BLOCK("moe_intermediate_size"),
+     SOFTMAX_ROUTER(8, NULL, true), QWEN_SHARED},
+
+    {FAMILY("Mixtral", "mixtral"), .blocks = {"block_sparse_moe.", "mlp."},
+     .arrangements = {&MIXTRAL, &ONE_BY_ONE, &STACKED, &MLX},
+     .intermediate_keys = {"intermediate_size"}, SILU_IN_HIDDEN_ACT, SOFTMAX_ROUTER(2, NULL, true)},
+
+    {FAMILY("OLMoE", "olmoe"), MLP_BLOCK("intermediate_size"),
+     SOFTMAX_ROUTER(8, "norm_topk_prob", false)},
+
+    {FAMILY("Granite MoE", "granitemoe"), GRANITE_BLOCK},
+
+    {FAMILY("Granite MoE", "granitemoeshared"), GRANITE_BLOCK,
+     .shared = {&SHARED_MLP, {"shared_intermediate_size", 0}}},
+
+    {FAMILY("Granite MoE", "granitemoehybrid"), GRANITE_BLOCK,
+     .shared = {&SHARED_MLP, {"shared_intermediate_size", 1024}}},
+
+    {FAMILY("DeepSeek-V3", "deepseek_v3"), MLP_BLOCK("moe_intermediate_size"),
+     SIGMOID_ROUTER(8, 8, 4, 2.5), DEEPSEEK_SHARED},
+
+    {FAMILY("GLM-4.5", "glm4_moe"), MLP_BLOCK("moe_intermediate_size"), SIGMOID_ROUTER(8, 1, 1, 1),
+     DEEPSEEK_SHARED},
+
+    {FAMILY("Nemotron", "nemotron_h"), .blocks = {"mixer."},
+     .arrangements = {&ONE_BY_ONE, &STACKED_APART, &MLX_NEMOTRON},
+     .intermediate_keys = {"moe_intermediate_size"}, .activation_keys = {"mlp_hidden_act"},
+     .activation = MOE4_ACTIVATION_RELU2, .gateless = true, .dense_biased = {"mlp_bias", false},
+     .latent_width = {"moe_latent_size", 0}, .latent_names = {"fc1_latent_proj", "fc2_latent_proj"},
+     SIGMOID_ROUTER(2, 1, 1, 1),
+     .shared = {&SHARED_EXPERTS, {"moe_shared_expert_intermediate_size", 7688}}},
+
+    {FAMILY("gpt-oss", "gpt_oss"), .blocks = {"mlp."},
+     .arrangements = {&GPT_OSS, &MLX_EXPERTS, &ONE_BY_ONE},
+     .intermediate_keys = {"intermediate_size"}, .activation = MOE4_ACTIVATION_CLAMPED_SWIGLU,
+     .biased = true, .router = {{"router"}, .scoring = MOE4_SCORING_TOP_SOFTMAX, .top_k = 4}},
+
+    {FAMILY("Llama 4", "llama4", "llama4_text"), .blocks = {"feed_forward."},
+     .arrangements = {&ONE_BY_ONE, &LLAMA4, &MLX_EXPERTS},
+     .intermediate_keys = {"intermediate_size"}, SILU_IN_HIDDEN_ACT, .weights_scale_input = true,
+     .router = {{"router"}, .scoring = MOE4_SCORING_SIGMOID, .top_k = 1},
+     .shared = {&SHARED_EXPERT, {NULL, 1}, .counts_experts = true}},
+
+    /* STACKED is safe to guess: were it transposed, one of its two shapes would be wrong. */
+    {.name = "unknown",
+     .blocks = {"mlp.", "block_sparse_moe.", "feed_forward.", "mixer.", "moe.", ""},
+     .arrangements = {&ONE_BY_ONE, &MIXTRAL, &STACKED, &GRANITE, &MLX},
+     .intermediate_keys = {"moe_intermediate_size", "intermediate_size"},
+     .activation_keys = {"hidden_act", "hidden_activation", "mlp_hidden_act"}},
 };

@@ -1,53 +1,78 @@
-/* Model families, and the ways in which checkpoints name and store their experts. */
+/* Model families: what their MoE block computes, and how checkpoints name its tensors. */
 #ifndef MOE4_CHECKPOINT_FAMILIES_H
 #define MOE4_CHECKPOINT_FAMILIES_H
 
+#include "common/checkpoint/matrix.h"
 #include "common/core/layer.h"
-#include "common/tables/dtypes.h"
 
 #include <stdbool.h>
 
-/* An expert's tensors are named: a layer prefix, the layer's number, the family's `experts`, the
- * expert's number and a dot unless they are stacked, a source's name, and a layout's suffix. */
+/* A tensor's name is: a layer prefix, the layer's number and a dot, the family's block, an
+ * arrangement's container, the expert's number and a dot if they are one by one, a source's name,
+ * and a layout's suffix. Lists of aliases end at NULL or at their size. */
 
-enum { MOE4_MAX_ALIASES = 3 };
+enum { MOE4_MAX_ALIASES = 3, MOE4_MAX_CHOICES = 6 };
 
-/* Which tensor holds a projection. */
-typedef struct moe4_source {
-    const char *name;
-    int part; /* of `parts` equal runs of rows */
-    int parts;
-} moe4_source;
-
+/* How the three projections of experts are named and laid out. */
 typedef struct moe4_arrangement {
-    bool stacked; /* all experts in one tensor, with no suffix */
-    moe4_source sources[MOE4_PROJECTION_COUNT];
+    const char *container;
+    const char *sources[MOE4_PROJECTION_COUNT]; /* gate and up may be one tensor */
+    bool numbered;                              /* each expert has tensors of its own */
+    bool bare;        /* parameters, not modules: no ".weight", and "_" before other suffixes */
+    bool interleaved; /* of gate and up in one tensor; else the gate comes first */
+    bool transposed;
+    bool beside_block; /* the container is in the layer itself */
 } moe4_arrangement;
 
-/* How one matrix is stored. Lists of names here end at NULL or at their size. */
-typedef struct moe4_layout {
-    moe4_format format;
-    bool stacks;
-    const char *weight;
-    moe4_dtype weight_dtype;
-    const char *scale; /* E4M3; NULL: none */
-    const char *global_scale;
-    const char *unused[MOE4_MAX_ALIASES]; /* may be there, and change no result */
-} moe4_layout;
+/* A number of config.json, and transformers' default for it. Without a key it is a constant. */
+typedef struct moe4_setting {
+    const char *key;
+    double fallback;
+} moe4_setting;
+
+typedef struct moe4_family_router {
+    const char *names[MOE4_MAX_ALIASES];
+    const char *vectors[MOE4_VECTOR_COUNT];
+    moe4_scoring scoring;
+    int32_t top_k; /* if the config does not say */
+    moe4_setting normalize;
+    moe4_setting groups;
+    moe4_setting top_groups;
+    moe4_setting scale;
+    moe4_setting norm_epsilon;
+} moe4_family_router;
+
+typedef struct moe4_family_shared {
+    const moe4_arrangement *arrangement;
+    moe4_setting width;  /* 0: there is no shared expert */
+    bool counts_experts; /* the width is in units of the routed experts' */
+    const char *logit;
+} moe4_family_shared;
 
 typedef struct moe4_family {
+    const char *name;
     const char *model_types[MOE4_MAX_ALIASES];
-    const char *experts;
-    const moe4_arrangement *arrangements[MOE4_MAX_ALIASES];
-    const char *intermediate_key;
-    const char *top_k_keys[MOE4_MAX_ALIASES];
+    const char *blocks[MOE4_MAX_CHOICES];
+    const moe4_arrangement *arrangements[MOE4_MAX_CHOICES];
+    const char *intermediate_keys[MOE4_MAX_ALIASES];
     const char *activation_keys[MOE4_MAX_ALIASES];
     moe4_activation activation; /* if the config names none */
+    bool known;
+    bool gateless;
+    bool weights_scale_input;
+    bool biased;                 /* the experts and the router */
+    moe4_setting dense_biased;   /* the shared expert and the latent projections */
+    moe4_setting latent_width;   /* 0: there are no latent projections */
+    const char *latent_names[2]; /* in, out */
+    moe4_family_router router;
+    moe4_family_shared shared;
 } moe4_family;
 
-/* Each ends with a row of zeros. */
-extern const char *const moe4_layer_prefixes[];
-extern const moe4_layout moe4_layouts[];
+/* Ends with the row that is not `known`, which stands for every other model_type. */
 extern const moe4_family moe4_families[];
+
+/* Each ends with NULL. The second has what follows the block in any routed expert's name. */
+extern const char *const moe4_layer_prefixes[];
+extern const char *const moe4_expert_scopes[];
 
 #endif

@@ -34,21 +34,22 @@ moe4_status moe4_refuse_lfs_pointer(const void *data, size_t bytes) {
     return MOE4_OK;
 }
 
-static size_t match_python_constant(const char *text, size_t bytes) {
-    return match(text, bytes, "NaN") + match(text, bytes, "Infinity") +
-           match(text, bytes, "-Infinity");
+/* A minus sign before Infinity needs no change. */
+static size_t match_python_constant(const char *text, size_t bytes, const char **strict) {
+    *strict = *text == 'N' ? "null" : "1e308";
+    return match(text, bytes, *text == 'N' ? "NaN" : "Infinity");
 }
 
 /* Writes at most 4 bytes for every 3, and returns their number. */
 static size_t to_strict_json(const char *text, size_t bytes, char *strict) {
-    static const char null[4] = {'n', 'u', 'l', 'l'};
     size_t length = 0;
     bool quoted = false, escaped = false;
     for (size_t at = match(text, bytes, "\xef\xbb\xbf"); at < bytes;) {
-        size_t constant = quoted ? 0 : match_python_constant(text + at, bytes - at);
+        const char *replacement;
+        size_t constant = quoted ? 0 : match_python_constant(text + at, bytes - at, &replacement);
         if (constant) {
-            memcpy(strict + length, null, sizeof null);
-            length += sizeof null;
+            while (*replacement)
+                strict[length++] = *replacement++;
             at += constant;
             continue;
         }
@@ -94,4 +95,18 @@ moe4_status moe4_json_load(const char *path, json_t **object) {
     moe4_status status = parse(file.data, file.bytes, object);
     moe4_unmap_file(&file);
     return moe4_in_context(path, status);
+}
+
+const json_t *moe4_json_member(const json_t *object, const char *key) {
+    const json_t *value = json_object_get(object, key);
+    return json_is_null(value) ? NULL : value;
+}
+
+const json_t *moe4_json_setting(const json_t *config, const char *key) {
+    const json_t *inner = moe4_json_member(moe4_json_member(config, "text_config"), key);
+    return inner ? inner : moe4_json_member(config, key);
+}
+
+const char *moe4_json_string_of(const json_t *value) {
+    return json_is_string(value) ? json_string_value(value) : "(not a string)";
 }

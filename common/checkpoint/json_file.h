@@ -20,7 +20,17 @@ bool moe4_path_exists(const char *path);
 /* Fails on the stand-in that a clone without Git LFS leaves. The message names no file. */
 moe4_status moe4_refuse_lfs_pointer(const void *data, size_t bytes);
 
-/* Reads an object. A BOM is skipped, Infinity and NaN become null, and every number is a real. */
+/* Reads an object. A BOM is skipped, NaN becomes null and Infinity 1e308, and every number is a
+ * real. */
 moe4_status moe4_json_load(const char *path, json_t **object);
+
+/* Each gives NULL for what is absent or null, and for a NULL argument. A setting is looked for in
+ * text_config first: a multimodal model nests its language model's, and the outer may be another's.
+ */
+const json_t *moe4_json_member(const json_t *object, const char *key);
+const json_t *moe4_json_setting(const json_t *config, const char *key);
+
+/* For comparisons and messages: never NULL. */
+const char *moe4_json_string_of(const json_t *value);
 
 #endif

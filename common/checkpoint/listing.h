@@ -6,24 +6,6 @@
 #include "common/checkpoint/matrix.h"
 #include "common/checkpoint/shards.h"
 
-/* The router's tensors that are no matrix, named as in moe4_router. */
-typedef enum moe4_vector_role {
-    MOE4_VECTOR_SELECTION_BIAS,
-    MOE4_VECTOR_EXPERT_SCALES,
-    MOE4_VECTOR_NORM_SCALES,
-    MOE4_VECTOR_COUNT
-} moe4_vector_role;
-
-typedef struct moe4_vector {
-    const char *folder;
-    moe4_tensor_name name;     /* "" if the family has none */
-    const moe4_tensor *tensor; /* NULL if absent; not checked */
-    int64_t length;
-} moe4_vector;
-
-/* As [length, 1], with the failures of moe4_matrix_view. */
-moe4_status moe4_vector_view(const moe4_vector *vector, moe4_view *view);
-
 typedef struct moe4_listing {
     /* Every matrix that the config calls for, present or not, by role and then by expert. */
     moe4_matrix *matrices;

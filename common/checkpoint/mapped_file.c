@@ -39,3 +39,9 @@ void moe4_unmap_file(moe4_mapped_file *file) {
         munmap((void *)file->data, file->bytes);
     *file = (moe4_mapped_file){0};
 }
+
+void moe4_drop_pages(const void *data, size_t bytes) {
+    size_t into_page = (uintptr_t)data % (size_t)sysconf(_SC_PAGESIZE);
+    if (bytes > 0)
+        (void)madvise((char *)data - into_page, into_page + bytes, MADV_DONTNEED);
+}

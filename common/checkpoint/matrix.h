@@ -39,7 +39,8 @@ typedef enum moe4_layout_id {
     MOE4_LAYOUT_MLX_NVFP4,
     MOE4_LAYOUT_MLX_MXFP4,
     MOE4_LAYOUT_GPT_OSS,
-    MOE4_LAYOUT_PLAIN, /* bf16, or f16 or f32 that are rounded to it */
+    MOE4_LAYOUT_PLAIN,        /* bf16, or f16 or f32 that are rounded to it */
+    MOE4_LAYOUT_MODELOPT_FP8, /* among NVFP4 in a mixed checkpoint; widened to bf16, exactly */
     MOE4_LAYOUT_COUNT
 } moe4_layout_id;
 
@@ -67,6 +68,7 @@ typedef struct moe4_placement {
 
 typedef struct moe4_tensor_name {
     char text[192];
+    const char *shard; /* the file that the index names for it; NULL: none */
 } moe4_tensor_name;
 
 typedef struct moe4_matrix {
@@ -84,6 +86,9 @@ typedef struct moe4_matrix {
     moe4_tensor_name names[MOE4_PIECE_COUNT];     /* "" if the layout has no such tensor */
     const moe4_tensor *tensors[MOE4_PIECE_COUNT]; /* NULL if absent; not checked */
 } moe4_matrix;
+
+/* Whether a tensor of dtype `actual` serves where a layout's row says `wanted`. */
+bool moe4_dtype_serves(moe4_dtype actual, moe4_dtype wanted);
 
 /* A matrix's share of a tensor, never transposed: element [r, c] is at data + r * row_stride +
  * c * column_stride, unaligned. Elements are the stored ones, so one may hold several codes. A bias
@@ -104,5 +109,23 @@ moe4_status moe4_matrix_view(const moe4_matrix *matrix, moe4_piece piece, moe4_v
 /* An element of a view of BF16, F16, F32, F8_E4M3 or F8_E8M0. Scales that are stored as U8 are
  * viewed as one of the last two. Divisors stay divisors. */
 float moe4_view_float(const moe4_view *view, int64_t row, int64_t column);
+
+/* The router's tensors that are no matrix, named as in moe4_router. */
+typedef enum moe4_vector_role {
+    MOE4_VECTOR_SELECTION_BIAS,
+    MOE4_VECTOR_EXPERT_SCALES,
+    MOE4_VECTOR_NORM_SCALES,
+    MOE4_VECTOR_COUNT
+} moe4_vector_role;
+
+typedef struct moe4_vector {
+    const char *folder;
+    moe4_tensor_name name;     /* "" if the family has none */
+    const moe4_tensor *tensor; /* NULL if absent; not checked */
+    int64_t length;
+} moe4_vector;
+
+/* As [length, 1], with the failures of moe4_matrix_view. */
+moe4_status moe4_vector_view(const moe4_vector *vector, moe4_view *view);
 
 #endif

@@ -17,6 +17,7 @@ typedef struct moe4_tensor {
     const void *data; /* may be unaligned */
     size_t bytes;     /* set by the reader; the writer goes by dtype and shape */
     const char *file; /* set by the reader, for messages */
+    size_t position;  /* set by the reader: of the data, from the start of the file */
 } moe4_tensor;
 
 /* ---- Reading. Tensors and strings live as long as their file. ---- */
@@ -47,6 +48,14 @@ moe4_status moe4_safetensors_require(const moe4_safetensors *file, const char *n
                                      const moe4_tensor **tensor);
 
 /* ---- Tensors ---- */
+
+/* An unsigned number of at most 8 bytes. */
+static inline uint64_t moe4_little_endian(const uint8_t *bytes, size_t count) {
+    uint64_t value = 0;
+    for (size_t i = 0; i < count; i++)
+        value |= (uint64_t)bytes[i] << 8 * i;
+    return value;
+}
 
 typedef struct moe4_shape_text {
     char text[MOE4_MAX_RANK * 22 + 3];

@@ -32,9 +32,7 @@ static moe4_status read_header_length(const uint8_t *data, size_t bytes, size_t 
                          bytes);
     if (data[LENGTH_BYTES] != '{')
         return MOE4_FAIL(MOE4_ERROR_FILE, "not a safetensors file: no JSON header at byte 8");
-    uint64_t stated = 0;
-    for (int i = 0; i < LENGTH_BYTES; i++)
-        stated |= (uint64_t)data[i] << 8 * i;
+    uint64_t stated = moe4_little_endian(data, LENGTH_BYTES);
     if (stated > MOE4_MAX_HEADER_BYTES)
         return MOE4_FAIL(MOE4_ERROR_FILE, "header of %" PRIu64 " bytes is past the limit of %d",
                          stated, MOE4_MAX_HEADER_BYTES);
@@ -135,7 +133,8 @@ static int compare_names(const void *left, const void *right) {
 }
 
 /* The ranges must tile the data exactly. */
-static moe4_status place_entries(moe4_safetensors *file, const uint8_t *data, size_t bytes) {
+static moe4_status place_entries(moe4_safetensors *file, const uint8_t *whole, size_t start,
+                                 size_t bytes) {
     qsort(file->entries, file->count, sizeof *file->entries, compare_ranges);
     size_t end = 0;
     for (size_t i = 0; i < file->count; i++) {
@@ -148,7 +147,8 @@ static moe4_status place_entries(moe4_safetensors *file, const uint8_t *data, si
             return MOE4_FAIL(MOE4_ERROR_FILE,
                              "truncated: tensor '%s' ends %zu bytes past the end of the file",
                              tensor->name, tensor->bytes - (bytes - end));
-        tensor->data = data + end;
+        tensor->position = start + end;
+        tensor->data = whole + tensor->position;
         end += tensor->bytes;
     }
     if (end != bytes)
@@ -167,7 +167,7 @@ static moe4_status read_file(moe4_safetensors *file, const uint8_t *data, size_t
         return MOE4_FAIL(MOE4_ERROR_FILE, "the header is not valid JSON: %s, at byte %d",
                          error.text, LENGTH_BYTES + error.position);
     MOE4_TRY(read_entries(file));
-    return place_entries(file, data + LENGTH_BYTES + length, bytes - LENGTH_BYTES - length);
+    return place_entries(file, data, LENGTH_BYTES + length, bytes - LENGTH_BYTES - length);
 }
 
 moe4_status moe4_safetensors_parse(const char *name, const void *data, size_t bytes,

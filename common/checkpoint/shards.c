@@ -124,10 +124,11 @@ void moe4_shards_close(moe4_shards *shards) {
     *shards = (moe4_shards){0};
 }
 
-moe4_status moe4_shards_require(moe4_shards *shards, const char *name, const moe4_tensor **tensor) {
+moe4_status moe4_shards_find(moe4_shards *shards, const char *name, const moe4_tensor **tensor) {
+    *tensor = NULL;
     const json_t *holder = json_object_get(shards->weight_map, name);
     if (!holder)
-        return MOE4_FAIL(MOE4_ERROR_FILE, "%s: tensor '%s' is missing", shards->folder, name);
+        return MOE4_OK;
     if (json_is_array(holder))
         return MOE4_FAIL(MOE4_ERROR_FILE, "%s: tensor '%s' is in both %s and %s, with no index",
                          shards->folder, name, json_string_value(json_array_get(holder, 0)),
@@ -136,5 +137,14 @@ moe4_status moe4_shards_require(moe4_shards *shards, const char *name, const moe
     moe4_status status = open_shard(shards, json_string_value(holder), &file);
     if (status == MOE4_ERROR_IO)
         return MOE4_FAIL(status, "missing shard for tensor '%s': %s", name, moe4_last_error());
-    return status == MOE4_OK ? moe4_safetensors_require(file, name, tensor) : status;
+    if (status == MOE4_OK)
+        *tensor = moe4_safetensors_find(file, name);
+    return status;
+}
+
+moe4_status moe4_shards_require(moe4_shards *shards, const char *name, const moe4_tensor **tensor) {
+    MOE4_TRY(moe4_shards_find(shards, name, tensor));
+    if (!*tensor)
+        return MOE4_FAIL(MOE4_ERROR_FILE, "%s: tensor '%s' is missing", shards->folder, name);
+    return MOE4_OK;
 }

@@ -17,7 +17,9 @@ typedef struct moe4_shards {
 moe4_status moe4_shards_open(const char *folder, moe4_shards *shards);
 void moe4_shards_close(moe4_shards *shards);
 
-/* Opens the tensor's shard, if it is not open yet. */
+/* Each opens the tensor's shard, if it is not open yet. An absent tensor is NULL to the first, also
+ * where the index names it, and a failure to the second. */
+moe4_status moe4_shards_find(moe4_shards *shards, const char *name, const moe4_tensor **tensor);
 moe4_status moe4_shards_require(moe4_shards *shards, const char *name, const moe4_tensor **tensor);
 
 #endif

@@ -13,5 +13,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
                               moe4_check_width("I", config.intermediate) == MOE4_OK &&
                               moe4_check_range("E", config.experts, 1, MOE4_MAX_EXPERTS) == MOE4_OK,
                           "sizes are within the limits");
+    moe4_model_config_free(&config);
     return 0;
 }

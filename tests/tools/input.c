@@ -78,12 +78,12 @@ static const struct {
     int which;
     moe4_dtype dtype;
     int rank;
-    int64_t shape[3];
+    int64_t shape[4];
     moe4_status status;
     const char *message;
 } WRONG[] = {
     {"x_dtype", X, MOE4_I16, 2, {1, 2}, MOE4_ERROR_FILE, "'x' has dtype I16, expected BF16, F16"},
-    {"x_rank", X, MOE4_BF16, 3, {1, 1, 2}, MOE4_ERROR_FILE, "'x' has shape [1, 1, 2]"},
+    {"x_rank", X, MOE4_BF16, 4, {1, 1, 1, 2}, MOE4_ERROR_FILE, "'x' has shape [1, 1, 1, 2]"},
     {"x_width", X, MOE4_BF16, 2, {1, 4}, MOE4_ERROR_FILE, "[1, 4], expected [1, 2]"},
     {"tokens", X, MOE4_BF16, 2, {1048577, 0}, MOE4_ERROR_ARGUMENT, "past the limit of 1048576"},
     {"ids_dtype", IDS, MOE4_F32, 2, {1, 2}, MOE4_ERROR_FILE, "expected an integer type"},

@@ -3,7 +3,7 @@
 # NO_INSTALL=1 only prints the command.
 set -eu
 
-build='gcc g++ make libc6-dev pkg-config libjansson-dev libopenblas-dev libxxhash-dev'
+build='gcc g++ make libc6-dev pkg-config libjansson-dev libopenblas-dev libxxhash-dev zlib1g-dev'
 tests="$build libcunit1-dev libmpfr-dev"
 case ${1:-} in
 build) wanted=$build ;;

@@ -113,7 +113,8 @@ TEST(checkpoint, stacked_bf16_has_the_gate_first) {
     CHECK_EQUAL(first_byte(desc.down->weights[1]), 9);
 
     test_model_set(model, gate_up_name, MOE4_U8, 3, (int64_t[]){2, 32, 32}, 0);
-    CHECK_FAILS(write_and_load(model, NULL), MOE4_ERROR_UNSUPPORTED, "dtype U8, expected BF16");
+    CHECK_FAILS(write_and_load(model, NULL), MOE4_ERROR_FILE,
+                "gate_up_proj_weight_scale' is missing");
 }
 
 static void make_bf16(test_model *model, const char *projection) {
@@ -127,15 +128,15 @@ static void make_bf16(test_model *model, const char *projection) {
     }
 }
 
-TEST(checkpoint, only_down_may_have_a_format_of_its_own) {
+TEST(checkpoint, each_projection_may_have_a_format_of_its_own) {
     test_model *model = test_model_base();
     moe4_layer_desc desc;
     make_bf16(model, "down_proj");
     CHECK_OK(write_and_load(model, &desc));
     CHECK(desc.up->format == MOE4_FORMAT_NVFP4 && desc.down->format == MOE4_FORMAT_BF16);
     make_bf16(model, "up_proj");
-    CHECK_FAILS(write_and_load(model, NULL), MOE4_ERROR_UNSUPPORTED,
-                "gate in nvfp4 and up in bf16");
+    CHECK_OK(write_and_load(model, &desc));
+    CHECK(desc.gate->format == MOE4_FORMAT_NVFP4 && desc.up->format == MOE4_FORMAT_BF16);
     make_bf16(model, "gate_proj");
     CHECK_OK(write_and_load(model, &desc));
     CHECK(first_byte(desc.gate->weights[1]) == 1 && desc.gate->global_scales[1] == 1);
@@ -162,7 +163,12 @@ static const struct {
     moe4_status status;
     const char *message;
 } WRONG[] = {
-    {"0.up_proj.weight", MOE4_F16, 2, {64, 64}, MOE4_ERROR_UNSUPPORTED, "dtype F16, expected U8"},
+    {"0.up_proj.weight",
+     MOE4_F8_E4M3,
+     2,
+     {64, 64},
+     MOE4_ERROR_UNSUPPORTED,
+     "unsupported quantization"},
     {"1.up_proj.weight", MOE4_BF16, 2, {64, 64}, MOE4_ERROR_FILE, "dtype BF16, expected U8"},
     {"1.down_proj.weight", MOE4_U8, 2, {32, 64}, MOE4_ERROR_FILE, "[32, 64], expected [64, 32]"},
     {"0.up_proj.weight_scale", MOE4_F8_E4M3, 2, {64, 2}, MOE4_ERROR_FILE, "expected [64, 4]"},

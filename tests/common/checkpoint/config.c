@@ -9,7 +9,8 @@ static const struct {
 } REFUSED[] = {
     {"no_family", "'model_type': null", MOE4_ERROR_FILE, "config.json: model_type is missing"},
     {"family", "'model_type': 'llama'", MOE4_ERROR_UNSUPPORTED,
-     "model_type 'llama'; moe4 reads gemma4, qwen3_moe"},
+     "hidden_act is missing: unsupported model_type 'llama'; moe4 knows the block of gemma4, "
+     "qwen3_moe"},
     {"exact_gelu", "'hidden_act': 'gelu'", MOE4_ERROR_UNSUPPORTED, "activation 'gelu'"},
     {"activation_type", "'hidden_act': 1", MOE4_ERROR_UNSUPPORTED, "in hidden_act"},
     {"dense", "'num_experts': null", MOE4_ERROR_FILE, "num_experts is missing"},
@@ -24,7 +25,7 @@ static const struct {
     {"awq", QUANTIZED("'quant_algo': 'NVFP4_AWQ'"), MOE4_ERROR_UNSUPPORTED, "'NVFP4_AWQ'"},
     {"group", QUANTIZED("'group_size': 32"), MOE4_ERROR_UNSUPPORTED, "group_size is 32"},
     {"group_text", QUANTIZED("'group_size': '16'"), MOE4_ERROR_FILE, "group_size is not a number"},
-    {"mlx", "'quantization': {'bits': 4}", MOE4_ERROR_UNSUPPORTED, "MLX"},
+    {"mlx", "'quantization': {'bits': 7}", MOE4_ERROR_UNSUPPORTED, "bits is 7"},
 };
 
 static const char *refused_name(int row) {

@@ -110,7 +110,7 @@ TEST(json_file, reads_what_python_and_editors_write) {
     char text[128] = "";
     json_dumpb(object, text, sizeof text - 1, JSON_COMPACT);
     json_decref(object);
-    CHECK_TEXT(text, "{\"a\":[null,null,null],\"b\\\\\":null,\"c\":\"\\\" NaN\",\"d\":1e20}");
+    CHECK_TEXT(text, "{\"a\":[null,1e308,-1e308],\"b\\\\\":null,\"c\":\"\\\" NaN\",\"d\":1e20}");
 }
 
 TEST(json_file, names_what_it_cannot_read) {

@@ -1,0 +1,132 @@
+#include "common/checkpoint/loaded_layer.h"
+
+#include "common/checkpoint/locate.h"
+#include "common/checkpoint/mapped_file.h"
+#include "common/core/check.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+moe4_status moe4_refuse_unread(const char *folder, const moe4_model_config *config,
+                               const char *name) {
+    const char *numbered = strstr(name, ".experts.");
+    if (numbered && strtol(numbered + strlen(".experts."), NULL, 10) >= config->experts)
+        return MOE4_FAIL(MOE4_ERROR_FILE,
+                         "%s: tensor '%s' contradicts config.json, which has %d experts", folder,
+                         name, (int)config->experts);
+    return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
+                     "%s: unsupported tensor '%s'; the result would be wrong without it", folder,
+                     name);
+}
+
+/* The routed experts, or all the other roles. */
+static moe4_status load_roles(const char *folder, const moe4_model_config *config, bool routed,
+                              moe4_loaded_layer *layer) {
+    const moe4_listing *listing = &layer->listing;
+    for (size_t i = 0; i < listing->count; i++) {
+        const moe4_matrix *matrix = &listing->matrices[i];
+        if (matrix->expert == 0 && (matrix->role <= MOE4_ROLE_DOWN) == routed)
+            MOE4_TRY(moe4_load_bank(matrix, routed ? (int32_t)config->experts : 1, &layer->pool,
+                                    &layer->banks[matrix->role]));
+    }
+    moe4_layer_path path;
+    for (size_t i = 0; i < listing->unread_count; i++)
+        if (moe4_names_an_expert(config->family, listing->unread[i], &path) == routed)
+            return moe4_refuse_unread(folder, config, listing->unread[i]);
+    return MOE4_OK;
+}
+
+static const moe4_bank *bank_of(const moe4_loaded_layer *layer, int role) {
+    return layer->banks[role].weights ? &layer->banks[role] : NULL;
+}
+
+static moe4_layer_desc experts_of(const moe4_model_config *config, const moe4_loaded_layer *layer,
+                                  int gate_role) {
+    return (moe4_layer_desc){.size = sizeof(moe4_layer_desc),
+                             .gate = bank_of(layer, gate_role),
+                             .up = bank_of(layer, gate_role + MOE4_UP),
+                             .down = bank_of(layer, gate_role + MOE4_DOWN),
+                             .activation = config->activation,
+                             .activation_limit = config->activation_limit};
+}
+
+/* What only the block needs of the config. */
+static moe4_status check_settings(const moe4_model_config *config) {
+    const moe4_router *router = &config->router;
+    int64_t candidates = config->experts;
+    if (router->groups) {
+        if (config->experts % router->groups != 0 || config->experts / router->groups < 2)
+            return MOE4_FAIL(MOE4_ERROR_FILE,
+                             "n_group is %d, which does not cut %d experts into equal groups of "
+                             "two or more",
+                             router->groups, (int)config->experts);
+        MOE4_TRY(moe4_check_range("topk_group", router->top_groups, 1, router->groups));
+        candidates = config->experts / router->groups * router->top_groups;
+    }
+    MOE4_TRY(moe4_check_range("the number of experts a token", router->top_k, 1, candidates));
+    if (config->shared_width)
+        MOE4_TRY(moe4_check_width("the shared expert's width", config->shared_width));
+    return MOE4_OK;
+}
+
+static moe4_status refuse_absent_block(const moe4_listing *listing) {
+    const moe4_matrix *router = listing->matrices;
+    while (router->role != MOE4_ROLE_ROUTER)
+        router++;
+    return MOE4_FAIL(MOE4_ERROR_FILE, "%s: the router's tensor '%s' is missing", router->folder,
+                     router->names[MOE4_PIECE_WEIGHTS].text);
+}
+
+static moe4_status load_block(const char *folder, const moe4_model_config *config,
+                              moe4_loaded_layer *layer) {
+    if (!config->family->known)
+        return moe4_in_context(folder, moe4_refuse_family(config));
+    if (!layer->listing.has_block)
+        return refuse_absent_block(&layer->listing);
+    if (check_settings(config) != MOE4_OK)
+        return MOE4_FAIL(MOE4_ERROR_FILE, "%s: config.json: %s", folder, moe4_last_error());
+    MOE4_TRY(load_roles(folder, config, false, layer));
+
+    moe4_router *router = &layer->router;
+    *router = config->router;
+    router->logits = bank_of(layer, MOE4_ROLE_ROUTER);
+    const float **vectors[MOE4_VECTOR_COUNT] = {&router->selection_bias, &router->expert_scales,
+                                                &router->norm_scales};
+    for (int role = 0; role < MOE4_VECTOR_COUNT; role++)
+        MOE4_TRY(moe4_load_vector(&layer->listing.vectors[role], &layer->pool, vectors[role]));
+
+    layer->shared = experts_of(config, layer, MOE4_ROLE_SHARED_GATE);
+    layer->desc.router = router;
+    layer->desc.shared = config->shared_width ? &layer->shared : NULL;
+    layer->desc.shared_gate = bank_of(layer, MOE4_ROLE_SHARED_LOGIT);
+    layer->desc.latent_in = bank_of(layer, MOE4_ROLE_LATENT_IN);
+    layer->desc.latent_out = bank_of(layer, MOE4_ROLE_LATENT_OUT);
+    return MOE4_OK;
+}
+
+moe4_status moe4_loaded_layer_fill(const char *folder, const moe4_model_config *config,
+                                   moe4_loaded_layer *layer) {
+    MOE4_TRY(load_roles(folder, config, true, layer));
+    layer->desc = experts_of(config, layer, MOE4_ROLE_GATE);
+    layer->desc.weights_scale_input = config->family->weights_scale_input;
+    layer->block_status = load_block(folder, config, layer);
+    if (layer->block_status == MOE4_OK || layer->block_status == MOE4_ERROR_MEMORY)
+        return layer->block_status;
+    layer->block_message = strdup(moe4_last_error());
+    return layer->block_message ? MOE4_OK
+                                : MOE4_FAIL(MOE4_ERROR_MEMORY, "%s: out of memory", folder);
+}
+
+void moe4_loaded_layer_release(moe4_loaded_layer *layer) {
+    for (size_t i = 0; i < layer->listing.count; i++) {
+        const moe4_matrix *matrix = &layer->listing.matrices[i];
+        bool is_first_user = matrix->expert == 0 || !matrix->placement.stack;
+        for (int piece = 0; piece < MOE4_PIECE_COUNT && is_first_user; piece++)
+            if (matrix->tensors[piece])
+                moe4_drop_pages(matrix->tensors[piece]->data, matrix->tensors[piece]->bytes);
+    }
+    moe4_listing_free(&layer->listing);
+    moe4_pool_free(&layer->pool);
+    free(layer->block_message);
+    *layer = (moe4_loaded_layer){0};
+}

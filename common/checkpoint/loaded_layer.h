@@ -1,0 +1,31 @@
+/* One layer of a checkpoint, as a moe4_layer_desc and all that it points to. */
+#ifndef MOE4_CHECKPOINT_LOADED_LAYER_H
+#define MOE4_CHECKPOINT_LOADED_LAYER_H
+
+#include "common/checkpoint/banks.h"
+#include "common/checkpoint/listing.h"
+
+typedef struct moe4_loaded_layer {
+    moe4_listing listing; /* the caller fills it, and the layer then owns it */
+    moe4_pool *pool;
+    moe4_bank banks[MOE4_ROLE_COUNT];
+    moe4_router router;
+    moe4_layer_desc shared;
+    moe4_layer_desc desc;
+    /* Given routes need only the experts, so why the rest is lacking is kept until it is asked. */
+    moe4_status block_status;
+    char *block_message;
+} moe4_loaded_layer;
+
+/* `layer` must not move from here on. Release it after a failure too. */
+moe4_status moe4_loaded_layer_fill(const char *folder, const moe4_model_config *config,
+                                   moe4_loaded_layer *layer);
+
+/* Also takes the pages of its tensors out of the process's resident memory. */
+void moe4_loaded_layer_release(moe4_loaded_layer *layer);
+
+/* Fails, saying why a tensor that the listing did not take cannot be ignored. */
+moe4_status moe4_refuse_unread(const char *folder, const moe4_model_config *config,
+                               const char *name);
+
+#endif

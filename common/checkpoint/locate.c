@@ -1,0 +1,328 @@
+#include "common/checkpoint/locate.h"
+
+#include "common/core/check.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct locator {
+    moe4_shards *shards;
+    const moe4_model_config *config;
+    moe4_tensor_name layer; /* "model.layers.3." */
+    moe4_tensor_name block; /* "model.layers.3.mlp." */
+    json_t *taken;          /* the names of the listing's tensors, as keys */
+    moe4_listing *listing;
+} locator;
+
+/* What follows `start` in the text, or NULL if it begins otherwise. */
+static const char *after(const char *text, const char *start) {
+    size_t length = strlen(start);
+    return strncmp(text, start, length) == 0 ? text + length : NULL;
+}
+
+static bool in_expert_scope(const char *rest) {
+    for (const char *const *scope = moe4_expert_scopes; rest && *scope; scope++)
+        if (after(rest, *scope))
+            return true;
+    return false;
+}
+
+bool moe4_names_an_expert(const moe4_family *family, const char *name, moe4_layer_path *path) {
+    for (const char *const *prefix = moe4_layer_prefixes; *prefix; prefix++) {
+        const char *number = after(name, *prefix);
+        if (!number || *number < '0' || *number > '9')
+            continue;
+        char *dot;
+        long layer = strtol(number, &dot, 10);
+        for (int i = 0; *dot == '.' && i < MOE4_MAX_CHOICES && family->blocks[i]; i++) {
+            *path = (moe4_layer_path){*prefix, layer, family->blocks[i]};
+            if (in_expert_scope(after(dot + 1, path->block)))
+                return true;
+        }
+    }
+    return false;
+}
+
+/* ---- Names. Every part comes from a table or is a number, so none is cut. ---- */
+
+static moe4_tensor_name joined(const char *first, const char *second, const char *third) {
+    moe4_tensor_name name = {0};
+    if (snprintf(name.text, sizeof name.text, "%s%s%s", first, second, third) < 0)
+        name.text[0] = '\0';
+    return name;
+}
+
+static moe4_tensor_name module_of(const locator *l, const moe4_arrangement *arrangement,
+                                  const char *source, int32_t expert) {
+    char number[16] = "";
+    if (arrangement->numbered)
+        (void)snprintf(number, sizeof number, "%d.", expert);
+    const char *parent = arrangement->beside_block ? l->layer.text : l->block.text;
+    return joined(joined(parent, arrangement->container, number).text, source, "");
+}
+
+static moe4_tensor_name name_of(const moe4_tensor_name *module, bool bare, const char *suffix) {
+    if (!suffix)
+        return (moe4_tensor_name){0};
+    if (bare && strcmp(suffix, "weight") == 0)
+        return *module;
+    return joined(module->text, bare ? "_" : ".", suffix);
+}
+
+static bool exists(const locator *l, moe4_tensor_name name) {
+    return name.text[0] && json_object_get(l->shards->weight_map, name.text);
+}
+
+static int pieces_present(const locator *l, const moe4_tensor_name *module, bool bare, int layout) {
+    int count = 0;
+    for (int piece = 0; piece < MOE4_PIECE_COUNT; piece++)
+        count += exists(l, name_of(module, bare, moe4_layout_rows[layout].suffixes[piece]));
+    return count;
+}
+
+static bool has_tensors(const locator *l, moe4_tensor_name module, bool bare) {
+    for (int layout = 0; layout < MOE4_LAYOUT_COUNT; layout++)
+        if (pieces_present(l, &module, bare, layout))
+            return true;
+    return false;
+}
+
+static moe4_status take(locator *l, moe4_tensor_name *name, const moe4_tensor **tensor) {
+    if (!exists(l, *name))
+        return MOE4_OK;
+    name->shard = json_string_value(json_object_get(l->shards->weight_map, name->text));
+    if (json_object_set_new_nocheck(l->taken, name->text, json_null()) != 0)
+        return MOE4_FAIL(MOE4_ERROR_MEMORY, "%s: out of memory", l->shards->folder);
+    return moe4_shards_find(l->shards, name->text, tensor);
+}
+
+/* ---- Layouts ---- */
+
+/* How well a layout explains a module's tensors. Weights count for more than all else together.
+ * The plain layout takes those of any dtype, so that it is the one to say what is wrong. */
+static moe4_status rate_layout(const locator *l, const moe4_tensor_name *module, bool bare,
+                               int layout, int *rating) {
+    const moe4_layout_row *row = &moe4_layout_rows[layout];
+    moe4_tensor_name name = name_of(module, bare, row->suffixes[MOE4_PIECE_WEIGHTS]);
+    *rating = pieces_present(l, module, bare, layout);
+    const moe4_tensor *weights;
+    MOE4_TRY(moe4_shards_find(l->shards, name.text, &weights));
+    if (!weights)
+        return MOE4_OK;
+    if (moe4_dtype_serves(weights->dtype, row->weight_dtype))
+        *rating += 2 * MOE4_PIECE_COUNT;
+    else
+        *rating = layout == MOE4_LAYOUT_PLAIN ? MOE4_PIECE_COUNT : 0;
+    return MOE4_OK;
+}
+
+static moe4_status choose_layout(const locator *l, bool bare, moe4_matrix *matrix) {
+    const moe4_quantization *quantization = &l->config->quantization;
+    matrix->layout = MOE4_LAYOUT_PLAIN;
+    int best = 0;
+    for (int layout = 0; layout < MOE4_LAYOUT_COUNT; layout++) {
+        int rating = 0;
+        if (layout != MOE4_LAYOUT_MODELOPT_FP8 || quantization->mixed)
+            MOE4_TRY(rate_layout(l, &matrix->module, bare, layout, &rating));
+        if (rating > best || (rating == best && layout == MOE4_LAYOUT_PLAIN)) {
+            best = rating;
+            matrix->layout = (moe4_layout_id)layout;
+        }
+    }
+    const moe4_layout_row *row = &moe4_layout_rows[matrix->layout];
+    matrix->format = row->format;
+    matrix->scale_columns = row->scale_columns;
+    matrix->placement.transposed &= !row->blocked;
+    if (row->weight_dtype != MOE4_U32 || (!quantization->mlx && best < MOE4_PIECE_COUNT))
+        return MOE4_OK;
+    return moe4_in_context(l->shards->folder, moe4_quantization_of_mlx(quantization, matrix));
+}
+
+/* ---- Matrices ---- */
+
+static bool role_is_biased(const locator *l, moe4_role role, bool present) {
+    const moe4_family *family = l->config->family;
+    if (role > MOE4_ROLE_DOWN && role != MOE4_ROLE_ROUTER)
+        return l->config->dense_biased;
+    return family->biased || (present && !family->known);
+}
+
+/* The first expert decides the layout, which the others must then have. */
+static moe4_status add_role(locator *l, const moe4_arrangement *arrangement, const char *source,
+                            moe4_matrix first) {
+    int32_t experts = first.role <= MOE4_ROLE_DOWN ? (int32_t)l->config->experts : 1;
+    first.folder = l->shards->folder;
+    first.module = module_of(l, arrangement, source, 0);
+    MOE4_TRY(choose_layout(l, arrangement->bare, &first));
+    const moe4_layout_row *row = &moe4_layout_rows[first.layout];
+    first.needs_bias = role_is_biased(
+        l, first.role,
+        exists(l, name_of(&first.module, arrangement->bare, row->suffixes[MOE4_PIECE_BIAS])));
+    for (int32_t expert = 0; expert < experts; expert++) {
+        moe4_matrix *matrix = &l->listing->matrices[l->listing->count++];
+        *matrix = first;
+        matrix->expert = expert;
+        matrix->module = module_of(l, arrangement, source, expert);
+        for (int piece = 0; piece < MOE4_PIECE_COUNT; piece++) {
+            if (piece != MOE4_PIECE_BIAS || first.needs_bias)
+                matrix->names[piece] =
+                    name_of(&matrix->module, arrangement->bare, row->suffixes[piece]);
+            MOE4_TRY(take(l, &matrix->names[piece], &matrix->tensors[piece]));
+        }
+    }
+    return MOE4_OK;
+}
+
+/* Gate, up and down, in the roles from `gate_role` on. */
+static moe4_status add_projections(locator *l, const moe4_arrangement *arrangement,
+                                   moe4_role gate_role, int64_t outer, int64_t inner) {
+    const char *const *sources = arrangement->sources;
+    bool gateless = l->config->family->gateless;
+    bool fused = !gateless && strcmp(sources[MOE4_GATE], sources[MOE4_UP]) == 0;
+    bool stacked = gate_role == MOE4_ROLE_GATE && !arrangement->numbered;
+    for (int p = gateless ? MOE4_UP : MOE4_GATE; p < MOE4_PROJECTION_COUNT; p++) {
+        bool shares = fused && p != MOE4_DOWN;
+        moe4_matrix first = {.role = (moe4_role)((int)gate_role + p),
+                             .rows = p == MOE4_DOWN ? outer : inner,
+                             .columns = p == MOE4_DOWN ? inner : outer,
+                             .placement = {.stack = stacked ? (int32_t)l->config->experts : 0,
+                                           .parts = shares ? 2 : 1,
+                                           .part = shares ? p : 0,
+                                           .interleaved = shares && arrangement->interleaved,
+                                           .transposed = arrangement->transposed}};
+        MOE4_TRY(add_role(l, arrangement, sources[p], first));
+    }
+    return MOE4_OK;
+}
+
+static moe4_status add_linear(locator *l, moe4_role role, const char *name, int64_t rows,
+                              int64_t columns) {
+    moe4_matrix only = {.role = role, .rows = rows, .columns = columns, .placement.parts = 1};
+    return add_role(l, &(moe4_arrangement){.container = ""}, name, only);
+}
+
+/* The one with the most projections there. If none is, the first says what is missing. */
+static const moe4_arrangement *choose_arrangement(const locator *l) {
+    const moe4_arrangement *const *choices = l->config->family->arrangements, *chosen = choices[0];
+    int most = 0;
+    for (int i = 0; i < MOE4_MAX_CHOICES && choices[i]; i++) {
+        int present = 0;
+        for (int p = 0; p < MOE4_PROJECTION_COUNT; p++)
+            present += choices[i]->sources[p] &&
+                       has_tensors(l, module_of(l, choices[i], choices[i]->sources[p], 0),
+                                   choices[i]->bare);
+        if (present > most) {
+            most = present;
+            chosen = choices[i];
+        }
+    }
+    return chosen;
+}
+
+static moe4_status add_router(locator *l) {
+    const moe4_model_config *config = l->config;
+    const moe4_family_router *router = &config->family->router;
+    const char *name = router->names[0];
+    for (int i = 1; i < MOE4_MAX_ALIASES && router->names[i]; i++)
+        if (has_tensors(l, joined(l->block.text, router->names[i], ""), false))
+            name = router->names[i];
+    for (int role = 0; role < MOE4_VECTOR_COUNT; role++) {
+        if (!router->vectors[role])
+            continue;
+        moe4_vector *vector = &l->listing->vectors[role];
+        *vector = (moe4_vector){.folder = l->shards->folder,
+                                .name = joined(l->block.text, router->vectors[role], ""),
+                                .length = role == MOE4_VECTOR_NORM_SCALES ? config->hidden
+                                                                          : config->experts};
+        MOE4_TRY(take(l, &vector->name, &vector->tensor));
+    }
+    return add_linear(l, MOE4_ROLE_ROUTER, name, config->experts, config->hidden);
+}
+
+static moe4_status add_block(locator *l) {
+    const moe4_model_config *config = l->config;
+    const moe4_family *family = config->family;
+    int64_t hidden = config->hidden;
+    if (config->shared_width)
+        MOE4_TRY(add_projections(l, family->shared.arrangement, MOE4_ROLE_SHARED_GATE, hidden,
+                                 config->shared_width));
+    if (config->shared_width && family->shared.logit)
+        MOE4_TRY(add_linear(l, MOE4_ROLE_SHARED_LOGIT, family->shared.logit, 1, hidden));
+    MOE4_TRY(add_router(l));
+    if (!config->latent)
+        return MOE4_OK;
+    MOE4_TRY(add_linear(l, MOE4_ROLE_LATENT_IN, family->latent_names[0], config->latent, hidden));
+    return add_linear(l, MOE4_ROLE_LATENT_OUT, family->latent_names[1], hidden, config->latent);
+}
+
+/* ---- What is left. A bias, AWQ's pre_quant_scale or one expert too many would otherwise be
+ * dropped in silence. ---- */
+
+static bool in_block(const locator *l, const char *name) {
+    const moe4_family *family = l->config->family;
+    const char *in_layer = after(name, l->layer.text);
+    if (!in_layer)
+        return false;
+    const char *rest = after(name, l->block.text);
+    if (!family->known || in_expert_scope(rest))
+        return in_expert_scope(rest);
+    const moe4_arrangement *shared = family->shared.arrangement;
+    if (shared && shared->beside_block && after(in_layer, shared->container))
+        return true;
+    /* Where the block is the layer itself, attention and the norms lie in it too. */
+    return rest && (rest != in_layer || after(rest, "router."));
+}
+
+/* What ModelOpt's calibration leaves behind. */
+static bool changes_no_result(const char *name) {
+    const char *last = strrchr(name, '.');
+    return strcmp(last, "._amax") == 0;
+}
+
+static moe4_status add_unread(locator *l) {
+    moe4_listing *listing = l->listing;
+    listing->unread = malloc(json_object_size(l->shards->weight_map) * sizeof *listing->unread);
+    if (!listing->unread)
+        return MOE4_FAIL(MOE4_ERROR_MEMORY, "%s: out of memory", l->shards->folder);
+    const char *name;
+    json_t *file;
+    json_object_foreach(l->shards->weight_map, name, file) {
+        if (!in_block(l, name) || changes_no_result(name))
+            continue;
+        listing->has_block |= !in_expert_scope(after(name, l->block.text));
+        if (!json_object_get(l->taken, name))
+            listing->unread[listing->unread_count++] = name;
+    }
+    return MOE4_OK;
+}
+
+static moe4_status add_all(locator *l) {
+    const moe4_model_config *config = l->config;
+    size_t most = (size_t)config->experts * MOE4_PROJECTION_COUNT + MOE4_ROLE_COUNT;
+    l->listing->matrices = calloc(most, sizeof *l->listing->matrices);
+    if (!l->listing->matrices)
+        return MOE4_FAIL(MOE4_ERROR_MEMORY, "%s: out of memory", l->shards->folder);
+    MOE4_TRY(add_projections(l, choose_arrangement(l), MOE4_ROLE_GATE,
+                             config->latent ? config->latent : config->hidden,
+                             config->intermediate));
+    if (config->family->known)
+        MOE4_TRY(add_block(l));
+    return add_unread(l);
+}
+
+moe4_status moe4_locate_layer(moe4_shards *shards, const moe4_model_config *config,
+                              moe4_layer_path path, moe4_listing *listing) {
+    *listing = (moe4_listing){0};
+    locator l = {.shards = shards, .config = config, .taken = json_object(), .listing = listing};
+    (void)snprintf(l.layer.text, sizeof l.layer.text, "%s%ld.", path.prefix, path.layer);
+    l.block = joined(l.layer.text, path.block, "");
+    moe4_status status = add_all(&l);
+    json_decref(l.taken);
+    return status;
+}
+
+void moe4_listing_free(moe4_listing *listing) {
+    free(listing->matrices);
+    free((void *)listing->unread);
+    *listing = (moe4_listing){0};
+}

@@ -1,0 +1,21 @@
+/* What a model's config says about its quantization. Its tensors say the rest. */
+#ifndef MOE4_CHECKPOINT_QUANTIZATION_H
+#define MOE4_CHECKPOINT_QUANTIZATION_H
+
+#include "common/checkpoint/matrix.h"
+
+#include <jansson.h>
+
+typedef struct moe4_quantization {
+    const json_t *mlx; /* MLX's settings, borrowed from the config; NULL: none */
+    bool mixed;        /* ModelOpt's MIXED_PRECISION */
+} moe4_quantization;
+
+/* Each refuses what moe4 does not read, and leaves the file's name to the caller. */
+moe4_status moe4_quantization_from_config(const json_t *root, moe4_quantization *quantization);
+moe4_status moe4_quantization_from_modelopt(const json_t *root, moe4_quantization *quantization);
+
+/* Sets the layout, format and scale_columns of a module that MLX has packed. */
+moe4_status moe4_quantization_of_mlx(const moe4_quantization *quantization, moe4_matrix *matrix);
+
+#endif
