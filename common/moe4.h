@@ -309,7 +309,8 @@ MOE4_API moe4_status moe4_layer_forward(const moe4_layer *layer, const moe4_forw
 MOE4_API moe4_status moe4_layer_experts(const moe4_layer *layer, const moe4_forward_args *args);
 
 /* The router alone, on `router_x` or else `x`. Its results are taps[MOE4_STAGE_IDS] and
- * taps[MOE4_STAGE_WEIGHTS]; `ids`, `weights` and `y` are not used. `top_k` is the router's, or 0. */
+ * taps[MOE4_STAGE_WEIGHTS]; `ids`, `weights` and `y` are not used. `top_k` is the router's, or 0.
+ */
 MOE4_API moe4_status moe4_layer_route(const moe4_layer *layer, const moe4_forward_args *args);
 
 /* The whole block, from x to y, both of the width `block_hidden`. With `ids` and `weights` NULL the
@@ -472,6 +473,189 @@ MOE4_API moe4_status moe4_permute_workspace_size(const moe4_device *device,
                                                  const moe4_permute_args *args, size_t *bytes);
 MOE4_API moe4_status moe4_unpermute_workspace_size(const moe4_device *device,
                                                    const moe4_unpermute_args *args, size_t *bytes);
+
+/* ---- NVFP4 on buffers ---- */
+
+/* Here and for the affine operators, a matrix has up to MOE4_MAX_TOKENS rows and MOE4_MAX_WIDTH
+ * columns. Buffers are in the device's memory, and no output may overlap another buffer. On the GPU
+ * a call only enqueues work, and bf16 values, codes and packed words are aligned to 16 bytes.
+ *
+ * NVFP4 columns are a multiple of 16. `codes` is bytes [rows, columns / 2]. Scales are E4M3: plain,
+ * [rows, columns / 16], or in tiles of 128 x 4 whose padding is written as zeros. An input or
+ * global scale is a positive, finite factor, and has no default. */
+
+MOE4_API moe4_status moe4_nvfp4_tiled_scales_size(int64_t rows, int64_t columns, size_t *bytes);
+
+typedef struct moe4_nvfp4_dequantize_args {
+    size_t size;
+    int64_t rows;
+    int64_t columns;
+    float global_scale;
+    const void *codes;
+    const void *scales; /* plain */
+    void *values;       /* bf16 [rows, columns]: (code * scale) * global_scale */
+    void *stream;
+} moe4_nvfp4_dequantize_args;
+
+MOE4_API moe4_status moe4_nvfp4_dequantize(moe4_device *device,
+                                           const moe4_nvfp4_dequantize_args *args);
+
+typedef struct moe4_nvfp4_weight_args {
+    size_t size;
+    int64_t rows;
+    int64_t columns;
+    const void *codes;
+    const void *scales;
+    void *out_codes; /* a copy */
+    void *out_scales;
+    void *stream;
+} moe4_nvfp4_weight_args;
+
+/* From plain scales to tiled ones, and back. */
+MOE4_API moe4_status moe4_nvfp4_prepare_weight(moe4_device *device,
+                                               const moe4_nvfp4_weight_args *args);
+MOE4_API moe4_status moe4_nvfp4_restore_weight(moe4_device *device,
+                                               const moe4_nvfp4_weight_args *args);
+
+typedef struct moe4_nvfp4_quantize_args {
+    size_t size;
+    int64_t rows;
+    int64_t columns;
+    float input_scale; /* x is about code * scale * input_scale */
+    const void *x;     /* bf16 [rows, columns] */
+    void *codes;
+    void *scales; /* tiled; NaN for a block that holds a NaN or an Inf */
+    void *stream;
+} moe4_nvfp4_quantize_args;
+
+MOE4_API moe4_status moe4_nvfp4_quantize(moe4_device *device, const moe4_nvfp4_quantize_args *args);
+
+typedef struct moe4_gated_activation_args {
+    size_t size;
+    int64_t rows;
+    int64_t columns;
+    moe4_activation activation;
+    float activation_limit; /* as a layer's */
+    const void *g;          /* bf16 [rows, columns], as are u and h */
+    const void *u;
+    void *h;
+    void *stream;
+} moe4_gated_activation_args;
+
+MOE4_API moe4_status moe4_gated_activation(moe4_device *device,
+                                           const moe4_gated_activation_args *args);
+
+typedef struct moe4_nvfp4_gated_quantize_args {
+    size_t size;
+    int64_t rows;
+    int64_t columns;
+    moe4_activation activation;
+    float activation_limit;
+    float input_scale;
+    const void *g;
+    const void *u;
+    void *codes;
+    void *scales; /* tiled */
+    void *stream;
+} moe4_nvfp4_gated_quantize_args;
+
+/* The bits of moe4_gated_activation and then moe4_nvfp4_quantize. */
+MOE4_API moe4_status moe4_nvfp4_gated_quantize(moe4_device *device,
+                                               const moe4_nvfp4_gated_quantize_args *args);
+
+typedef struct moe4_nvfp4_norm_quantize_args {
+    size_t size;
+    int64_t rows;
+    int64_t columns;
+    float epsilon;
+    float input_scale;
+    const void *x;      /* bf16 [rows, columns] */
+    const void *weight; /* bf16 [columns] */
+    float *inverse_rms; /* [rows]: 1 / sqrt(mean(x^2) + epsilon) */
+    void *codes;
+    void *scales; /* tiled */
+    void *stream;
+} moe4_nvfp4_norm_quantize_args;
+
+/* Quantizes bf16((x * inverse_rms) * weight). */
+MOE4_API moe4_status moe4_nvfp4_norm_quantize(moe4_device *device,
+                                              const moe4_nvfp4_norm_quantize_args *args);
+
+/* ---- Affine weights on buffers ---- */
+
+/* The layout is MLX's. `bits` is 2, 3, 4, 5, 6 or 8, and a packed row is columns * bits / 32 words.
+ * Columns are a multiple of 32, and of `group_size`, which is 32, 64 or 128. A row has
+ * columns / group_size scales and as many offsets, in `scale_dtype`: bf16, f16 or f32. */
+
+typedef struct moe4_affine_pack_args {
+    size_t size;
+    int64_t rows;
+    int64_t columns;
+    int32_t bits;
+    const uint8_t *codes; /* [rows, columns]; only the low `bits` of each count */
+    uint32_t *packed;
+    void *stream;
+} moe4_affine_pack_args;
+
+MOE4_API moe4_status moe4_affine_pack(moe4_device *device, const moe4_affine_pack_args *args);
+
+typedef struct moe4_affine_unpack_args {
+    size_t size;
+    int64_t rows;
+    int64_t columns;
+    int32_t bits;
+    const uint32_t *packed;
+    uint8_t *codes; /* [rows, columns] */
+    void *stream;
+} moe4_affine_unpack_args;
+
+MOE4_API moe4_status moe4_affine_unpack(moe4_device *device, const moe4_affine_unpack_args *args);
+
+typedef struct moe4_affine_dequantize_args {
+    size_t size;
+    int64_t rows;
+    int64_t columns;
+    int32_t bits;
+    int32_t group_size;
+    moe4_dtype scale_dtype;
+    const uint32_t *packed;
+    const void *scales;
+    const void *offsets;
+    void *values; /* bf16 [rows, columns]: q * scale + offset, as a layer multiplies it */
+    void *stream;
+} moe4_affine_dequantize_args;
+
+MOE4_API moe4_status moe4_affine_dequantize(moe4_device *device,
+                                            const moe4_affine_dequantize_args *args);
+
+typedef struct moe4_affine_pair_args {
+    size_t size;
+    int64_t tokens;
+    int64_t hidden;
+    int64_t intermediate; /* from 1 */
+    int32_t top_k;        /* at most `experts` */
+    int32_t experts;
+    int32_t bits;
+    int32_t group_size;
+    moe4_dtype scale_dtype;
+    moe4_activation activation;
+    float activation_limit;
+    const void *x;               /* bf16 [T, H] */
+    const int32_t *ids;          /* [T, k]; one below 0 or from `experts` up gives zeros */
+    const uint32_t *gate_packed; /* each of the six has E * I rows, for H columns */
+    const void *gate_scales;
+    const void *gate_offsets;
+    const uint32_t *up_packed;
+    const void *up_scales;
+    const void *up_offsets;
+    void *g; /* bf16 [T, k, I], as are u and h */
+    void *u;
+    void *h; /* NULL: not wanted */
+    void *stream;
+} moe4_affine_pair_args;
+
+/* The gate and up projections of each route, summed by lanes with the weights in f32. */
+MOE4_API moe4_status moe4_affine_pair(moe4_device *device, const moe4_affine_pair_args *args);
 
 /* ---- Checkpoints ---- */
 

@@ -2,6 +2,7 @@
 
 #include "common/core/check.h"
 #include "common/core/sized.h"
+#include "cpu/matrix.h"
 #include "cpu/parallel.h"
 
 #include <stdio.h>
@@ -82,6 +83,17 @@ static const moe4_device_table table = {
                   [MOE4_OP_BUCKETED_REDUCE] = moe4_cpu_weighted_reduce,
                   [MOE4_OP_UNPERMUTE] = moe4_cpu_unpermute,
                   [MOE4_OP_GROUPED_GEMM] = moe4_cpu_grouped_gemm,
+                  [MOE4_OP_NVFP4_DEQUANTIZE] = moe4_cpu_nvfp4_dequantize,
+                  [MOE4_OP_NVFP4_PREPARE_WEIGHT] = moe4_cpu_nvfp4_weight,
+                  [MOE4_OP_NVFP4_RESTORE_WEIGHT] = moe4_cpu_nvfp4_weight,
+                  [MOE4_OP_NVFP4_QUANTIZE] = moe4_cpu_nvfp4_quantize,
+                  [MOE4_OP_NVFP4_GATED_QUANTIZE] = moe4_cpu_nvfp4_quantize,
+                  [MOE4_OP_NVFP4_NORM_QUANTIZE] = moe4_cpu_nvfp4_quantize,
+                  [MOE4_OP_GATED_ACTIVATION] = moe4_cpu_gated_activation,
+                  [MOE4_OP_AFFINE_PACK] = moe4_cpu_affine_pack,
+                  [MOE4_OP_AFFINE_UNPACK] = moe4_cpu_affine_unpack,
+                  [MOE4_OP_AFFINE_DEQUANTIZE] = moe4_cpu_affine_dequantize,
+                  [MOE4_OP_AFFINE_PAIR] = moe4_cpu_affine_pair,
                   [MOE4_OP_STEP_BF16] = moe4_cpu_step_tiles,
                   [MOE4_OP_STEP_F16] = moe4_cpu_step_tiles},
     .alloc = allocate,

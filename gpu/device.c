@@ -1,6 +1,7 @@
 /* The GPU device: opening it, and its memory. */
 #include "common/block/block.h"
 #include "gpu/gpu.h"
+#include "gpu/matrix.h"
 #include "gpu/plan.h"
 
 #include <stdio.h>
@@ -108,6 +109,17 @@ static const moe4_device_table gpu_table = {
             [MOE4_OP_BUCKETED_REDUCE] = moe4_gpu_permute,
             [MOE4_OP_UNPERMUTE] = moe4_gpu_permute,
             [MOE4_OP_GROUPED_GEMM] = moe4_gpu_grouped_gemm,
+            [MOE4_OP_NVFP4_DEQUANTIZE] = moe4_gpu_nvfp4_dequantize,
+            [MOE4_OP_NVFP4_PREPARE_WEIGHT] = moe4_gpu_nvfp4_weight,
+            [MOE4_OP_NVFP4_RESTORE_WEIGHT] = moe4_gpu_nvfp4_weight,
+            [MOE4_OP_NVFP4_QUANTIZE] = moe4_gpu_nvfp4_quantize,
+            [MOE4_OP_NVFP4_GATED_QUANTIZE] = moe4_gpu_nvfp4_quantize,
+            [MOE4_OP_NVFP4_NORM_QUANTIZE] = moe4_gpu_nvfp4_quantize,
+            [MOE4_OP_GATED_ACTIVATION] = moe4_gpu_gated_activation,
+            [MOE4_OP_AFFINE_PACK] = moe4_gpu_affine_pack,
+            [MOE4_OP_AFFINE_UNPACK] = moe4_gpu_affine_pack,
+            [MOE4_OP_AFFINE_DEQUANTIZE] = moe4_gpu_affine_dequantize,
+            [MOE4_OP_AFFINE_PAIR] = moe4_gpu_affine_pair,
             [MOE4_OP_STEP_BF16] = moe4_gpu_step,
             [MOE4_OP_STEP_F16] = moe4_gpu_step,
         },

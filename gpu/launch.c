@@ -1,19 +1,43 @@
 /* Loads and launches kernels, and counts the launches so that a check can tell what never ran. */
 #include "gpu/gpu.h"
 #include "kernels/dense.h"
+#include "kernels/matrix.h"
 #include "kernels/route.h"
 
 #include <inttypes.h>
 #include <stdatomic.h>
 
 static const moe4_kernel *const single_kernels[] = {
-    &moe4_top_k_kernel,           &moe4_router_norm_kernel,    &moe4_lanes2_kernel,
-    &moe4_lanes16_kernel,         &moe4_prepare_kernel,        &moe4_histogram_kernel,
-    &moe4_bucket_kernel,          &moe4_combine_kernel,        &moe4_step_mma_kernel,
-    &moe4_step_wgmma_kernel,      &moe4_read_kernel,           &moe4_bucket_lists_kernel,
-    &moe4_scatter_kernel,         &moe4_reduce_kernel,         &moe4_invert_kernel,
-    &moe4_gemm_f32_kernel,        &moe4_gemm_mma_bf16_kernel,  &moe4_gemm_mma_f16_kernel,
-    &moe4_gemm_wgmma_bf16_kernel, &moe4_gemm_wgmma_f16_kernel,
+    &moe4_top_k_kernel,
+    &moe4_router_norm_kernel,
+    &moe4_lanes2_kernel,
+    &moe4_lanes16_kernel,
+    &moe4_prepare_kernel,
+    &moe4_histogram_kernel,
+    &moe4_bucket_kernel,
+    &moe4_combine_kernel,
+    &moe4_nvfp4_dequantize_kernel,
+    &moe4_nvfp4_retile_kernel,
+    &moe4_nvfp4_quantize_kernel,
+    &moe4_nvfp4_gated_quantize_kernel,
+    &moe4_nvfp4_norm_quantize_kernel,
+    &moe4_inverse_rms_kernel,
+    &moe4_gated_activation_kernel,
+    &moe4_affine_pack_kernel,
+    &moe4_affine_dequantize_kernel,
+    &moe4_affine_pair_kernel,
+    &moe4_step_mma_kernel,
+    &moe4_step_wgmma_kernel,
+    &moe4_read_kernel,
+    &moe4_bucket_lists_kernel,
+    &moe4_scatter_kernel,
+    &moe4_reduce_kernel,
+    &moe4_invert_kernel,
+    &moe4_gemm_f32_kernel,
+    &moe4_gemm_mma_bf16_kernel,
+    &moe4_gemm_mma_f16_kernel,
+    &moe4_gemm_wgmma_bf16_kernel,
+    &moe4_gemm_wgmma_f16_kernel,
 };
 
 static const moe4_codec_kernels *const codec_kernels[MOE4_CODEC_COUNT] = {

@@ -3,8 +3,10 @@
 #define MOE4_OPERATORS_ROWS_H
 
 #include "common/tables/operators.h"
+#include "common/tables/variants.h"
 
 #include <float.h>
+#include <math.h>
 
 extern const moe4_operator moe4_forward_row, moe4_experts_row;
 extern const moe4_operator moe4_linear_row, moe4_linear_f32_row, moe4_mlp_row;
@@ -18,6 +20,25 @@ extern const moe4_operator moe4_step_bf16_row, moe4_step_f16_row;
 extern const moe4_operator moe4_prepare_buckets_row, moe4_permute_row, moe4_weighted_reduce_row,
     moe4_bucketed_reduce_row, moe4_unpermute_row, moe4_grouped_gemm_row;
 
+extern const moe4_operator moe4_nvfp4_dequantize_row, moe4_nvfp4_prepare_weight_row,
+    moe4_nvfp4_restore_weight_row, moe4_nvfp4_quantize_row, moe4_nvfp4_gated_quantize_row,
+    moe4_nvfp4_norm_quantize_row, moe4_gated_activation_row;
+
+extern const moe4_operator moe4_affine_pack_row, moe4_affine_unpack_row, moe4_affine_dequantize_row,
+    moe4_affine_pair_row;
+
+static inline moe4_call moe4_matrix_call(moe4_op op, int64_t rows, int64_t columns, void *stream) {
+    return (moe4_call){.op = op,
+                       .dims = {[MOE4_DIM_TOKENS] = rows, [MOE4_DIM_HIDDEN] = columns},
+                       .stream = stream};
+}
+
+/* From the public arguments of MOE4_GATED_SETTINGS. */
+static inline void moe4_set_activation(moe4_call *call, moe4_activation activation, float limit) {
+    call->settings[MOE4_SETTING_ACTIVATION] = activation;
+    call->settings[MOE4_SETTING_LIMIT] = limit == 0 ? MOE4_DEFAULT_ACTIVATION_LIMIT : limit;
+}
+
 /* Extents that several families derive. */
 int64_t moe4_routes_extent(const moe4_call *call);  /* T * k */
 int64_t moe4_offsets_extent(const moe4_call *call); /* E + 1 */
@@ -29,6 +50,7 @@ int64_t moe4_offsets_extent(const moe4_call *call); /* E + 1 */
 #define MOE4_SIZE(dim, argument, from, to, step)                                                   \
     [dim] = {.name = (argument), .least = (from), .most = (to), .multiple = (step)}
 #define MOE4_TOKENS(name) MOE4_SIZE(MOE4_DIM_TOKENS, name, 0, MOE4_MAX_TOKENS, 1)
+#define MOE4_ROWS MOE4_TOKENS("rows")
 #define MOE4_TOP_K(name) MOE4_SIZE(MOE4_DIM_TOP_K, name, 1, MOE4_MAX_TOP_K, 1)
 #define MOE4_EXPERTS(name) MOE4_SIZE(MOE4_DIM_EXPERTS, name, 1, MOE4_MAX_EXPERTS, 1)
 #define MOE4_HIDDEN(name, step) MOE4_SIZE(MOE4_DIM_HIDDEN, name, step, MOE4_MAX_WIDTH, step)
@@ -46,6 +68,10 @@ int64_t moe4_offsets_extent(const moe4_call *call); /* E + 1 */
     [MOE4_SETTING_##setting] = {.name = (argument), .count = MOE4_COUNT_OF(double, __VA_ARGS__),   \
                                 .values = {__VA_ARGS__}, .is_real = true, .least = (from),         \
                                 .most = (to)}
+#define MOE4_GATED_SETTINGS                                                                        \
+    MOE4_CHOICE(ACTIVATION, "activation", MOE4_ACTIVATION_SILU, MOE4_ACTIVATION_GELU_TANH,         \
+                MOE4_ACTIVATION_RELU2, MOE4_ACTIVATION_CLAMPED_SWIGLU),                            \
+    MOE4_REAL(LIMIT, "activation_limit", FLT_TRUE_MIN, INFINITY, 7, 0.3f)
 
 /* An entry of `operands` is a role and a shape, and then any other field by name. */
 #define MOE4_INPUT(text, means)                                                                    \

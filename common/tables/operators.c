@@ -24,6 +24,17 @@ const moe4_operator *const moe4_operators[MOE4_OP_COUNT] = {
     [MOE4_OP_ROUTE] = &moe4_route_row,
     [MOE4_OP_BLOCK] = &moe4_block_row,
     [MOE4_OP_BLOCK_WITH_ROUTES] = &moe4_block_with_routes_row,
+    [MOE4_OP_NVFP4_DEQUANTIZE] = &moe4_nvfp4_dequantize_row,
+    [MOE4_OP_NVFP4_PREPARE_WEIGHT] = &moe4_nvfp4_prepare_weight_row,
+    [MOE4_OP_NVFP4_RESTORE_WEIGHT] = &moe4_nvfp4_restore_weight_row,
+    [MOE4_OP_NVFP4_QUANTIZE] = &moe4_nvfp4_quantize_row,
+    [MOE4_OP_NVFP4_GATED_QUANTIZE] = &moe4_nvfp4_gated_quantize_row,
+    [MOE4_OP_NVFP4_NORM_QUANTIZE] = &moe4_nvfp4_norm_quantize_row,
+    [MOE4_OP_GATED_ACTIVATION] = &moe4_gated_activation_row,
+    [MOE4_OP_AFFINE_PACK] = &moe4_affine_pack_row,
+    [MOE4_OP_AFFINE_UNPACK] = &moe4_affine_unpack_row,
+    [MOE4_OP_AFFINE_DEQUANTIZE] = &moe4_affine_dequantize_row,
+    [MOE4_OP_AFFINE_PAIR] = &moe4_affine_pair_row,
 };
 
 moe4_status moe4_find_operator(const char *name, moe4_op *op) {

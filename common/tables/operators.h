@@ -33,6 +33,17 @@ typedef enum moe4_op {
     MOE4_OP_ROUTE,
     MOE4_OP_BLOCK,
     MOE4_OP_BLOCK_WITH_ROUTES,
+    MOE4_OP_NVFP4_DEQUANTIZE,
+    MOE4_OP_NVFP4_PREPARE_WEIGHT,
+    MOE4_OP_NVFP4_RESTORE_WEIGHT,
+    MOE4_OP_NVFP4_QUANTIZE,
+    MOE4_OP_NVFP4_GATED_QUANTIZE,
+    MOE4_OP_NVFP4_NORM_QUANTIZE,
+    MOE4_OP_GATED_ACTIVATION,
+    MOE4_OP_AFFINE_PACK,
+    MOE4_OP_AFFINE_UNPACK,
+    MOE4_OP_AFFINE_DEQUANTIZE,
+    MOE4_OP_AFFINE_PAIR,
     MOE4_OP_COUNT
 } moe4_op;
 
@@ -121,6 +132,14 @@ typedef struct moe4_call {
     void *stream;
     moe4_shared_term shared; /* of a forward or a combine, set only by a block, past the checks */
 } moe4_call;
+
+static inline int moe4_int_setting(const moe4_call *call, moe4_setting setting) {
+    return (int)call->settings[setting];
+}
+
+static inline float moe4_real_setting(const moe4_call *call, moe4_setting setting) {
+    return (float)call->settings[setting];
+}
 
 /* ---- What a row says ---- */
 
