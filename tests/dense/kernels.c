@@ -1,0 +1,97 @@
+/* The GPU against the oracle, on sizes chosen for the edges of the dense kernels. */
+#include "tests/dense/support.h"
+
+#include "golden/random.h"
+
+static const char *dtype_name(int row) {
+    return moe4_dtypes[dense_dtype(2 * row)].name;
+}
+
+/* From -1 to `bound`, so that a few are just out of range. */
+static int32_t *random_indices(int64_t count, int64_t bound) {
+    int32_t *indices = test_alloc((size_t)count * sizeof *indices);
+    moe4_stream stream = {.key = (uint64_t)count};
+    for (int64_t i = 0; i < count; i++)
+        indices[i] = moe4_draw_between(&stream, -1, (int)bound);
+    return indices;
+}
+
+TEST_ROWS(dense, gpu_moves_rows_like_the_oracle, DENSE_DTYPES, dtype_name) {
+    static const int64_t shapes[][MOE4_DIM_COUNT] = {/* T, k, E, H */ {1, 1, 1, 1},
+                                                     {33, 8, 128, 2816},
+                                                     {7, 64, 64, 9},
+                                                     {700, 9, 4096, 4},
+                                                     {5000, 3, 5, 6},
+                                                     {40000, 8, 1030, 8}};
+    moe4_device *gpu = test_gpu();
+    moe4_dtype dtype = dense_dtype(2 * row);
+    for (size_t i = 0; i < sizeof shapes / sizeof shapes[0]; i++) {
+        const int64_t *dims = shapes[i], routes = dims[MOE4_DIM_TOKENS] * dims[MOE4_DIM_TOP_K];
+        moe4_dtype weights_dtype = dense_dtype(2 * (int)(i % DENSE_DTYPES));
+        void *values = dense_random(dtype, routes * dims[MOE4_DIM_HIDDEN], i);
+        void *weights = dense_random(weights_dtype, routes, i + 100);
+        int32_t *ids = random_indices(routes, dims[MOE4_DIM_EXPERTS]);
+        int32_t *map = random_indices(routes, routes);
+        const moe4_call calls[] = {
+            {.op = MOE4_OP_PREPARE_BUCKETS, .tensors = {ids}},
+            {.op = MOE4_OP_PERMUTE, .tensors = {values, ids}},
+            {.op = MOE4_OP_WEIGHTED_REDUCE, .tensors = {values, NULL, weights}},
+            {.op = MOE4_OP_BUCKETED_REDUCE, .tensors = {values, map, weights}},
+            {.op = MOE4_OP_UNPERMUTE, .tensors = {values, map, weights}}};
+        for (size_t j = 0; j < sizeof calls / sizeof calls[0]; j++) {
+            moe4_call call = calls[j];
+            memcpy(call.dims, dims, sizeof call.dims);
+            call.settings[MOE4_SETTING_DTYPE] = dtype;
+            call.settings[MOE4_SETTING_WEIGHTS_DTYPE] = weights_dtype;
+            dense_check_against_oracle(gpu, call);
+        }
+    }
+}
+
+/* Expert e has (first + e * growth) mod `bound` rows, and `margin` rows at each end have none. */
+typedef struct gemm_shape {
+    const char *name;
+    int64_t experts, depth, width;
+    int32_t first, growth, bound, margin;
+} gemm_shape;
+
+static const gemm_shape gemm_shapes[] = {
+    {"one_step", 1, 16, 64, 16, 0, 17, 0},
+    {"one_slot", 1, 64, 256, 48, 0, 49, 0},
+    {"every_instruction_width", 11, 72, 136, 0, 15, 999, 0},
+    {"laps_of_the_ring", 2, 584, 264, 290, -270, 999, 0},
+    {"many_tiles_a_block", 300, 136, 520, 1, 3, 7, 150},
+    {"every_window_of_experts", MOE4_MAX_EXPERTS, 8, 8, 0, 1, 3, 1},
+    {"odd_rows", 5, 37, 131, 70, 33, 101, 2},
+};
+
+enum { GEMM_SHAPES = sizeof gemm_shapes / sizeof gemm_shapes[0] };
+
+static const char *gemm_row_name(int row) {
+    static char name[64];
+    (void)snprintf(name, sizeof name, "%s/%s", dtype_name(row / GEMM_SHAPES),
+                   gemm_shapes[row % GEMM_SHAPES].name);
+    return name;
+}
+
+TEST_ROWS(dense, gpu_multiplies_like_the_oracle, DENSE_DTYPES *GEMM_SHAPES, gemm_row_name) {
+    moe4_device *gpu = test_gpu();
+    const gemm_shape *shape = &gemm_shapes[row % GEMM_SHAPES];
+    moe4_dtype dtype = dense_dtype(2 * (row / GEMM_SHAPES));
+    int32_t *offsets = test_alloc((size_t)(shape->experts + 1) * sizeof *offsets);
+    offsets[0] = shape->margin;
+    for (int32_t e = 0; e < shape->experts; e++)
+        offsets[e + 1] = offsets[e] + (shape->first + e * shape->growth) % shape->bound;
+    int64_t rows = offsets[shape->experts] + shape->margin;
+    moe4_call call = {
+        .op = MOE4_OP_GROUPED_GEMM,
+        .dims = {rows, 0, shape->experts, shape->depth, shape->width},
+        .settings =
+            {[MOE4_SETTING_DTYPE] = dtype, [MOE4_SETTING_ACTIVATION] = row % GEMM_SHAPES % 3},
+        .tensors = {dense_random(dtype, rows * shape->depth, 1),
+                    dense_random(dtype, shape->experts * shape->depth * shape->width, 2), offsets}};
+    call.schedule = MOE4_SCHEDULE_DECODE;
+    dense_check_against_oracle(gpu, call);
+    call.schedule = MOE4_SCHEDULE_PREFILL;
+    dense_check_against_oracle(gpu, call);
+}
