@@ -1,5 +1,5 @@
 /* NVFP4 as kernels compute it: the bits of nvfp4_quantize.h, in registers and with no division for
- * each value. It is plain C, so that the CPU can test it on every input. */
+ * each value. The CPU compiles it too, to test it on every input. */
 #ifndef MOE4_NUMERIC_NVFP4_FAST_H
 #define MOE4_NUMERIC_NVFP4_FAST_H
 
@@ -80,12 +80,35 @@ MOE4_INLINE uint16_t moe4_largest_magnitude(const uint32_t *pairs) {
     return low > high ? low : high;
 }
 
+/* Rounds to E4M3, and returns the value of the byte. The GPU has an instruction for each way. */
+MOE4_INLINE float moe4_round_scale(float ideal, uint8_t *scale) {
+#ifdef __CUDA_ARCH__
+    uint16_t twice;
+    float value;
+    asm("{\n"
+        ".reg .b32 halves;\n"
+        ".reg .f16 low, high;\n"
+        "cvt.rn.satfinite.e4m3x2.f32 %0, %2, %2;\n"
+        "cvt.rn.f16x2.e4m3x2 halves, %0;\n"
+        "mov.b32 {low, high}, halves;\n"
+        "cvt.f32.f16 %1, low;\n"
+        "}"
+        : "=h"(twice), "=f"(value)
+        : "f"(ideal));
+    *scale = (uint8_t)twice;
+    return value;
+#else
+    *scale = moe4_f32_to_e4m3(ideal);
+    return moe4_e4m3_to_f32(*scale);
+#endif
+}
+
 /* moe4_nvfp4_quantize_block of eight pairs of bf16, the even column low. */
 MOE4_INLINE moe4_nvfp4_block moe4_nvfp4_quantize_pairs(const uint32_t *pairs, float input_scale) {
     moe4_nvfp4_block block;
     uint16_t largest = moe4_largest_magnitude(pairs);
-    block.scale = moe4_nvfp4_block_scale(largest, input_scale);
-    float d = moe4_e4m3_to_f32(block.scale) * input_scale;
+    float ideal = moe4_nvfp4_ideal_scale(largest, input_scale);
+    float d = moe4_round_scale(ideal, &block.scale) * input_scale;
     if (d >= 1.0f / MOE4_NVFP4_FAST_RANGE && d <= MOE4_NVFP4_FAST_RANGE &&
         moe4_bf16_to_f32(largest) <= MOE4_NVFP4_FAST_RANGE) {
         float reciprocal = 1.0f / d;

@@ -4,15 +4,18 @@
 
 #include "common/numeric/nvfp4.h"
 
-enum { MOE4_E4M3_ONE = 0x38, MOE4_BF16_INF = 0x7f80, MOE4_BF16_MAGNITUDE = 0x7fff };
+enum { MOE4_BF16_INF = 0x7f80, MOE4_BF16_MAGNITUDE = 0x7fff };
 
-/* `largest` is the largest of a block's bf16 bits without their signs, so a NaN passes an Inf. */
-MOE4_INLINE uint8_t moe4_nvfp4_block_scale(uint16_t largest, float input_scale) {
+/* A block's scale before its rounding. `largest` is the largest of the block's bf16 bits without
+ * their signs, so a NaN passes an Inf. */
+MOE4_INLINE float moe4_nvfp4_ideal_scale(uint16_t largest, float input_scale) {
     if (largest >= MOE4_BF16_INF)
-        return MOE4_E4M3_NAN;
-    if (largest == 0)
-        return MOE4_E4M3_ONE;
-    return moe4_f32_to_e4m3(moe4_bf16_to_f32(largest) / (6.0f * input_scale));
+        return moe4_f32_from_bits(MOE4_F32_NAN);
+    return largest == 0 ? 1.0f : moe4_bf16_to_f32(largest) / (6.0f * input_scale);
+}
+
+MOE4_INLINE uint8_t moe4_nvfp4_block_scale(uint16_t largest, float input_scale) {
+    return moe4_f32_to_e4m3(moe4_nvfp4_ideal_scale(largest, input_scale));
 }
 
 /* Under the NaN scale every code is 7. Under a scale of 0 it is 15 for a negative, else 7. */
