@@ -16,6 +16,8 @@ struct moe4_pool {
 /* The side of the squares in which a transposed matrix is copied, so that both stay in cache. */
 enum { TILE = 64 };
 
+static const float LARGEST_NVFP4 = 6 * 448;
+
 void moe4_pool_free(moe4_pool **pool) {
     while (*pool) {
         moe4_pool *first = *pool;
@@ -128,7 +130,10 @@ static moe4_status load_rows(const moe4_matrix *matrices, int32_t count, moe4_pi
 
 static float as_factor(const moe4_matrix *matrix, const moe4_view *view) {
     float stored = moe4_view_float(view, 0, 0);
-    return moe4_layout_rows[matrix->layout].reciprocal ? 1 / stored : stored;
+    const moe4_layout_row *layout = &moe4_layout_rows[matrix->layout];
+    if (layout->amax)
+        return stored / LARGEST_NVFP4;
+    return layout->reciprocal ? 1 / stored : stored;
 }
 
 static moe4_status load_global_scale(const moe4_matrix *matrix, float *scale) {

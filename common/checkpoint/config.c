@@ -56,7 +56,7 @@ static moe4_status read_size(const json_t *root, const char *key, int64_t multip
 }
 
 /* A size that may be absent, or 0 for none. */
-static moe4_status read_count(const json_t *root, moe4_setting setting, int64_t multiple,
+static moe4_status read_count(const json_t *root, moe4_config_key setting, int64_t multiple,
                               int64_t limit, int64_t *out) {
     const json_t *value = moe4_json_setting(root, setting.key);
     *out = value ? 0 : (int64_t)setting.fallback;
@@ -65,7 +65,7 @@ static moe4_status read_count(const json_t *root, moe4_setting setting, int64_t 
     return read_size(root, setting.key, multiple, limit, out);
 }
 
-static moe4_status read_factor(const json_t *root, moe4_setting setting, bool may_be_zero,
+static moe4_status read_factor(const json_t *root, moe4_config_key setting, bool may_be_zero,
                                float *out) {
     const json_t *value = moe4_json_setting(root, setting.key);
     *out = (float)fmax(-1, fmin(value ? json_real_value(value) : setting.fallback, FLT_MAX));
@@ -74,7 +74,7 @@ static moe4_status read_factor(const json_t *root, moe4_setting setting, bool ma
     return MOE4_OK;
 }
 
-static moe4_status read_flag(const json_t *root, moe4_setting setting, bool *out) {
+static moe4_status read_flag(const json_t *root, moe4_config_key setting, bool *out) {
     const json_t *value = moe4_json_setting(root, setting.key);
     if (value && !json_is_boolean(value) && !json_is_real(value))
         return MOE4_FAIL(MOE4_ERROR_FILE, "%s is neither true nor false", setting.key);
@@ -116,7 +116,8 @@ static moe4_status read_clamp(const json_t *root, moe4_model_config *config) {
     if (alpha && (float)json_real_value(alpha) != (float)SWIGLU_ALPHA)
         return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED, "unsupported activation: swiglu_alpha is not %g",
                          SWIGLU_ALPHA);
-    return read_factor(root, (moe4_setting){"swiglu_limit", 7}, false, &config->activation_limit);
+    return read_factor(root, (moe4_config_key){"swiglu_limit", 7}, false,
+                       &config->activation_limit);
 }
 
 static moe4_status read_activation(const json_t *root, moe4_model_config *config) {
@@ -158,7 +159,7 @@ static moe4_status read_sizes(const json_t *root, moe4_model_config *config) {
     MOE4_TRY(read_count(root, family->shared.width, 1, MOE4_MAX_WIDTH, &config->shared_width));
     if (family->shared.counts_experts)
         config->shared_width *= config->intermediate;
-    return read_count(root, (moe4_setting){find_key(root, TOP_K_KEYS), 0}, 1, MOE4_MAX_TOP_K,
+    return read_count(root, (moe4_config_key){find_key(root, TOP_K_KEYS), 0}, 1, MOE4_MAX_TOP_K,
                       &config->top_k);
 }
 

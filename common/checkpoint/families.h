@@ -25,27 +25,27 @@ typedef struct moe4_arrangement {
 } moe4_arrangement;
 
 /* A number of config.json, and transformers' default for it. Without a key it is a constant. */
-typedef struct moe4_setting {
+typedef struct moe4_config_key {
     const char *key;
     double fallback;
-} moe4_setting;
+} moe4_config_key;
 
 typedef struct moe4_family_router {
     const char *names[MOE4_MAX_ALIASES];
     const char *vectors[MOE4_VECTOR_COUNT];
     moe4_scoring scoring;
     int32_t top_k; /* if the config does not say */
-    moe4_setting normalize;
-    moe4_setting groups;
-    moe4_setting top_groups;
-    moe4_setting scale;
-    moe4_setting norm_epsilon;
+    moe4_config_key normalize;
+    moe4_config_key groups;
+    moe4_config_key top_groups;
+    moe4_config_key scale;
+    moe4_config_key norm_epsilon;
 } moe4_family_router;
 
 typedef struct moe4_family_shared {
     const moe4_arrangement *arrangement;
-    moe4_setting width;  /* 0: there is no shared expert */
-    bool counts_experts; /* the width is in units of the routed experts' */
+    moe4_config_key width; /* 0: there is no shared expert */
+    bool counts_experts;   /* the width is in units of the routed experts' */
     const char *logit;
 } moe4_family_shared;
 
@@ -60,10 +60,10 @@ typedef struct moe4_family {
     bool known;
     bool gateless;
     bool weights_scale_input;
-    bool biased;                 /* the experts and the router */
-    moe4_setting dense_biased;   /* the shared expert and the latent projections */
-    moe4_setting latent_width;   /* 0: there are no latent projections */
-    const char *latent_names[2]; /* in, out */
+    bool biased;                  /* the experts and the router */
+    moe4_config_key dense_biased; /* the shared expert and the latent projections */
+    moe4_config_key latent_width; /* 0: there are no latent projections */
+    const char *latent_names[2];  /* in, out */
     moe4_family_router router;
     moe4_family_shared shared;
 } moe4_family;

@@ -140,7 +140,7 @@ static moe4_status choose_layout(const locator *l, bool bare, moe4_matrix *matri
 
 /* ---- Matrices ---- */
 
-static bool role_is_biased(const locator *l, moe4_role role, bool present) {
+static bool role_is_biased(const locator *l, moe4_matrix_role role, bool present) {
     const moe4_family *family = l->config->family;
     if (role > MOE4_ROLE_DOWN && role != MOE4_ROLE_ROUTER)
         return l->config->dense_biased;
@@ -175,14 +175,14 @@ static moe4_status add_role(locator *l, const moe4_arrangement *arrangement, con
 
 /* Gate, up and down, in the roles from `gate_role` on. */
 static moe4_status add_projections(locator *l, const moe4_arrangement *arrangement,
-                                   moe4_role gate_role, int64_t outer, int64_t inner) {
+                                   moe4_matrix_role gate_role, int64_t outer, int64_t inner) {
     const char *const *sources = arrangement->sources;
     bool gateless = l->config->family->gateless;
     bool fused = !gateless && strcmp(sources[MOE4_GATE], sources[MOE4_UP]) == 0;
     bool stacked = gate_role == MOE4_ROLE_GATE && !arrangement->numbered;
     for (int p = gateless ? MOE4_UP : MOE4_GATE; p < MOE4_PROJECTION_COUNT; p++) {
         bool shares = fused && p != MOE4_DOWN;
-        moe4_matrix first = {.role = (moe4_role)((int)gate_role + p),
+        moe4_matrix first = {.role = (moe4_matrix_role)((int)gate_role + p),
                              .rows = p == MOE4_DOWN ? outer : inner,
                              .columns = p == MOE4_DOWN ? inner : outer,
                              .placement = {.stack = stacked ? (int32_t)l->config->experts : 0,
@@ -195,7 +195,7 @@ static moe4_status add_projections(locator *l, const moe4_arrangement *arrangeme
     return MOE4_OK;
 }
 
-static moe4_status add_linear(locator *l, moe4_role role, const char *name, int64_t rows,
+static moe4_status add_linear(locator *l, moe4_matrix_role role, const char *name, int64_t rows,
                               int64_t columns) {
     moe4_matrix only = {.role = role, .rows = rows, .columns = columns, .placement.parts = 1};
     return add_role(l, &(moe4_arrangement){.container = ""}, name, only);

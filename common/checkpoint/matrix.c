@@ -37,11 +37,12 @@ const moe4_layout_row moe4_layout_rows[MOE4_LAYOUT_COUNT] = {
                                 MOE4_U32,
                                 .scale_dtype = MOE4_BF16},
     [MOE4_LAYOUT_MLX_NVFP4] = {"mlx-nvfp4",
-                               {"weight", "scales", NULL, NULL, NULL, "bias"},
+                               {"weight", "scales", NULL, "global_scale", NULL, "bias"},
                                MOE4_FORMAT_NVFP4,
                                MOE4_U32,
                                MOE4_F8_E4M3,
-                               .scale_columns = 16},
+                               .scale_columns = 16,
+                               .amax = true},
     [MOE4_LAYOUT_MLX_MXFP4] = {"mlx-mxfp4",
                                {"weight", "scales", NULL, NULL, NULL, "bias"},
                                MOE4_FORMAT_MXFP4,
@@ -185,7 +186,8 @@ moe4_status moe4_matrix_view(const moe4_matrix *matrix, moe4_piece piece, moe4_v
     *view = (moe4_view){0};
     const moe4_tensor *tensor = matrix->tensors[piece];
     bool optional = !matrix->names[piece].text[0] || piece == MOE4_PIECE_INPUT_SCALE ||
-                    (piece == MOE4_PIECE_BIAS && !matrix->needs_bias);
+                    (piece == MOE4_PIECE_BIAS && !matrix->needs_bias) ||
+                    (piece == MOE4_PIECE_GLOBAL_SCALE && moe4_layout_rows[matrix->layout].amax);
     if (!tensor)
         return optional ? MOE4_OK : refuse_missing(matrix->folder, &matrix->names[piece]);
     switch (piece) {

@@ -5,7 +5,7 @@
 #include "common/checkpoint/safetensors.h"
 
 /* What a matrix does in the block. The first three equal those of moe4_projection. */
-typedef enum moe4_role {
+typedef enum moe4_matrix_role {
     MOE4_ROLE_GATE,
     MOE4_ROLE_UP,
     MOE4_ROLE_DOWN,
@@ -17,7 +17,7 @@ typedef enum moe4_role {
     MOE4_ROLE_LATENT_IN,
     MOE4_ROLE_LATENT_OUT,
     MOE4_ROLE_COUNT
-} moe4_role;
+} moe4_matrix_role;
 
 extern const char *const moe4_role_names[MOE4_ROLE_COUNT]; /* "gate", "shared_up"... */
 
@@ -52,6 +52,7 @@ typedef struct moe4_layout_row {
     moe4_dtype scale_dtype;
     int32_t scale_columns; /* 0: no scales, or the config says */
     bool reciprocal;       /* the global scale and the input scale are divisors */
+    bool amax;             /* the global scale may be absent, and is stored times 6 * 448 */
     bool blocked;          /* the weights' last dimension is split into [blocks, 16 bytes] */
 } moe4_layout_row;
 
@@ -72,7 +73,7 @@ typedef struct moe4_tensor_name {
 } moe4_tensor_name;
 
 typedef struct moe4_matrix {
-    moe4_role role;
+    moe4_matrix_role role;
     int32_t expert; /* 0 in the roles that have one matrix */
     int64_t rows;   /* as the config has them, whatever the tensors say */
     int64_t columns;
@@ -103,7 +104,8 @@ typedef struct moe4_view {
 } moe4_view;
 
 /* Fails, naming the tensor, if the piece is missing or has a wrong dtype or shape. It reads no
- * value. Only a bias that the family does not need, and an input scale, may be absent. */
+ * value. Only a bias that the family does not need, an input scale and MLX's global scale may be
+ * absent. */
 moe4_status moe4_matrix_view(const moe4_matrix *matrix, moe4_piece piece, moe4_view *view);
 
 /* An element of a view of BF16, F16, F32, F8_E4M3 or F8_E8M0. Scales that are stored as U8 are
