@@ -20,6 +20,10 @@ moe4_status moe4_reference_forward(const moe4_layer *layer, const moe4_forward_a
 /* The same for a linear, or for a layer of one expert that takes every token: `y` is its d. */
 moe4_status moe4_reference_dense(const moe4_layer *layer, int64_t tokens, const void *x, double *y);
 
+/* moe4_reference_forward, or for a linear moe4_reference_dense, on an `x` in float64. */
+moe4_status moe4_reference_wide(const moe4_layer *layer, const moe4_forward_args *args,
+                                const double *x, double *y);
+
 /* ---- From the GPU side, so that harnesses hold no CUDA ---- */
 
 typedef struct moe4_graph moe4_graph;

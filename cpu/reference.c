@@ -20,7 +20,8 @@ enum { MOST_THREADS = 32 };
 typedef double block_values[MOE4_BLOCK_INPUTS][MOE4_BLOCK_ROWS];
 
 typedef struct reference {
-    const moe4_forward_args *args;
+    moe4_forward_args args;
+    bool x_is_f64;
     double *y; /* NULL: there is no combine */
     const moe4_batch *batch;
 } reference;
@@ -49,9 +50,9 @@ static double activate(const moe4_layer *layer, double g, double u) {
 /* A route's weight if it belongs on this side of the experts, else 1. */
 static double weight_of(const reference *job, int64_t route, bool of_input) {
     const moe4_batch *batch = job->batch;
-    if (!job->args->weights || batch->layer->weights_scale_input != of_input)
+    if (!job->args.weights || batch->layer->weights_scale_input != of_input)
         return 1;
-    return (double)job->args->weights[batch->first_token * batch->top_k + route];
+    return (double)job->args.weights[batch->first_token * batch->top_k + route];
 }
 
 /* A route's x, or its h for the down projection. */
@@ -64,11 +65,12 @@ static void load_input(const reference *job, moe4_projection projection, int64_t
         memcpy(input, h + route * columns + column, (size_t)depth * sizeof *h);
         return;
     }
-    const uint16_t *x = job->args->x;
+    int64_t first = (batch->first_token + route / batch->top_k) * columns + column;
     double weight = weight_of(job, route, true);
-    x += (batch->first_token + route / batch->top_k) * columns + column;
-    for (int k = 0; k < depth; k++)
-        input[k] = weight * (double)moe4_bf16_to_f32(x[k]);
+    const double *wide = job->args.x;
+    const uint16_t *narrow = job->args.x;
+    for (int64_t k = first; k < first + depth; k++)
+        input[k - first] = weight * (job->x_is_f64 ? wide[k] : (double)moe4_bf16_to_f32(narrow[k]));
 }
 
 /* `stage` may be NULL. */
@@ -155,7 +157,7 @@ static void run_batch(const moe4_batch *batch, const void *context) {
         moe4_parallel_for(threads, batch->tokens, d_work, combine_task, &job);
 }
 
-static moe4_status check_call(moe4_op op, const moe4_layer *layer, const moe4_forward_args *args) {
+static moe4_status check_sizes(moe4_op op, const moe4_layer *layer, const moe4_forward_args *args) {
     if (layer->device->table->operators[MOE4_OP_FORWARD] != moe4_cpu_layer)
         return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "the float64 reference needs a layer on the CPU");
     moe4_call call = {.op = op,
@@ -166,38 +168,57 @@ static moe4_status check_call(moe4_op op, const moe4_layer *layer, const moe4_fo
 }
 
 static moe4_status run(const moe4_layer *layer, const reference *job, double *const *stages) {
-    const moe4_forward_args *args = job->args;
     moe4_batching all = {
-        .layer = layer, .tokens = args->tokens, .top_k = args->top_k, .ids = args->ids};
+        .layer = layer, .tokens = job->args.tokens, .top_k = job->args.top_k, .ids = job->args.ids};
+    MOE4_TRY(moe4_check_pointer("x", job->args.x));
     for (int stage = 0; stage < MOE4_COMMON_STAGE_COUNT; stage++)
         all.buffers[stage] = (moe4_route_buffer){stages ? stages[stage] : NULL, sizeof(double),
                                                  stage >= MOE4_STAGE_H};
     return moe4_for_each_batch(&all, run_batch, job);
 }
 
+static moe4_status run_routed(const moe4_layer *layer, reference job, double *const *stages,
+                              double *y) {
+    MOE4_TRY(check_sizes(MOE4_OP_FORWARD, layer, &job.args));
+    if (job.args.tokens == 0)
+        return MOE4_OK;
+    MOE4_TRY(moe4_check_pointer("ids", job.args.ids));
+    MOE4_TRY(moe4_check_pointer("weights", job.args.weights));
+    MOE4_TRY(moe4_check_pointer("y", y));
+    job.y = y;
+    return run(layer, &job, stages);
+}
+
+static moe4_status run_dense(const moe4_layer *layer, int64_t tokens, const void *x, bool x_is_f64,
+                             double *y) {
+    reference job = {.args = {.tokens = tokens, .top_k = 1, .x = x}, .x_is_f64 = x_is_f64};
+    MOE4_TRY(check_sizes(layer->is_linear ? MOE4_OP_LINEAR_F32 : MOE4_OP_MLP, layer, &job.args));
+    if (tokens == 0)
+        return MOE4_OK;
+    MOE4_TRY(moe4_check_pointer("y", y));
+    return run(layer, &job, (double *[MOE4_COMMON_STAGE_COUNT]){[MOE4_STAGE_D] = y});
+}
+
 moe4_status moe4_reference_forward(const moe4_layer *layer, const moe4_forward_args *args,
                                    double *const *stages, double *y) {
     MOE4_TRY(moe4_check_pointer("layer", layer));
     MOE4_TRY(moe4_check_pointer("args", args));
-    MOE4_TRY(check_call(MOE4_OP_FORWARD, layer, args));
-    if (args->tokens == 0)
-        return MOE4_OK;
-    MOE4_TRY(moe4_check_pointer("x", args->x));
-    MOE4_TRY(moe4_check_pointer("ids", args->ids));
-    MOE4_TRY(moe4_check_pointer("weights", args->weights));
-    MOE4_TRY(moe4_check_pointer("y", y));
-    return run(layer, &(reference){.args = args, .y = y}, stages);
+    return run_routed(layer, (reference){.args = *args}, stages, y);
 }
 
 moe4_status moe4_reference_dense(const moe4_layer *layer, int64_t tokens, const void *x,
                                  double *y) {
-    moe4_forward_args args = {.tokens = tokens, .top_k = 1, .x = x};
     MOE4_TRY(moe4_check_pointer("layer", layer));
-    MOE4_TRY(check_call(layer->is_linear ? MOE4_OP_LINEAR_F32 : MOE4_OP_MLP, layer, &args));
-    if (tokens == 0)
-        return MOE4_OK;
-    MOE4_TRY(moe4_check_pointer("x", x));
-    MOE4_TRY(moe4_check_pointer("y", y));
-    double *stages[MOE4_COMMON_STAGE_COUNT] = {[MOE4_STAGE_D] = y};
-    return run(layer, &(reference){.args = &args}, stages);
+    return run_dense(layer, tokens, x, false, y);
+}
+
+moe4_status moe4_reference_wide(const moe4_layer *layer, const moe4_forward_args *args,
+                                const double *x, double *y) {
+    MOE4_TRY(moe4_check_pointer("layer", layer));
+    MOE4_TRY(moe4_check_pointer("args", args));
+    if (layer->is_linear)
+        return run_dense(layer, args->tokens, x, true, y);
+    reference job = {.args = *args, .x_is_f64 = true};
+    job.args.x = x;
+    return run_routed(layer, job, NULL, y);
 }

@@ -9,5 +9,6 @@ moe4_command_fn moe4_verify_command;
 moe4_command_fn moe4_bench_command;
 moe4_command_fn moe4_golden_command;
 moe4_command_fn moe4_fuzz_command;
+moe4_command_fn moe4_variants_command;
 
 #endif

@@ -18,6 +18,7 @@ static const struct {
     {"bench", "time the GPU's kernels", moe4_bench_command},
     {"golden", "record, check or list goldens", moe4_golden_command},
     {"fuzz", "compare the devices on random cases", moe4_fuzz_command},
+    {"variants", "list the variants and their recipes", moe4_variants_command},
 };
 
 static void print_help(FILE *stream) {

@@ -1,5 +1,5 @@
 /* The vector path against the plain one, on f32 sums: rounding to bf16 would hide most faults. */
-#include "cpu/sums.h"
+#include "cpu/device.h"
 #include "golden/random.h"
 #include "tests/cpu/support.h"
 
@@ -29,7 +29,8 @@ static void check_trial(int profile, const trial *t, int number) {
     if (!moe4_has_avx2())
         test_skip("this processor lacks AVX2");
     moe4_chains_ref(&moe4_profiles[profile], &block, &inputs, plain);
-    moe4_chains_avx2(&moe4_profiles[profile], &block, &inputs, vector);
+    moe4_as_cpu(test_cpu())
+        ->path->sums[MOE4_SUM_CHAIN](&moe4_profiles[profile], &block, &inputs, vector);
     CHECK_THAT(memcmp(plain, vector, sizeof plain) == 0, "trial %d of %s differs", number,
                moe4_formats[t->format].name);
 }

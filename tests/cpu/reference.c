@@ -1,11 +1,11 @@
 #include "common/numeric/bf16.h"
 #include "tests/common/core/fixture.h"
-#include "tests/cpu/support.h"
+#include "tests/cpu/naive.h"
 
 #include <math.h>
 
 typedef struct outputs {
-    double *stages[MOE4_STAGE_COUNT];
+    double *stages[MOE4_COMMON_STAGE_COUNT];
     double *y;
 } outputs;
 
@@ -17,7 +17,7 @@ static double *poisoned(const moe4_case *c, int operand) {
 static outputs run_reference(const moe4_layer *layer, const moe4_case *c) {
     moe4_forward_args args = cpu_forward_args(c);
     outputs out = {.y = poisoned(c, MOE4_LAYER_Y)};
-    for (int stage = 0; stage < MOE4_STAGE_COUNT; stage++)
+    for (int stage = 0; stage < MOE4_COMMON_STAGE_COUNT; stage++)
         out.stages[stage] = poisoned(c, MOE4_LAYER_G + stage);
     CHECK_OK(moe4_reference_forward(layer, &args, out.stages, out.y));
     return out;
@@ -35,7 +35,7 @@ static void check_projection(const moe4_bank *bank, int32_t expert, const double
         double magnitudes = fabs(sum);
         for (int64_t k = 0; k < bank->columns; k++) {
             double term =
-                cpu_weight(bank, expert, row, k) * (double)bank->global_scales[expert] * input[k];
+                naive_weight(bank, expert, row, k) * (double)bank->global_scales[expert] * input[k];
             sum += term;
             magnitudes += fabs(term);
         }
@@ -46,21 +46,35 @@ static void check_projection(const moe4_bank *bank, int32_t expert, const double
 static double textbook_activation(moe4_activation activation, double x) {
     if (activation == MOE4_ACTIVATION_SILU)
         return x * (1 + tanh(x / 2)) / 2;
+    if (activation == MOE4_ACTIVATION_RELU2)
+        return x * fmax(x, 0);
     return x * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * pow(x, 3)))) / 2;
 }
 
+static double textbook_h(const moe4_layer *layer, double g, double u) {
+    double limit = layer->activation_limit;
+    if (layer->activation == MOE4_ACTIVATION_CLAMPED_SWIGLU)
+        return (fmin(fmax(u, -limit), limit) + 1) *
+               textbook_activation(MOE4_ACTIVATION_SILU, 1.702 * fmin(g, limit)) / 1.702;
+    return layer->has_gate ? textbook_activation(layer->activation, g) * u
+                           : textbook_activation(layer->activation, u);
+}
+
 static void check_route(const moe4_layer *layer, int32_t expert, const uint16_t *x_bits,
-                        const outputs *out, int64_t route) {
+                        double weight, const outputs *out, int64_t route) {
     double *x = test_alloc((size_t)layer->hidden * sizeof *x);
     const double *g = out->stages[MOE4_STAGE_G] + route * layer->intermediate;
     const double *u = out->stages[MOE4_STAGE_U] + route * layer->intermediate;
     const double *h = out->stages[MOE4_STAGE_H] + route * layer->intermediate;
     for (int64_t k = 0; k < layer->hidden; k++)
-        x[k] = (double)moe4_bf16_to_f32(x_bits[k]);
-    check_projection(&layer->banks[MOE4_GATE], expert, x, g);
+        x[k] = weight * (double)moe4_bf16_to_f32(x_bits[k]);
+    if (layer->has_gate)
+        check_projection(&layer->banks[MOE4_GATE], expert, x, g);
+    else
+        CHECK(g[0] == 0 && g[layer->intermediate - 1] == 0);
     check_projection(&layer->banks[MOE4_UP], expert, x, u);
     for (int64_t i = 0; i < layer->intermediate; i++)
-        check_close(h[i], textbook_activation(layer->activation, g[i]) * u[i], fabs(g[i] * u[i]));
+        check_close(h[i], textbook_h(layer, g[i], u[i]), (1 + g[i] * g[i]) * (1 + u[i] * u[i]));
     check_projection(&layer->banks[MOE4_DOWN], expert, h,
                      out->stages[MOE4_STAGE_D] + route * layer->hidden);
 }
@@ -79,30 +93,39 @@ static void check_reference(const moe4_case *c) {
             CHECK(d[0] == 0 && d[layer->hidden - 1] == 0);
             continue;
         }
-        check_route(layer, (int32_t)expert, (const uint16_t *)args.x + start, &out, route);
+        double weight = args.weights[route];
+        check_route(layer, (int32_t)expert, (const uint16_t *)args.x + start,
+                    layer->weights_scale_input ? weight : 1, &out, route);
         for (int64_t i = 0; i < layer->hidden; i++)
-            y[start + i] += (double)args.weights[route] * d[i];
+            y[start + i] += (layer->weights_scale_input ? 1 : weight) * d[i];
     }
     CHECK_BYTES(out.y, y, elements * sizeof *y);
-    CHECK_OK(moe4_reference_forward(layer, &args, NULL, y));
+    CHECK_OK(moe4_reference_wide(layer, &args, cpu_widened(args.x, elements), y));
     CHECK_BYTES(out.y, y, elements * sizeof *y);
 }
 
-TEST(reference, equals_the_textbook_at_every_stage) {
-    for (int i = 0; i < MOE4_FORMAT_COUNT * MOE4_ACTIVATION_COUNT; i++)
-        check_reference(
-            cpu_case((moe4_case_spec){.gate_up_format = (moe4_format)(i % MOE4_FORMAT_COUNT),
-                                      .down_format = (moe4_format)((i + 1) % MOE4_FORMAT_COUNT),
-                                      .activation = (moe4_activation)(i / MOE4_FORMAT_COUNT),
-                                      .bias = i % 3 == 0,
-                                      .strided = true,
-                                      .experts = 2,
-                                      .first_expert = i,
-                                      .hidden = 144,
-                                      .intermediate = 80,
-                                      .tokens = 40,
-                                      .top_k = 3,
-                                      .routes = MOE4_ROUTES_SKIPPED}));
+TEST_ROWS(reference, equals_the_textbook_at_every_stage, MOE4_FORMAT_COUNT, cpu_format_name) {
+    const moe4_format formats[] = {(moe4_format)row, (moe4_format)row,
+                                   (moe4_format)((row + 1) % MOE4_FORMAT_COUNT)};
+    for (int i = 0; i < MOE4_ACTIVATION_COUNT; i++) {
+        moe4_case *c = cpu_case_in((moe4_case_spec){.activation = (moe4_activation)i,
+                                                    .bias = (i + row) % 2,
+                                                    .strided = true,
+                                                    .experts = 2,
+                                                    .first_expert = i,
+                                                    .hidden = row ? 96 : 144,
+                                                    .intermediate = row ? 32 : 80,
+                                                    .tokens = row ? 3 : 40,
+                                                    .top_k = 3,
+                                                    .routes = MOE4_ROUTES_SKIPPED,
+                                                    .seed = (uint64_t)i},
+                                   formats);
+        c->desc.activation_limit = 0.5f;
+        c->desc.weights_scale_input = (i + row) % 3 == 1;
+        if (i == row % 4 && !moe4_activation_needs_gate(c->desc.activation))
+            c->desc.gate = NULL;
+        check_reference(c);
+    }
 }
 
 TEST(reference, takes_a_large_call_in_batches) {
@@ -128,5 +151,6 @@ TEST(reference, refuses_wrong_arguments) {
     REFUSED_WITH(args.x, NULL, moe4_reference_forward(layer, &args, NULL, y), "x is NULL");
     REFUSED_WITH(args.ids, NULL, moe4_reference_forward(layer, &args, NULL, y), "ids is NULL");
     REFUSED_WITH(args.weights, NULL, moe4_reference_forward(layer, &args, NULL, y), "weights is");
+    REFUSED(moe4_reference_dense(layer, 1, args.x, y), "experts is 2");
     CHECK_OK(moe4_reference_forward(layer, &(moe4_forward_args){.top_k = 1}, NULL, NULL));
 }

@@ -24,9 +24,21 @@ void cpu_check_outputs(const moe4_case *c, const moe4_forward_args *actual,
 /* Of the case's tensor at `operand`, such as MOE4_LAYER_Y. */
 size_t cpu_elements(const moe4_case *c, int operand);
 
-/* One of the bank's weights before its global scale, decoded apart from the oracle. */
-double cpu_weight(const moe4_bank *bank, int32_t expert, int64_t row, int64_t column);
+/* The case with another variant, and an input scale of its own for each expert and projection. */
+moe4_case *cpu_with_variant(const moe4_case *c, const char *variant);
 
+/* The case of `spec` with its three projections in `formats`. In the MXFP4 and affine ones the
+ * values are ordinary, and the seed also picks the group size and the scales' type. */
+moe4_case *cpu_case_in(moe4_case_spec spec, const moe4_format formats[MOE4_PROJECTION_COUNT]);
+
+/* Of bf16 values. */
+double *cpu_widened(const void *values, size_t count);
+
+/* Of bf16 values, in the L2 norm. */
+double cpu_relative_error(const void *actual, const double *exact, size_t count);
+
+const char *cpu_variant_name(int row);
+const char *cpu_format_name(int row);
 const char *cpu_profile_name(int row);
 
 #endif

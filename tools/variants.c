@@ -1,0 +1,129 @@
+/* moe4 variants: each variant's recipe and schedule. */
+#include "common/tables/variants.h"
+
+#include "common/core/error.h"
+#include "tools/cli/options.h"
+#include "tools/commands.h"
+#include "tools/report.h"
+
+enum { JSON_VERSION = 1 };
+
+static const char *const input_names[MOE4_INPUT_RULE_COUNT] = {
+    [MOE4_INPUT_BF16] = "bf16",
+    [MOE4_INPUT_NVFP4] = "nvfp4",
+};
+
+static const char *const sum_names[MOE4_SUM_RULE_COUNT] = {
+    [MOE4_SUM_CHAIN] = "chain",
+    [MOE4_SUM_LANES_2] = "lanes2",
+    [MOE4_SUM_LANES_16] = "lanes16",
+};
+
+static const char *const scale_names[MOE4_SCALE_RULE_COUNT] = {
+    [MOE4_SCALE_AFTER_SUM] = "after_sum",
+    [MOE4_SCALE_AFTER_ROUNDING] = "after_rounding",
+    [MOE4_SCALE_IN_WEIGHTS] = "in_weights",
+};
+
+static const char *const round_names[MOE4_ROUND_RULE_COUNT] = {
+    [MOE4_ROUND_BF16] = "bf16",
+    [MOE4_ROUND_NONE] = "none",
+};
+
+static bool is_fp4_chain(const moe4_projection_recipe *recipe) {
+    return recipe->input == MOE4_INPUT_NVFP4 && recipe->sum == MOE4_SUM_CHAIN;
+}
+
+static bool replaces_fp4_unit(const moe4_variant *variant) {
+    return is_fp4_chain(&variant->recipe->gate_up) || is_fp4_chain(&variant->recipe->down);
+}
+
+static void print_projection(const moe4_projection_recipe *recipe) {
+    printf("  %-5s %-7s %-14s %s", input_names[recipe->input], sum_names[recipe->sum],
+           scale_names[recipe->scale], round_names[recipe->round]);
+}
+
+static void print_table(void) {
+    printf("%-13s %-12s %-8s %-7s  %-33s  %s\n", "variant", "recipe", "schedule", "weights",
+           "gate, up: input sum scale round", "down: input sum scale round");
+    for (const moe4_variant *v = moe4_variants; v < moe4_variants + moe4_variant_count; v++) {
+        printf("%-11s %c %-12s %-8s %-7s", v->name, replaces_fp4_unit(v) ? '*' : ' ',
+               v->recipe->name, moe4_schedule_names[v->schedule],
+               v->recipe->takes_any_format ? "any" : "nvfp4");
+        print_projection(&v->recipe->gate_up);
+        print_projection(&v->recipe->down);
+        putchar('\n');
+    }
+    printf("\n%s is the default. Variants with one recipe give the same bits.\n",
+           moe4_variants[0].name);
+    for (const moe4_variant *v = moe4_variants; v < moe4_variants + moe4_variant_count; v++) {
+        if (v->alias)
+            printf("%s is also called %s.\n", v->name, v->alias);
+        if (v->fuses_quantizer)
+            printf("%s gates and quantizes h in one kernel.\n", v->name);
+    }
+    puts("* A chain of bf16 tensor-core steps stands in for Blackwell's FP4 unit, whose own bits\n"
+         "  may differ.");
+}
+
+static json_t *projection_json(const moe4_projection_recipe *recipe) {
+    return json_pack("{ss ss ss ss}", "input", input_names[recipe->input], "sum",
+                     sum_names[recipe->sum], "scale", scale_names[recipe->scale], "round",
+                     round_names[recipe->round]);
+}
+
+/* These return NULL if memory runs out. */
+static json_t *appended(json_t *array, json_t *value) {
+    if (json_array_append_new(array, value) == 0)
+        return array;
+    json_decref(array);
+    return NULL;
+}
+
+static json_t *variant_json(const moe4_variant *variant) {
+    const moe4_recipe *recipe = variant->recipe;
+    json_t *formats = json_array();
+    for (moe4_format format = 0; format < (moe4_format)MOE4_FORMAT_COUNT; format++)
+        if (moe4_variant_takes_format(variant, format))
+            formats = appended(formats, json_string(moe4_formats[format].name));
+    return json_pack("{ss s[s*] ss ss so so so sb sb sb}", "name", variant->name, "aliases",
+                     variant->alias, "recipe", recipe->name, "schedule",
+                     moe4_schedule_names[variant->schedule], "formats", formats, "gate_up",
+                     projection_json(&recipe->gate_up), "down", projection_json(&recipe->down),
+                     "uses_input_scales", moe4_variant_uses_input_scales(variant),
+                     "fuses_quantizer", variant->fuses_quantizer, "chain_replaces_fp4_unit",
+                     replaces_fp4_unit(variant));
+}
+
+static moe4_status print_json(void) {
+    json_t *variants = json_array();
+    for (int row = 0; row < moe4_variant_count; row++)
+        variants = appended(variants, variant_json(&moe4_variants[row]));
+    json_t *root =
+        json_pack("{si ss ss ss so}", "version", JSON_VERSION, "command", "variants", "moe4",
+                  moe4_version(), "default", moe4_variants[0].name, "variants", variants);
+    moe4_status status = moe4_print_json(root, stdout);
+    json_decref(root);
+    return status;
+}
+
+int moe4_variants_command(int argc, char **argv) {
+    bool json = false;
+    const moe4_option options[] = {{"json", NULL, "print JSON instead of a table", .flag = &json}};
+    const moe4_syntax syntax = {
+        .name = "variants",
+        .usage = "[OPTIONS]",
+        .about = "Lists the names that --variant takes. A variant is a recipe, which fixes the\n"
+                 "bits, and a schedule, which only orders the GPU's work.",
+        .examples = "moe4 variants --json",
+        .options = options,
+        .option_count = MOE4_COUNT_OF(options),
+    };
+    moe4_parsed parsed;
+    if (!moe4_parse_options(&syntax, argc, argv, &parsed))
+        return parsed.exit_code;
+    if (json)
+        return moe4_exit_code(print_json());
+    print_table();
+    return MOE4_EXIT_OK;
+}
