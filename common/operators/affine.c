@@ -17,7 +17,7 @@ static int64_t groups(const moe4_call *call) {
 }
 
 /* clang-format off */
-#define WIDTH MOE4_CHOICE(BITS, "bits", 4, 2, 3, 5, 6, 8)
+#define WIDTH MOE4_CHOICE(BITS, "bits", 2, 3, 4, 5, 6, 8)
 #define FORMAT                                                                                     \
     WIDTH, MOE4_CHOICE(GROUP_SIZE, "group_size", 32, 64, 128),                                     \
     MOE4_CHOICE(DTYPE, "scale_dtype", MOE4_BF16, MOE4_F16, MOE4_F32)

@@ -44,7 +44,7 @@ int64_t moe4_routes_extent(const moe4_call *call);  /* T * k */
 int64_t moe4_offsets_extent(const moe4_call *call); /* E + 1 */
 
 /* clang-format off */
-#define MOE4_COUNT_OF(type, ...) (int)(sizeof((type[]){__VA_ARGS__}) / sizeof(type))
+#define MOE4_HOW_MANY(type, ...) (int)(sizeof((type[]){__VA_ARGS__}) / sizeof(type))
 
 /* Entries of `sizes`, under the name of the public argument. */
 #define MOE4_SIZE(dim, argument, from, to, step)                                                   \
@@ -62,10 +62,10 @@ int64_t moe4_offsets_extent(const moe4_call *call); /* E + 1 */
 
 /* Entries of `settings`. The first value is the one that harnesses start from. */
 #define MOE4_CHOICE(setting, argument, ...)                                                        \
-    [MOE4_SETTING_##setting] = {.name = (argument), .count = MOE4_COUNT_OF(double, __VA_ARGS__),   \
+    [MOE4_SETTING_##setting] = {.name = (argument), .count = MOE4_HOW_MANY(double, __VA_ARGS__),   \
                                 .values = {__VA_ARGS__}}
 #define MOE4_REAL(setting, argument, from, to, ...)                                                \
-    [MOE4_SETTING_##setting] = {.name = (argument), .count = MOE4_COUNT_OF(double, __VA_ARGS__),   \
+    [MOE4_SETTING_##setting] = {.name = (argument), .count = MOE4_HOW_MANY(double, __VA_ARGS__),   \
                                 .values = {__VA_ARGS__}, .is_real = true, .least = (from),         \
                                 .most = (to)}
 #define MOE4_GATED_SETTINGS                                                                        \
@@ -79,7 +79,7 @@ int64_t moe4_offsets_extent(const moe4_call *call); /* E + 1 */
 #define MOE4_OUTPUT(text) .name = (text), .role = MOE4_ROLE_OUTPUT
 #define MOE4_TAP(text) .name = (text), .role = MOE4_ROLE_TAP
 #define MOE4_SHAPE(type, ...)                                                                      \
-    .dtype = (type), .rank = MOE4_COUNT_OF(moe4_extent, __VA_ARGS__), .shape = {__VA_ARGS__}
+    .dtype = (type), .rank = MOE4_HOW_MANY(moe4_extent, __VA_ARGS__), .shape = {__VA_ARGS__}
 #define MOE4_SHAPE_IN_SET_DTYPE(...) MOE4_SHAPE(MOE4_BF16, __VA_ARGS__), .has_set_dtype = true
 #define MOE4_WIDE .alignment = MOE4_ALIGN_WIDE
 
