@@ -237,8 +237,9 @@ typedef struct moe4_layer_info {
 } moe4_layer_info;
 
 /* The GPU takes a packed copy of the weights. The CPU reads them in place, so what the entries of
- * `weights`, `scales` and `biases` point to must outlive its layer; the structs and the arrays of
- * entries need not. A scale that is not finite is refused. */
+ * `weights`, `scales`, `offsets` and `biases` point to must outlive its layer; the structs and the
+ * arrays of entries need not. A scale or an offset that is not finite is refused; an input scale
+ * only by a variant that uses it. */
 MOE4_API moe4_status moe4_layer_create(moe4_device *device, const moe4_layer_desc *desc,
                                        moe4_layer **layer);
 MOE4_API void moe4_layer_destroy(moe4_layer *layer);
@@ -305,7 +306,8 @@ MOE4_API moe4_status moe4_layer_workspace_size(const moe4_layer *layer, int64_t 
  * do not allocate, synchronize or read back, so a CUDA graph can capture them. */
 MOE4_API moe4_status moe4_layer_forward(const moe4_layer *layer, const moe4_forward_args *args);
 
-/* The first half alone. Its result is taps[MOE4_STAGE_D]; `weights` and `y` are not used. */
+/* The first half alone. Its result is taps[MOE4_STAGE_D]. `y` is not used, and `weights` only in a
+ * layer with weights_scale_input, whose combine then takes weights of 1. */
 MOE4_API moe4_status moe4_layer_experts(const moe4_layer *layer, const moe4_forward_args *args);
 
 /* The router alone, on `router_x` or else `x`. Its results are taps[MOE4_STAGE_IDS] and

@@ -221,7 +221,7 @@ static float *project(const visit *at, moe4_projection projection, uint16_t *x) 
 static void add_route(const visit *at, const moe4_layer_desc *desc, float *sums) {
     const moe4_layer *layer = at->layer;
     float weight = at->args->weights[at->route];
-    float limit = desc->activation_limit ? desc->activation_limit : 7;
+    float limit = desc->activation_limit > 0 ? desc->activation_limit : 7;
     const uint16_t *token = at->args->x;
     token += at->route / at->args->top_k * layer->hidden;
     uint16_t *x = test_alloc((size_t)layer->hidden * sizeof *x);

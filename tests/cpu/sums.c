@@ -90,7 +90,7 @@ static const char *affine_name(int row) {
 
 TEST_ROWS(vector_decoders, affine, MOE4_FORMAT_AFFINE8 + 1 - MOE4_FORMAT_AFFINE2, affine_name) {
     for (int number = 0; number < 540; number++) {
-        moe4_stream stream = moe4_stream_at(4, (uint64_t)(row * 1000 + number));
+        moe4_stream stream = moe4_stream_at(100 + (uint64_t)row, (uint64_t)number);
         int group_size = 32 << number % 3;
         drawn_bank *drawn =
             draw_bank(&stream, (moe4_bank){.format = (moe4_format)(MOE4_FORMAT_AFFINE2 + row),
