@@ -24,6 +24,9 @@ moe4_status moe4_reference_dense(const moe4_layer *layer, int64_t tokens, const 
 moe4_status moe4_reference_wide(const moe4_layer *layer, const moe4_forward_args *args,
                                 const double *x, double *y);
 
+/* The y of moe4_layer_block, with the ids and weights of `args` in the router's place. */
+moe4_status moe4_reference_block(const moe4_layer *layer, const moe4_forward_args *args, double *y);
+
 /* ---- From the GPU side, so that harnesses hold no CUDA ---- */
 
 typedef struct moe4_graph moe4_graph;
