@@ -42,7 +42,7 @@ static float sum_by_lanes(const float *terms, int count) {
 }
 
 static void find_softmax(token_state *token) {
-    float terms[MOE4_MAX_EXPERTS];
+    float terms[MOE4_MAX_EXPERTS] = {0};
     int experts = token->rule->experts;
     token->softmax.highest = token->logits[best_of(token->keys, experts)];
     for (int expert = 0; expert < experts; expert++)

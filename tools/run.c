@@ -1,11 +1,11 @@
 /* moe4 run: one layer of a checkpoint on the tokens of a file. */
 #include "common/checkpoint/json_file.h"
 #include "common/internal.h"
-#include "golden/runner.h"
 #include "tools/cli/options.h"
 #include "tools/commands.h"
 #include "tools/input.h"
 #include "tools/report.h"
+#include "tools/run_block.h"
 
 #include <dirent.h>
 #include <fnmatch.h>
@@ -29,9 +29,10 @@ typedef struct run_state {
     moe4_profile profile;
     moe4_checkpoint *checkpoint;
     moe4_layer_desc desc;
-    moe4_case call;
-    moe4_runner runner;
-    moe4_result result;
+    moe4_input input;
+    moe4_device *device;
+    moe4_layer *layer;
+    moe4_block_outputs outputs;
 } run_state;
 
 static bool is_same_file(const char *path, const struct stat *file) {
@@ -73,17 +74,35 @@ static moe4_status find_names(const run_request *request, run_state *run) {
     return request->profile ? moe4_find_profile(request->profile, &run->profile) : MOE4_OK;
 }
 
+/* With routes and latent projections, x may have the model's width or the experts' own. */
+static moe4_status read_input(const char *path, int64_t hidden, run_state *run) {
+    int64_t routed_hidden = run->desc.up->columns;
+    if (routed_hidden != hidden &&
+        moe4_input_read_either(path, hidden, routed_hidden, &run->input) == MOE4_OK)
+        return MOE4_OK;
+    return moe4_input_read_either(path, hidden, hidden, &run->input);
+}
+
 static moe4_status read_call(const run_request *request, run_state *run) {
+    moe4_layer_desc *desc = &run->desc;
+    moe4_checkpoint_info model = {.size = sizeof model};
+    desc->size = sizeof *desc;
     MOE4_TRY(moe4_checkpoint_open(request->checkpoint, &run->checkpoint));
-    run->desc.size = sizeof run->desc;
-    MOE4_TRY(moe4_checkpoint_layer(run->checkpoint, (int32_t)request->layer, &run->desc));
-    run->desc.variant = run->variant->name;
-    moe4_input input;
-    MOE4_TRY(moe4_input_read(request->input, run->desc.up->columns, &input));
-    moe4_status status = moe4_case_from_inputs(&run->desc, input.tokens, input.top_k, input.x,
-                                               input.ids, input.weights, &run->call);
-    moe4_input_free(&input);
-    return status;
+    MOE4_TRY(moe4_checkpoint_layer(run->checkpoint, (int32_t)request->layer, desc));
+    MOE4_TRY(moe4_checkpoint_describe(run->checkpoint, &model));
+    MOE4_TRY(read_input(request->input, model.hidden, run));
+    desc->variant = run->variant->name;
+    bool has_routes = run->input.top_k != 0;
+    if (!has_routes || (run->input.hidden != desc->up->columns && !desc->latent_in))
+        MOE4_TRY(moe4_checkpoint_require_router(run->checkpoint, (int32_t)request->layer));
+    if (has_routes) {
+        desc->router = NULL;
+        desc->shared = NULL;
+        desc->shared_gate = NULL;
+    }
+    if (run->input.hidden != model.hidden)
+        desc->latent_in = desc->latent_out = NULL;
+    return MOE4_OK;
 }
 
 static moe4_status open_device(const run_request *request, run_state *run) {
@@ -91,49 +110,51 @@ static moe4_status open_device(const run_request *request, run_state *run) {
     if (choice == MOE4_DEVICE_AUTO && request->profile && !moe4_gpu_required())
         choice = MOE4_DEVICE_CPU; /* it has every profile */
     moe4_cpu_options options = {.size = sizeof options, .profile = run->profile};
-    MOE4_TRY(moe4_open_device(choice, &options, &run->runner.device));
-    const moe4_device *device = run->runner.device;
+    MOE4_TRY(moe4_open_device(choice, &options, &run->device));
+    const moe4_device *device = run->device;
     if (request->profile && device->profile != run->profile)
         return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "%s computes profile %s; %s needs --device cpu",
                          device->name, moe4_profiles[device->profile].name, request->profile);
     return MOE4_OK;
 }
 
-static moe4_status compute(const run_request *request, run_state *run) {
-    MOE4_TRY(moe4_runner_load(&run->runner, &run->call));
-    moe4_run_options options = {.schedule = run->schedule, .taps = request->trace};
-    MOE4_TRY(moe4_runner_run(&run->runner, &run->call, options, &run->result));
-    if (run->result.damage[0])
-        return MOE4_FAIL(MOE4_ERROR_GPU, "the run damaged memory: %s", run->result.damage);
-    return MOE4_OK;
-}
-
+/* y has the shape of x, and the stages have one axis of tokens. */
 static size_t list_outputs(const run_state *run, bool trace, moe4_tensor *tensors) {
+    const moe4_input *input = &run->input;
+    const void *routes[MOE4_MAX_OPERANDS] = {
+        [MOE4_BLOCK_IDS] = input->ids, [MOE4_BLOCK_WEIGHTS] = input->weights};
     size_t count = 0;
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++) {
-        const moe4_operand *operand = &moe4_operators[MOE4_OP_FORWARD]->operands[i];
-        bool traced = moe4_operand_role(operand, NULL) != MOE4_ROLE_ABSENT && i != MOE4_LAYER_X;
-        if (trace ? !traced : operand->role != MOE4_ROLE_OUTPUT)
+        const moe4_resolved_operand *operand = &run->outputs.signature.operands[i];
+        const void *data = trace && routes[i] ? routes[i] : run->outputs.tensors[i];
+        if (!data)
             continue;
-        bool is_input = operand->role == MOE4_ROLE_INPUT;
         moe4_tensor *tensor = &tensors[count++];
-        *tensor = (moe4_tensor){.name = operand->name,
-                                .dtype = operand->dtype,
-                                .rank = operand->rank,
-                                .data = is_input ? run->call.inputs[i] : run->result.outputs[i]};
-        moe4_operand_shape(operand, run->call.dims, tensor->shape);
+        *tensor = (moe4_tensor){
+            .name = operand->name, .dtype = operand->dtype, .rank = operand->rank, .data = data};
+        memcpy(tensor->shape, operand->shape, sizeof operand->shape);
+        if (i == MOE4_BLOCK_Y) {
+            memcpy(tensor->shape, input->leading, sizeof input->leading);
+            tensor->shape[input->leading_rank] = input->hidden;
+            tensor->rank = input->leading_rank + 1;
+        }
     }
     return count;
 }
 
+static const char *what_ran(const run_state *run) {
+    return run->desc.router ? "block" : "routed experts";
+}
+
 static moe4_status write_output(const run_request *request, const run_state *run) {
-    const moe4_device *device = run->runner.device;
+    const moe4_device *device = run->device;
     char layer[24];
     (void)snprintf(layer, sizeof layer, "%" PRId64, request->layer);
     const moe4_metadata metadata[] = {
         {"moe4_output_version", OUTPUT_VERSION},
         {"moe4", moe4_version()},
         {"layer", layer},
+        {"computed", what_ran(run)},
         {"variant", run->variant->name},
         {"recipe", run->variant->recipe->name},
         {"profile", moe4_profiles[device->profile].name},
@@ -146,29 +167,29 @@ static moe4_status write_output(const run_request *request, const run_state *run
 }
 
 static moe4_status print_json(const run_request *request, const run_state *run) {
-    const moe4_device *device = run->runner.device;
-    const int64_t *dims = run->call.dims;
+    const moe4_device *device = run->device;
+    const int64_t *dims = run->outputs.signature.dims;
     json_t *summary = json_pack(
-        "{si ss ss so sI sI sI sI sI sI ss ss ss ss ss ss sb}", "version", MOE4_REPORT_VERSION,
+        "{si ss ss so sI sI sI sI sI sI ss ss ss ss ss ss sb ss}", "version", MOE4_REPORT_VERSION,
         "command", "run", "moe4", moe4_version(), "output", moe4_json_text(request->output),
         "layer", (json_int_t)request->layer, "tokens", (json_int_t)dims[MOE4_DIM_TOKENS], "top_k",
         (json_int_t)dims[MOE4_DIM_TOP_K], "experts", (json_int_t)dims[MOE4_DIM_EXPERTS], "hidden",
-        (json_int_t)dims[MOE4_DIM_HIDDEN], "intermediate", (json_int_t)dims[MOE4_DIM_INTERMEDIATE],
+        (json_int_t)run->input.hidden, "intermediate", (json_int_t)dims[MOE4_DIM_INTERMEDIATE],
         "variant", run->variant->name, "recipe", run->variant->recipe->name, "schedule",
         moe4_schedule_names[run->schedule], "profile", moe4_profiles[device->profile].name,
-        "device", device->name, "toolkit", device->toolkit, "gpu", device->is_gpu);
+        "device", device->name, "toolkit", device->toolkit, "gpu", device->is_gpu, "computed", what_ran(run));
     moe4_status status = moe4_print_json(summary, stdout);
     json_decref(summary);
     return status;
 }
 
 static void print_line(const run_request *request, const run_state *run) {
-    const moe4_device *device = run->runner.device;
+    const moe4_device *device = run->device;
     moe4_print_text(stdout, request->output);
-    printf(": y [%" PRId64 ", %" PRId64 "]%s of layer %" PRId64 ", %s on %s, profile %s\n",
-           run->call.dims[MOE4_DIM_TOKENS], run->call.dims[MOE4_DIM_HIDDEN],
-           request->trace ? " and the trace" : "", request->layer, run->variant->name, device->name,
-           moe4_profiles[device->profile].name);
+    printf(": y [%" PRId64 ", %" PRId64 "]%s of layer %" PRId64 ", %s on %s, profile %s (%s)\n",
+           run->input.tokens, run->input.hidden, request->trace ? " and the trace" : "",
+           request->layer, run->variant->name, device->name, moe4_profiles[device->profile].name,
+           what_ran(run));
 }
 
 static moe4_status run_layer(const run_request *request, run_state *run) {
@@ -176,7 +197,8 @@ static moe4_status run_layer(const run_request *request, run_state *run) {
     MOE4_TRY(read_call(request, run));
     MOE4_TRY(protect_inputs(request));
     MOE4_TRY(open_device(request, run));
-    MOE4_TRY(compute(request, run));
+    MOE4_TRY(moe4_layer_create(run->device, &run->desc, &run->layer));
+    MOE4_TRY(moe4_run_block(run->layer, &run->input, run->schedule, request->trace, &run->outputs));
     MOE4_TRY(write_output(request, run));
     if (request->json)
         return print_json(request, run);
@@ -185,12 +207,12 @@ static moe4_status run_layer(const run_request *request, run_state *run) {
 }
 
 static int run_and_release(const run_request *request) {
-    run_state run = {.runner.memory = MOE4_MEMORY_EXACT};
+    run_state run = {0};
     int exit_code = moe4_exit_code(run_layer(request, &run));
-    moe4_result_free(&run.result);
-    moe4_runner_release(&run.runner);
-    moe4_device_close(run.runner.device);
-    moe4_case_free(&run.call);
+    moe4_block_outputs_free(&run.outputs);
+    moe4_layer_destroy(run.layer);
+    moe4_device_close(run.device);
+    moe4_input_free(&run.input);
     moe4_checkpoint_close(run.checkpoint);
     return exit_code;
 }
@@ -200,26 +222,28 @@ int moe4_run_command(int argc, char **argv) {
     const moe4_option options[] = {
         {"layer", "N", "the layer's number, as in its tensors' names", .required = true,
          .integer = &request.layer, .max = INT32_MAX},
-        {"input", "IN", "safetensors file with x [T, H], ids [T, k] and weights [T, k]",
+        {"input", "IN", "safetensors, .npz or .npy: x, and perhaps router_x, or ids and weights",
          .required = true, .text = &request.input},
-        {"output", "OUT", "safetensors file to write, with y [T, H] in bf16", .required = true,
+        {"output", "OUT", "safetensors file to write, with y in bf16, shaped like x", .required = true,
          .text = &request.output},
         {"device", "DEVICE", "cpu, gpu, or auto (default): the GPU if there is one",
          .device = &request.device},
-        {"variant", "NAME", "the arithmetic (default w4a16)", .text = &request.variant},
+        {"variant", "NAME", "the routed experts' arithmetic, from 'moe4 variants' (default w4a16)", .text = &request.variant},
         {"schedule", "NAME", "auto (default), decode or prefill; none changes a bit",
          .text = &request.schedule},
         {"profile", "NAME", "the tensor core that the CPU predicts: sm90 (default), sm100 or sm80",
          .text = &request.profile},
-        {"trace", NULL, "also write the routes and the stages g, u, h and d",
+        {"trace", NULL, "also write the routes and every stage that the layer has",
          .flag = &request.trace},
         {"json", NULL, "print the summary as JSON", .flag = &request.json},
     };
     const moe4_syntax syntax = {
         .name = "run",
         .usage = "CHECKPOINT --layer N --input IN --output OUT [OPTIONS]",
-        .about = "Runs the routed experts of one layer. CHECKPOINT is a model folder, with\n"
-                 "config.json and .safetensors files. The CPU and the GPU give the same bits.",
+        .about = "Runs the MoE block of one layer: router, routed experts and shared expert.\n"
+                 "If IN has ids [T, k] and weights [T, k], only the routed experts run, with\n"
+                 "those routes. CHECKPOINT is a model folder, with config.json and .safetensors\n"
+                 "files. The CPU and the GPU give the same bits.",
         .examples = "moe4 run tests/data/granite/checkpoint --layer 12 \\\n"
                     "    --input tests/data/granite/input.safetensors --output y.safetensors",
         .options = options,

@@ -5,6 +5,8 @@
 #include <math.h>
 #include <unistd.h>
 
+#define QWEN_ROUTER "model.layers.3.mlp.gate.weight"
+
 typedef struct job {
     test_model *model;
     test_model *call; /* its model.safetensors is the IN file */
@@ -154,6 +156,65 @@ TEST(run, the_config_chooses_the_activation_of_the_gate) {
     CHECK(row_value(run_on_cpu(j), "y", 0) == 0.83984375f);
 }
 
+/* ---- Without routes ---- */
+
+/* Expert 0's logit is 0 and expert 1's is 2 * x[0]; their d are 1 and 4. One is chosen. */
+static job new_block_job(int64_t tokens) {
+    job j = new_job(tokens);
+    test_model_remove(j.call, "ids");
+    test_model_remove(j.call, "weights");
+    test_model_configure(j.model, "'num_experts_per_tok': 1, 'norm_topk_prob': true");
+    test_model_set_scalar(j.model, QWEN_EXPERTS "1.up_proj.weight_scale_2", 2);
+    uint16_t *router =
+        test_model_set(j.model, QWEN_ROUTER, MOE4_BF16, 2, (int64_t[]){2, TEST_MODEL_WIDTH}, 0);
+    router[TEST_MODEL_WIDTH] = moe4_f32_to_bf16(2);
+    return j;
+}
+
+static void check_block(const char *device) {
+    job j = new_block_job(2);
+    float *router_x =
+        test_model_set(j.call, "router_x", MOE4_F32, 2, (int64_t[]){2, TEST_MODEL_WIDTH}, 0);
+    router_x[0] = 3;
+    router_x[TEST_MODEL_WIDTH] = -1;
+    const moe4_safetensors *file =
+        open_output(j, RUN_JOB(written(j), "--device", device, "--trace"));
+    CHECK_EQUAL(moe4_safetensors_count(file), 8);
+    CHECK_BYTES(moe4_safetensors_find(file, "logits")->data, ((float[]){0, 6, 0, -2}), 16);
+    CHECK_BYTES(moe4_safetensors_find(file, "ids")->data, ((int32_t[]){1, 0}), 8);
+    CHECK_BYTES(moe4_safetensors_find(file, "weights")->data, ((float[]){1, 1}), 8);
+    CHECK(row_value(file, "y", 0) == 4 && row_value(file, "y", 1) == 1);
+    CHECK_TEXT(moe4_safetensors_metadata(file, "computed"), "block");
+}
+
+TEST(run, the_router_sees_router_x) {
+    check_block("cpu");
+}
+
+TEST(gpu_run, the_router_sees_router_x) {
+    test_gpu();
+    check_block("gpu");
+}
+
+TEST(run, y_has_the_shape_of_x) {
+    const int64_t shapes[][4] = {{1, 64}, {2, 0, 64}, {3, 2, 3, 64}}; /* the rank, then extents */
+    for (size_t i = 0; i < MOE4_COUNT_OF(shapes); i++) {
+        job j = new_block_job(1);
+        test_model_set(j.call, "x", MOE4_BF16, (int)shapes[i][0], &shapes[i][1], 0);
+        CHECK_OK(moe4_tensor_expect(moe4_safetensors_find(run_on_cpu(j), "y"), MOE4_BF16,
+                                    (int)shapes[i][0], &shapes[i][1]));
+    }
+}
+
+TEST(run, a_variant_that_quantizes_traces_its_inputs) {
+    job j = new_block_job(1);
+    const moe4_safetensors *file =
+        open_output(j, RUN_JOB(written(j), "--device", "cpu", "--variant", "w4a4", "--trace"));
+    CHECK_EQUAL(moe4_safetensors_count(file), 11);
+    CHECK(moe4_safetensors_find(file, "down_input"));
+    CHECK_TEXT(moe4_safetensors_metadata(file, "variant"), "w4a4");
+}
+
 /* ---- Failures ---- */
 
 static void check_refused(job j, test_output output, int exit_code, const char *cause) {
@@ -200,9 +261,20 @@ TEST(run, a_missing_tensor) {
     test_model_remove(j.call, "ids");
     check_bad_input(written(j), "tensor 'ids' is missing");
     test_model_remove(j.call, "weights");
-    check_bad_input(written(j), "does not run the model's router");
+    check_bad_input(written(j), "tensor '" QWEN_ROUTER "' is missing");
     test_model_remove(j.model, QWEN_EXPERTS "1.up_proj.weight_scale");
     check_bad_input(written(j), "tensor '" QWEN_EXPERTS "1.up_proj.weight_scale' is missing");
+}
+
+TEST(run, an_unknown_family_runs_only_with_routes) {
+    job j = new_block_job(1);
+    test_model_configure(j.model, "'model_type': 'novel_moe'");
+    check_bad_input(written(j), "novel_moe");
+    job routed = new_job(1);
+    routed.model = j.model;
+    const moe4_safetensors *file = run_on_cpu(routed);
+    CHECK(row_value(file, "y", 0) == 1);
+    CHECK_TEXT(moe4_safetensors_metadata(file, "computed"), "routed experts");
 }
 
 TEST(run, a_wrong_shape_or_dtype) {
