@@ -9,7 +9,8 @@
 /* `x` and `y` are scratch of the latent width. */
 static moe4_status run_latent(const moe4_layer *layer, const moe4_forward_args *args, double *x,
                               double *y, double *projected) {
-    MOE4_TRY(moe4_reference_dense(moe4_part_of(layer, MOE4_PART_LATENT_IN), args->tokens, args->x, x));
+    MOE4_TRY(
+        moe4_reference_dense(moe4_part_of(layer, MOE4_PART_LATENT_IN), args->tokens, args->x, x));
     MOE4_TRY(moe4_reference_wide(layer, args, x, y));
     return moe4_reference_wide(moe4_part_of(layer, MOE4_PART_LATENT_OUT), args, y, projected);
 }
@@ -30,7 +31,8 @@ static moe4_status add_shared(const moe4_layer *layer, const moe4_forward_args *
     return MOE4_OK;
 }
 
-moe4_status moe4_reference_block(const moe4_layer *layer, const moe4_forward_args *args, double *y) {
+moe4_status moe4_reference_block(const moe4_layer *layer, const moe4_forward_args *args,
+                                 double *y) {
     MOE4_TRY(moe4_check_pointer("layer", layer));
     MOE4_TRY(moe4_check_pointer("args", args));
     MOE4_TRY(moe4_check_range("tokens", args->tokens, 0, MOE4_MAX_TOKENS));

@@ -203,7 +203,8 @@ struct Token {
 #pragma unroll
         for (int i = 0; i < LANE_SLOTS; i++) {
             logits[i] = rule.has_bias ? logit(chosen[i].index) : moe4_key_value(chosen[i].key);
-            scales[i] = params.expert_scales ? __ldcg(params.expert_scales + chosen[i].index) : 1.0f;
+            scales[i] =
+                params.expert_scales ? __ldcg(params.expert_scales + chosen[i].index) : 1.0f;
             if (32 * i + lane() < rule.top_k)
                 highest = max(highest, moe4_key_of(logits[i]));
         }

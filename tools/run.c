@@ -177,7 +177,8 @@ static moe4_status print_json(const run_request *request, const run_state *run) 
         (json_int_t)run->input.hidden, "intermediate", (json_int_t)dims[MOE4_DIM_INTERMEDIATE],
         "variant", run->variant->name, "recipe", run->variant->recipe->name, "schedule",
         moe4_schedule_names[run->schedule], "profile", moe4_profiles[device->profile].name,
-        "device", device->name, "toolkit", device->toolkit, "gpu", device->is_gpu, "computed", what_ran(run));
+        "device", device->name, "toolkit", device->toolkit, "gpu", device->is_gpu, "computed",
+        what_ran(run));
     moe4_status status = moe4_print_json(summary, stdout);
     json_decref(summary);
     return status;
@@ -224,11 +225,12 @@ int moe4_run_command(int argc, char **argv) {
          .integer = &request.layer, .max = INT32_MAX},
         {"input", "IN", "safetensors, .npz or .npy: x, and perhaps router_x, or ids and weights",
          .required = true, .text = &request.input},
-        {"output", "OUT", "safetensors file to write, with y in bf16, shaped like x", .required = true,
-         .text = &request.output},
+        {"output", "OUT", "safetensors file to write, with y in bf16, shaped like x",
+         .required = true, .text = &request.output},
         {"device", "DEVICE", "cpu, gpu, or auto (default): the GPU if there is one",
          .device = &request.device},
-        {"variant", "NAME", "the routed experts' arithmetic, from 'moe4 variants' (default w4a16)", .text = &request.variant},
+        {"variant", "NAME", "the routed experts' arithmetic, from 'moe4 variants' (default w4a16)",
+         .text = &request.variant},
         {"schedule", "NAME", "auto (default), decode or prefill; none changes a bit",
          .text = &request.schedule},
         {"profile", "NAME", "the tensor core that the CPU predicts: sm90 (default), sm100 or sm80",

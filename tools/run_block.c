@@ -5,8 +5,8 @@
 #include <stdlib.h>
 
 static bool is_wanted(const moe4_layer *layer, int operand, moe4_role role, bool trace) {
-    bool is_gates = operand == MOE4_BLOCK_G + MOE4_STAGE_G ||
-                    operand == MOE4_BLOCK_G + MOE4_STAGE_GATE_INPUT;
+    bool is_gates =
+        operand == MOE4_BLOCK_G + MOE4_STAGE_G || operand == MOE4_BLOCK_G + MOE4_STAGE_GATE_INPUT;
     if (role == MOE4_ROLE_TAP)
         return trace && (layer->has_gate || !is_gates);
     return role == MOE4_ROLE_OUTPUT;

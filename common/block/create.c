@@ -31,7 +31,8 @@ static moe4_status add_linear(moe4_block *block, moe4_block_part part, const cha
 static moe4_status add_latent(moe4_layer *layer, const moe4_layer_desc *desc) {
     moe4_block *block = layer->block;
     if (!desc->latent_in || !desc->latent_out)
-        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "latent_in and latent_out come together or not at all");
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
+                         "latent_in and latent_out come together or not at all");
     MOE4_TRY(add_linear(block, MOE4_PART_LATENT_IN, "latent_in", desc->latent_in));
     MOE4_TRY(add_linear(block, MOE4_PART_LATENT_OUT, "latent_out", desc->latent_out));
     const moe4_layer *in = block->parts[MOE4_PART_LATENT_IN];
@@ -100,7 +101,8 @@ static moe4_status read_routing(moe4_layer *layer, const moe4_router *router, in
                          "logits.rows is %" PRId64 ", but the layer holds expert %" PRId64, rows,
                          last_expert);
     if (!isfinite(router->norm_epsilon) || router->norm_epsilon < 0)
-        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "norm_epsilon is %g, but must be finite and 0 or more",
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
+                         "norm_epsilon is %g, but must be finite and 0 or more",
                          (double)router->norm_epsilon);
     MOE4_TRY(moe4_check_range("reserved", router->reserved, 0, 0));
     layer->block->norm_epsilon = router->norm_epsilon;

@@ -1,5 +1,6 @@
 /* The arithmetic of routing: the order of scores, the scores, and the weights of the chosen.
- * Every sum is lanes(1): term i joins lane i % 32 in ascending order, and the lanes' tree ends it. */
+ * Every sum is lanes(1): term i joins lane i % 32 in ascending order, and the lanes' tree ends it.
+ */
 #ifndef MOE4_NUMERIC_ROUTING_H
 #define MOE4_NUMERIC_ROUTING_H
 

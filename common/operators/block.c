@@ -183,8 +183,8 @@ moe4_status moe4_layer_block(const moe4_layer *layer, const moe4_forward_args *a
     moe4_forward_args ours;
     MOE4_TRY(MOE4_READ_SIZED(moe4_forward_args, router_x, args, &ours));
     /* With no tokens every pointer may be NULL, even for a layer that needs routes. */
-    bool has_routes = ours.ids || ours.weights ||
-                      (ours.tokens == 0 && !moe4_part_of(layer, MOE4_PART_ROUTER));
+    bool has_routes =
+        ours.ids || ours.weights || (ours.tokens == 0 && !moe4_part_of(layer, MOE4_PART_ROUTER));
     return run_block(has_routes ? MOE4_OP_BLOCK_WITH_ROUTES : MOE4_OP_BLOCK, layer, &ours);
 }
 
@@ -205,6 +205,7 @@ moe4_status moe4_layer_workspace_size(const moe4_layer *layer, int64_t tokens, i
     MOE4_TRY(moe4_check_pointer("bytes", bytes));
     *bytes = 0;
     int32_t chosen = moe4_router_dim(layer, MOE4_DIM_TOP_K);
-    MOE4_TRY(make_room_for(MOE4_OP_BLOCK_WITH_ROUTES, layer, tokens, top_k ? top_k : chosen, bytes));
+    MOE4_TRY(
+        make_room_for(MOE4_OP_BLOCK_WITH_ROUTES, layer, tokens, top_k ? top_k : chosen, bytes));
     return chosen ? make_room_for(MOE4_OP_BLOCK, layer, tokens, chosen, bytes) : MOE4_OK;
 }

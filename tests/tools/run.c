@@ -268,7 +268,7 @@ TEST(run, a_missing_tensor) {
 
 TEST(run, an_unknown_family_runs_only_with_routes) {
     job j = new_block_job(1);
-    test_model_configure(j.model, "'model_type': 'novel_moe'");
+    test_model_configure(j.model, "'model_type': 'novel_moe', 'hidden_act': 'silu'");
     check_bad_input(written(j), "novel_moe");
     job routed = new_job(1);
     routed.model = j.model;

@@ -1,7 +1,7 @@
 """Writes what PyTorch makes of seeded logits, for the tests of top-k routing.
 
-    pip install -r tools/peers/requirements.txt
-    python tools/peers/routing_fixtures.py tests/data/routing/torch.safetensors
+pip install -r tools/peers/requirements.txt
+python tools/peers/routing_fixtures.py tests/data/routing/torch.safetensors
 """
 
 import argparse

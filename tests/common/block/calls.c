@@ -176,8 +176,8 @@ TEST_ROWS(gpu_block, a_graph_routes_each_new_token, BLOCK_KINDS, block_kind_name
     for (int at = 0; at < BATCH * WIDTH; at += WIDTH) {
         CHECK_OK(moe4_device_upload(gpu, (void *)call.args.x, block->x + at, ROW_BYTES));
         if (block->router_x)
-            CHECK_OK(
-                moe4_device_upload(gpu, (void *)call.args.router_x, block->router_x + at, ROW_BYTES));
+            CHECK_OK(moe4_device_upload(gpu, (void *)call.args.router_x, block->router_x + at,
+                                        ROW_BYTES));
         CHECK_OK(moe4_graph_replay(graph, NULL));
         CHECK_BYTES(from_device(gpu, call.args.y, ROW_BYTES), expected + at, ROW_BYTES);
     }

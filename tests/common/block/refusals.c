@@ -49,7 +49,8 @@ TEST(block_desc, a_wrong_shared_expert) {
     WRONG(shared.down, NULL, "shared: down: ");
     WRONG(desc.shared_gate, MATRIX(2, WIDTH), "shared_gate.rows is 2");
     WRONG(desc.shared_gate, MATRIX(1, LATENT), "shared_gate.columns is 48");
-    moe4_layer_desc other = {.size = sizeof other, .up = latent->desc.up, .down = latent->desc.down};
+    moe4_layer_desc other = {
+        .size = sizeof other, .up = latent->desc.up, .down = latent->desc.down};
     WRONG(desc.shared, &other, "shared: up.experts is 12");
     other.up = MATRIX(16, LATENT);
     other.down = MATRIX(LATENT, 16);

@@ -31,8 +31,8 @@ uint16_t *draw_bf16(moe4_stream *stream, int64_t count, float reach) {
 }
 
 const char *block_kind_name(int kind) {
-    static const char *const names[BLOCK_KINDS] = {"softmax", "gated",        "top_softmax",
-                                                   "grouped", "latent",       "latent_alone",
+    static const char *const names[BLOCK_KINDS] = {"softmax",      "gated",  "top_softmax",
+                                                   "grouped",      "latent", "latent_alone",
                                                    "scales_input", "norm"};
     return names[kind];
 }

@@ -90,9 +90,9 @@ TEST_ON_BOTH(top_k, a_group_counts_its_best_two) {
 
 TEST_ON_BOTH(top_k, a_nan_ranks_highest_and_spoils_its_tokens_weights) {
     for (moe4_scoring scoring = 0; scoring <= MOE4_SCORING_SIGMOID; scoring++) {
-        routes r = ROUTE(.tokens = 2, .experts = 3, .dtype = MOE4_F32, .top_k = 2,
-                         .logits = LIST(float, 1, INFINITY, -NAN, 0, 0, -INFINITY),
-                         .scoring = scoring);
+        routes r =
+            ROUTE(.tokens = 2, .experts = 3, .dtype = MOE4_F32, .top_k = 2,
+                  .logits = LIST(float, 1, INFINITY, -NAN, 0, 0, -INFINITY), .scoring = scoring);
         CHECK_IDS(r, 2, 1, 0, 1);
         CHECK_TWO_NANS(r);
         CHECK(r.weights[2] == 0.5f && r.weights[3] == 0.5f);
@@ -148,11 +148,13 @@ static void check_as_torch(moe4_device *device, const moe4_safetensors *file, co
     }
 }
 
-#define AS_TORCH(rule, ...) check_as_torch(device_at(row), file, rule, (moe4_top_k_args){__VA_ARGS__})
+#define AS_TORCH(rule, ...)                                                                        \
+    check_as_torch(device_at(row), file, rule, (moe4_top_k_args){__VA_ARGS__})
 
 TEST_ON_BOTH(top_k, agrees_with_pytorch) {
     moe4_safetensors *file;
-    CHECK_OK(moe4_safetensors_open(test_project_path("tests/data/routing/torch.safetensors"), &file));
+    CHECK_OK(
+        moe4_safetensors_open(test_project_path("tests/data/routing/torch.safetensors"), &file));
     test_defer(close_file, file);
     AS_TORCH("softmax", .scoring = MOE4_SCORING_SOFTMAX);
     AS_TORCH("normalized", .normalize = 1);
@@ -182,11 +184,11 @@ static void *draw_logits(moe4_stream *stream, const moe4_top_k_args *args) {
 
 /* The sizes lie round those at which the kernel changes its layout. */
 TEST_ON_BOTH(top_k, every_option_at_every_edge_of_the_sizes) {
-    static const int32_t sizes[][4] = {
-        /* experts, top_k, groups, top_groups */
-        {1, 1, 0, 0},      {33, 33, 0, 0},     {64, 64, 2, 2},       {128, 8, 8, 4},
-        {129, 32, 43, 11}, {256, 8, 8, 4},     {1024, 22, 512, 200}, {1025, 64, 5, 1},
-        {2048, 3, 2, 1},   {2049, 40, 683, 20}, {4096, 64, 2048, 32}};
+    static const int32_t sizes[][4] = {/* experts, top_k, groups, top_groups */
+                                       {1, 1, 0, 0},         {33, 33, 0, 0},      {64, 64, 2, 2},
+                                       {128, 8, 8, 4},       {129, 32, 43, 11},   {256, 8, 8, 4},
+                                       {1024, 22, 512, 200}, {1025, 64, 5, 1},    {2048, 3, 2, 1},
+                                       {2049, 40, 683, 20},  {4096, 64, 2048, 32}};
     enum { OPTIONS = 24 };
     moe4_stream stream = {0};
     for (size_t i = 0; i < MOE4_COUNT_OF(sizes) * OPTIONS; i++) {
@@ -230,7 +232,8 @@ TEST(top_k, names_each_wrong_argument) {
                             .logits = memory[0],
                             .ids = (int32_t *)memory[1],
                             .weights = memory[2]};
-#define WRONG(field, value, part) REFUSED_WITH(args.field, value, moe4_top_k(test_cpu(), &args), part)
+#define WRONG(field, value, part)                                                                  \
+    REFUSED_WITH(args.field, value, moe4_top_k(test_cpu(), &args), part)
     CHECK_OK(moe4_top_k(test_cpu(), &args));
     WRONG(size, 8, "moe4_top_k_args");
     WRONG(tokens, -1, "tokens is -1");

@@ -4,8 +4,8 @@
 #include <float.h>
 
 TEST(routing_order, keys_rise_with_their_values) {
-    const float values[] = {-INFINITY, -FLT_MAX, -1,      -FLT_TRUE_MIN, 0,
-                            FLT_TRUE_MIN,         1,        FLT_MAX, INFINITY};
+    const float values[] = {-INFINITY,    -FLT_MAX, -1,      -FLT_TRUE_MIN, 0,
+                            FLT_TRUE_MIN, 1,        FLT_MAX, INFINITY};
     uint32_t last = MOE4_KEY_NONE;
     for (size_t i = 0; i < MOE4_COUNT_OF(values); i++) {
         uint32_t key = moe4_key_of(values[i]);
