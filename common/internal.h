@@ -38,7 +38,7 @@ moe4_status moe4_graph_capture(moe4_device *gpu, moe4_enqueue_fn *enqueue, void 
 /* Replays the graph and waits for it. `microseconds` may be NULL. */
 moe4_status moe4_graph_replay(moe4_graph *graph, double *microseconds);
 void moe4_graph_destroy(moe4_graph *graph);
-/* Captures a graph, and gives the median time of 41 replays. */
+/* Captures a graph, and gives the median time of 41 replays, or of as few as 3 if they are slow. */
 moe4_status moe4_graph_time(moe4_device *gpu, moe4_enqueue_fn *enqueue, void *context,
                             double *microseconds);
 
@@ -51,5 +51,7 @@ uint64_t moe4_kernel_launches(int kernel);
  * in L2, and the rate of cuBLAS on a large bf16 product (unsupported if it is not installed). */
 moe4_status moe4_gpu_time_read(moe4_device *gpu, size_t bytes, double *microseconds);
 moe4_status moe4_gpu_time_dense(moe4_device *gpu, double *teraflops);
+/* The rate of a large cudaMemcpyAsync within the GPU, counting bytes read and bytes written. */
+moe4_status moe4_gpu_time_copy(moe4_device *gpu, double *terabytes_a_second);
 
 #endif

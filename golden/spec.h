@@ -62,6 +62,7 @@ typedef struct moe4_case_spec {
     const moe4_variant *variant; /* NULL: the default */
     moe4_format gate_up_format;
     moe4_format down_format;
+    int32_t group_size; /* of affine formats */
     moe4_activation activation;
     bool bias;
     bool strided; /* the same weights, at odd addresses and with gaps between rows */

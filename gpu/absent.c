@@ -58,3 +58,8 @@ moe4_status moe4_gpu_time_dense(moe4_device *gpu, double *teraflops) {
     (void)gpu, (void)teraflops;
     return absent();
 }
+
+moe4_status moe4_gpu_time_copy(moe4_device *gpu, double *terabytes_a_second) {
+    (void)gpu, (void)terabytes_a_second;
+    return absent();
+}

@@ -1,4 +1,4 @@
-/* How fast this GPU can read and multiply at all, for the benchmark's floor. */
+/* How fast this GPU can read, copy and multiply at all, for the benchmark's floor. */
 #include "gpu/gpu.h"
 
 #include "common/numeric/bf16.h"
@@ -69,6 +69,30 @@ moe4_status moe4_gpu_time_read(moe4_device *gpu, size_t bytes, double *microseco
             *microseconds = all / (double)job.regions;
     }
     moe4_device_free(gpu, job.memory);
+    return status;
+}
+
+/* ---- Copying ---- */
+
+enum { COPY_BYTES = 512 << 20, COPY_CALLS = 4 };
+
+static moe4_status enqueue_copies(void *memory, void *stream) {
+    for (int call = 0; call < COPY_CALLS; call++)
+        MOE4_TRY(moe4_cuda_status(cudaMemcpyAsync((uint8_t *)memory + COPY_BYTES, memory,
+                                                  COPY_BYTES, cudaMemcpyDeviceToDevice, stream),
+                                  "copying"));
+    return MOE4_OK;
+}
+
+moe4_status moe4_gpu_time_copy(moe4_device *gpu, double *terabytes_a_second) {
+    void *memory = NULL;
+    double microseconds = 0;
+    moe4_status status = allocate_noise(gpu, 2 * (size_t)COPY_BYTES, &memory);
+    if (status == MOE4_OK)
+        status = moe4_graph_time(gpu, enqueue_copies, memory, &microseconds);
+    if (status == MOE4_OK)
+        *terabytes_a_second = 2.0 * COPY_BYTES * COPY_CALLS / microseconds / 1e6;
+    moe4_device_free(gpu, memory);
     return status;
 }
 

@@ -75,15 +75,18 @@ static int ascending(const void *a, const void *b) {
 
 moe4_status moe4_graph_time(moe4_device *gpu, moe4_enqueue_fn *enqueue, void *context,
                             double *microseconds) {
-    enum { REPLAYS = 41 };
-    double times[REPLAYS] = {0};
+    enum { LEAST_REPLAYS = 3, REPLAYS = 41, ENOUGH_MICROSECONDS = 400000 };
+    double times[REPLAYS] = {0}, spent = 0;
+    size_t count = 0;
     moe4_graph *graph = NULL;
     moe4_status status = moe4_graph_capture(gpu, enqueue, context, &graph);
-    for (int i = 0; i < REPLAYS && status == MOE4_OK; i++)
-        status = moe4_graph_replay(graph, &times[i]);
+    while (status == MOE4_OK && count < (spent < ENOUGH_MICROSECONDS ? REPLAYS : LEAST_REPLAYS)) {
+        status = moe4_graph_replay(graph, &times[count]);
+        spent += times[count++];
+    }
     moe4_graph_destroy(graph);
-    qsort(times, REPLAYS, sizeof times[0], ascending);
-    *microseconds = times[REPLAYS / 2];
+    qsort(times, count, sizeof times[0], ascending);
+    *microseconds = times[count / 2];
     return status;
 }
 

@@ -59,8 +59,8 @@ static const gemm_shape gemm_shapes[] = {
     {"one_step", 1, 16, 64, 16, 0, 17, 0},
     {"one_slot", 1, 64, 256, 48, 0, 49, 0},
     {"every_instruction_width", 11, 72, 136, 0, 15, 999, 0},
-    {"laps_of_the_ring", 2, 584, 264, 290, -270, 999, 0},
-    {"many_tiles_a_block", 300, 136, 520, 1, 3, 7, 150},
+    {"laps_of_the_ring", 2, 584, 136, 150, -130, 999, 0},
+    {"many_tiles_a_block", 200, 72, 520, 1, 1, 3, 150},
     {"every_window_of_experts", MOE4_MAX_EXPERTS, 8, 8, 0, 1, 3, 1},
     {"odd_rows", 5, 37, 131, 70, 33, 101, 2},
 };

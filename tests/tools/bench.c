@@ -1,4 +1,9 @@
+/* The benchmark's own logic, with the CPU device in the GPU's place. No test looks at a time. */
 #include "tests/support/test.h"
+#include "tools/bench/layers.h"
+#include "tools/bench/operators.h"
+
+#include <stdlib.h>
 
 TEST(bench, needs_a_gpu) {
     test_hide_gpu();
@@ -6,11 +11,129 @@ TEST(bench, needs_a_gpu) {
     CHECK_EXIT(output, MOE4_EXIT_NO_GPU);
     CHECK_CONTAINS(output.err, "no usable GPU");
     CHECK_TEXT(output.out, "");
+    CHECK_EXIT(RUN_MOE4("bench", "--operators", "--json"), MOE4_EXIT_NO_GPU);
+}
+
+static void check_refused(test_output output, const char *message) {
+    CHECK_EXIT(output, MOE4_EXIT_BAD_INPUT);
+    CHECK_CONTAINS(output.err, message);
 }
 
 TEST(bench, names_a_wrong_option_before_it_looks_for_a_gpu) {
-    test_output output = RUN_MOE4("bench", "--shape", "gemma5");
-    CHECK_EXIT(output, MOE4_EXIT_BAD_INPUT);
-    CHECK_CONTAINS(output.err, "gemma5");
-    CHECK_EXIT(RUN_MOE4("bench", "--tokens", "0"), MOE4_EXIT_BAD_INPUT);
+    check_refused(RUN_MOE4("bench", "--shape", "gemma5"), "gemma5");
+    check_refused(RUN_MOE4("bench", "--tokens", "0"), "--tokens");
+    check_refused(RUN_MOE4("bench", "--format", "nvfp4,affine7"), "affine7");
+    check_refused(RUN_MOE4("bench", "--variant", "w4a4,"), "variant");
+    check_refused(RUN_MOE4("bench", "--group-size", "48"), "--group-size is 48");
+    check_refused(RUN_MOE4("bench", "--variant", "fused", "--format", "bf16"), "--format nvfp4");
+    check_refused(RUN_MOE4("bench", "--operators", "--tokens", "1"), "--operators");
+}
+
+TEST(bench, combines_the_formats_groups_and_variants_that_exist) {
+    moe4_layer_bench bench = {0};
+    CHECK_OK(moe4_choose_contenders(&bench, "affine4,nvfp4", &(moe4_integer_list){2, {32, 128}},
+                                    "selected,w4a16"));
+    CHECK_EQUAL(bench.contender_count, 4);
+    CHECK_TEXT(bench.contenders[1].variant->name, "reference");
+    CHECK_EQUAL(bench.contenders[1].group_size, 0);
+    CHECK_EQUAL(bench.contenders[3].format, MOE4_FORMAT_AFFINE4);
+    CHECK_EQUAL(bench.contenders[3].group_size, 128);
+}
+
+/* A table and a report, which last until the test ends. */
+typedef struct sink {
+    FILE *table;
+    char *text;
+    size_t length;
+    moe4_report report;
+} sink;
+
+static void close_sink(void *object) {
+    sink *out = object;
+    (void)fclose(out->table);
+    free(out->text);
+    moe4_report_free(&out->report);
+}
+
+static sink *open_sink(void) {
+    sink *out = test_alloc(sizeof *out);
+    out->table = open_memstream(&out->text, &out->length);
+    CHECK(out->table);
+    test_defer(close_sink, out);
+    return out;
+}
+
+static const json_t *detail(const sink *out, size_t check, const char *key) {
+    return json_object_get(json_array_get(out->report.checks, check), key);
+}
+
+static sink *bench_small_layers(const char *formats, const char *variants) {
+    const moe4_shape shape = {"small",
+                              {.experts = 4, .hidden = 64, .intermediate = 32, .top_k = 2}};
+    sink *out = open_sink();
+    moe4_layer_bench bench = {
+        .device = test_cpu(), .tokens = {2, {1, 5}}, .table = out->table, .report = &out->report};
+    CHECK_OK(moe4_choose_contenders(&bench, formats, &(moe4_integer_list){1, {32}}, variants));
+    CHECK_OK(moe4_bench_shape(&bench, &shape));
+    CHECK_EQUAL(out->report.counts[MOE4_PASSED], 2 * bench.contender_count);
+    return out;
+}
+
+TEST(bench, shows_one_layer_by_tokens) {
+    sink *out = bench_small_layers("nvfp4", "w4a16");
+    CHECK_CONTAINS(out->text, "nvfp4/w4a16: relative error");
+    CHECK_CONTAINS(out->text, "0 of 4096 differ");
+    CHECK_TEXT(json_string_value(detail(out, 1, "name")), "small/nvfp4/w4a16/T5");
+}
+
+TEST(bench, shows_variants_side_by_side_with_their_errors) {
+    sink *out = bench_small_layers("nvfp4,bf16", "w4a16,reference");
+    CHECK_CONTAINS(out->text, "\nnvfp4/reference ");
+    CHECK_CONTAINS(out->text, "\nbf16/w4a16 ");
+    double w4a16 = json_real_value(detail(out, 0, "error"));
+    double reference = json_real_value(detail(out, 2, "error"));
+    CHECK_THAT(0 < reference && reference < w4a16 && w4a16 < 0.01, "%g and %g", reference, w4a16);
+}
+
+static moe4_operator_trial shrink(moe4_operator_trial trial) {
+    const int64_t most[MOE4_DIM_COUNT] = {24, 8, 16, 32, 24};
+    for (int dim = 0; dim < MOE4_DIM_COUNT; dim++)
+        trial.dims[dim] = trial.dims[dim] < most[dim] ? trial.dims[dim] : most[dim];
+    return trial;
+}
+
+TEST(bench, runs_every_operator_trial) {
+    sink *out = open_sink();
+    for (int i = 0; i < moe4_operator_trial_count; i++) {
+        moe4_operator_trial trial = shrink(moe4_operator_trials[i]);
+        CHECK_OK(moe4_bench_trial(test_cpu(), &trial, out->table, 1, &out->report));
+    }
+    CHECK_EQUAL(out->report.counts[MOE4_PASSED], moe4_operator_trial_count);
+    CHECK_CONTAINS(out->text, "\npermute/T24,k8,E16,H32 ");
+    CHECK_EQUAL(json_real_value(detail(out, 2, "bytes")), 9 * 24 * 32 * 2 + (2 * 24 * 8 + 17) * 4);
+}
+
+static moe4_status write_nothing(moe4_device *device, const moe4_call *call) {
+    (void)device, (void)call;
+    return MOE4_OK;
+}
+
+TEST(bench, fails_an_operator_whose_output_is_wrong) {
+    moe4_device device = *test_cpu();
+    moe4_device_table table = *device.table;
+    table.operators[MOE4_OP_UNPERMUTE] = write_nothing;
+    device.table = &table;
+    sink *out = open_sink();
+    const moe4_operator_trial trial = {MOE4_OP_UNPERMUTE, {3, 2, 0, 5}};
+    CHECK_OK(moe4_bench_trial(&device, &trial, out->table, 1, &out->report));
+    CHECK_EQUAL(out->report.counts[MOE4_FAILED], 1);
+    CHECK_CONTAINS(out->text, "15 of 15 differ");
+}
+
+TEST(bench, offsets_count_distinct_routes) {
+    const moe4_operator_trial trial = {MOE4_OP_GROUPED_GEMM, {12, 3, 3, 1, 1}};
+    const moe4_resolved_operand operand = {.meaning = MOE4_MEANS_OFFSETS, .bytes = 16};
+    int32_t offsets[4];
+    moe4_fill_trial_input(&trial, &operand, offsets);
+    CHECK_BYTES(offsets, ((int32_t[]){0, 4, 8, 12}), sizeof offsets);
 }

@@ -1,6 +1,7 @@
 #include "tools/bench/workload.h"
 
-#include <stdlib.h>
+#include "common/core/bank.h"
+#include "golden/accuracy.h"
 
 static const moe4_operand *operand_at(int index) {
     return &moe4_operators[MOE4_OP_FORWARD]->operands[index];
@@ -26,16 +27,34 @@ void moe4_bench_layers_close(moe4_bench_layers *layers) {
     moe4_case_free(&layers->weights);
 }
 
-static size_t stored_matrix_bytes(const moe4_case_spec *spec, moe4_format format) {
-    const moe4_format_row *row = &moe4_formats[format];
-    int64_t weights = spec->hidden * spec->intermediate;
-    return (size_t)(weights * row->weight_bits / 8 +
-                    (row->scale_columns ? weights / row->scale_columns : 0));
+static size_t stored_matrix_bytes(const moe4_bank *bank) {
+    int64_t lists = moe4_formats[bank->format].is_affine ? 2 : 1; /* scales, and offsets */
+    return (size_t)(bank->rows *
+                    (moe4_bank_weight_row_bytes(bank) + lists * moe4_bank_scale_row_bytes(bank)));
 }
 
-size_t moe4_stored_expert_bytes(const moe4_case_spec *spec) {
-    return 2 * stored_matrix_bytes(spec, spec->gate_up_format) +
-           stored_matrix_bytes(spec, spec->down_format);
+size_t moe4_stored_expert_bytes(const moe4_bench_layers *layers) {
+    const moe4_layer_desc *desc = &layers->weights.desc;
+    return stored_matrix_bytes(desc->gate) + stored_matrix_bytes(desc->up) +
+           stored_matrix_bytes(desc->down);
+}
+
+moe4_status moe4_bench_error(moe4_bench_layers *layers, double *error) {
+    enum { TOKENS = 4 };
+    moe4_case_spec spec = layers->spec;
+    spec.tokens = TOKENS;
+    moe4_case inputs = {0};
+    moe4_result result = {0};
+    moe4_accuracy accuracy = {0};
+    moe4_status status = moe4_case_generate_inputs(&spec, &layers->weights.desc, &inputs);
+    if (status == MOE4_OK)
+        status = moe4_runner_run(&layers->oracle, &inputs, (moe4_run_options){0}, &result);
+    if (status == MOE4_OK)
+        status = moe4_measure_accuracy(layers->oracle.layer, &inputs, &result, &accuracy);
+    *error = accuracy.errors[MOE4_LAYER_Y];
+    moe4_result_free(&result);
+    moe4_case_free(&inputs);
+    return status;
 }
 
 /* Short calls need many to a graph, or its launch would show in their time. */
@@ -58,9 +77,9 @@ static double mean_experts_touched(const moe4_workload *work, const int32_t *ids
 
 static moe4_status predict(moe4_workload *work, moe4_runner *oracle, const moe4_case *inputs) {
     moe4_case sample = {0};
-    int64_t count =
+    work->checked_count =
         moe4_sample_tokens(work->calls * work->tokens, MOE4_BENCH_CHECKED_TOKENS, work->checked);
-    moe4_status status = moe4_case_select(inputs, work->checked, count, &sample);
+    moe4_status status = moe4_case_select(inputs, work->checked, work->checked_count, &sample);
     if (status == MOE4_OK)
         status = moe4_runner_run(oracle, &sample, (moe4_run_options){0}, &work->expected);
     moe4_case_free(&sample);
@@ -91,7 +110,7 @@ moe4_status moe4_workload_open(moe4_workload *work, moe4_bench_layers *layers, i
     moe4_status status = moe4_case_generate_inputs(&spec, &layers->weights.desc, &inputs);
     if (status == MOE4_OK) {
         work->touched_bytes = mean_experts_touched(work, inputs.inputs[MOE4_LAYER_IDS]) *
-                              (double)moe4_stored_expert_bytes(&spec);
+                              (double)moe4_stored_expert_bytes(layers);
         status = predict(work, &layers->oracle, &inputs);
     }
     if (status == MOE4_OK)
@@ -148,18 +167,11 @@ static moe4_status enqueue_calls(void *context, void *stream) {
 static moe4_status check_outputs(const moe4_workload *work, moe4_timing *timing) {
     size_t hidden = (size_t)work->layers->spec.hidden;
     const uint16_t *expected = work->expected.outputs[MOE4_LAYER_Y];
-    uint16_t *row = malloc(hidden * sizeof *row);
-    moe4_status status =
-        row ? MOE4_OK : MOE4_FAIL(MOE4_ERROR_MEMORY, "out of memory for a row of y");
-    for (int64_t i = 0; i < work->expected.dims[MOE4_DIM_TOKENS] && status == MOE4_OK; i++) {
-        status = moe4_device_download(work->layers->gpu, row,
-                                      token_at(work, MOE4_LAYER_Y, work->checked[i]),
-                                      hidden * sizeof *row);
-        for (size_t column = 0; column < hidden && status == MOE4_OK; column++, timing->compared++)
-            timing->differing += row[column] != *expected++;
-    }
-    free(row);
-    return status;
+    for (int64_t i = 0; i < work->checked_count; i++, expected += hidden)
+        MOE4_TRY(moe4_check_timed_values(work->layers->gpu,
+                                         token_at(work, MOE4_LAYER_Y, work->checked[i]), expected,
+                                         hidden, sizeof *expected, timing));
+    return MOE4_OK;
 }
 
 moe4_status moe4_workload_time(const moe4_workload *work, moe4_schedule schedule,
@@ -172,7 +184,6 @@ moe4_status moe4_workload_time(const moe4_workload *work, moe4_schedule schedule
     *timing = (moe4_timing){0};
     MOE4_TRY(moe4_device_fill(gpu, work->tensors[MOE4_LAYER_Y], poison, y_bytes));
     MOE4_TRY(moe4_device_fill(gpu, work->workspace, poison, work->workspace_bytes));
-    MOE4_TRY(moe4_graph_time(gpu, enqueue_calls, &calls, &timing->microseconds));
-    timing->microseconds /= (double)work->calls;
+    MOE4_TRY(moe4_time_calls(gpu, enqueue_calls, &calls, work->calls, timing));
     return check_outputs(work, timing);
 }

@@ -4,6 +4,7 @@
 #define MOE4_BENCH_WORKLOAD_H
 
 #include "golden/runner.h"
+#include "tools/bench/timing.h"
 
 enum { MOE4_BENCH_COPIES = 4, MOE4_BENCH_CHECKED_TOKENS = 64 };
 
@@ -24,21 +25,20 @@ typedef struct moe4_workload {
     void *tensors[MOE4_MAX_OPERANDS]; /* on the GPU: all the calls' tokens, one after another */
     void *workspace;
     size_t workspace_bytes;
-    int64_t checked[MOE4_BENCH_CHECKED_TOKENS];
+    int64_t checked[MOE4_BENCH_CHECKED_TOKENS], checked_count;
     moe4_result expected; /* the oracle's, for those tokens */
 } moe4_workload;
-
-typedef struct moe4_timing {
-    double microseconds;        /* of one call */
-    size_t compared, differing; /* values of the timed y, against the oracle */
-} moe4_timing;
 
 moe4_status moe4_bench_layers_open(moe4_bench_layers *layers, moe4_device *gpu,
                                    const moe4_case_spec *spec);
 void moe4_bench_layers_close(moe4_bench_layers *layers);
 
 /* One expert's weights and scales, as a checkpoint stores them. */
-size_t moe4_stored_expert_bytes(const moe4_case_spec *spec);
+size_t moe4_stored_expert_bytes(const moe4_bench_layers *layers);
+
+/* The relative L2 error of y against float64, on a few tokens. It is the oracle's, whose bits are
+ * the GPU's and do not depend on the batch. */
+moe4_status moe4_bench_error(moe4_bench_layers *layers, double *error);
 
 moe4_status moe4_workload_open(moe4_workload *work, moe4_bench_layers *layers, int64_t tokens);
 moe4_status moe4_workload_time(const moe4_workload *work, moe4_schedule schedule,

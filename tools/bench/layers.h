@@ -1,0 +1,35 @@
+/* moe4 bench on whole layers: one beside its floor, or several beside each other. */
+#ifndef MOE4_BENCH_LAYERS_H
+#define MOE4_BENCH_LAYERS_H
+
+#include "golden/spec.h"
+#include "tools/cli/options.h"
+#include "tools/report.h"
+
+enum { MOE4_MAX_CONTENDERS = 64 };
+
+typedef struct moe4_contender {
+    moe4_format format;
+    int32_t group_size; /* 0 unless the format is affine */
+    const moe4_variant *variant;
+} moe4_contender;
+
+typedef struct moe4_layer_bench {
+    moe4_device *device;
+    moe4_contender contenders[MOE4_MAX_CONTENDERS];
+    int contender_count;
+    moe4_integer_list tokens;
+    moe4_schedule schedule;
+    double dense_teraflops; /* 0: not measured, so the floor is the read alone */
+    FILE *table;            /* NULL: none is printed */
+    moe4_report *report;
+} moe4_layer_bench;
+
+/* Every combination that moe4 computes. The names are lists with commas, or "all". */
+moe4_status moe4_choose_contenders(moe4_layer_bench *bench, const char *formats,
+                                   const moe4_integer_list *group_sizes, const char *variants);
+
+/* A floor is measured only for a lone contender, and only on a GPU. */
+moe4_status moe4_bench_shape(const moe4_layer_bench *bench, const moe4_shape *shape);
+
+#endif
