@@ -57,3 +57,20 @@ TEST(field_faults, an_unsupported_activation_is_an_error) {
     test_model_write(model);
     CHECK_FAILS(test_model_load(model, NULL), MOE4_ERROR_UNSUPPORTED, "mish");
 }
+
+TEST_ON_DEVICES(field_faults, a_reciprocal_global_scale_is_a_divisor) {
+    static const float divisors[MOE4_PROJECTION_COUNT] = {2, 2, 65536};
+    test_model *model = test_model_empty();
+    for (int i = 0; i < TEST_MODEL_EXPERTS * MOE4_PROJECTION_COUNT; i++) {
+        int projection = i % MOE4_PROJECTION_COUNT;
+        const char *matrix = test_format(QWEN_EXPERTS "%d.%s_proj", i / MOE4_PROJECTION_COUNT,
+                                         moe4_projection_names[projection]);
+        test_model_set(model, test_format("%s.weight_packed", matrix), MOE4_U8, 2,
+                       (int64_t[]){TEST_MODEL_WIDTH, TEST_MODEL_WIDTH / 2}, 0x22);
+        test_model_set(model, test_format("%s.weight_scale", matrix), MOE4_F8_E4M3, 2,
+                       (int64_t[]){TEST_MODEL_WIDTH, TEST_MODEL_WIDTH / 16}, 0x38);
+        test_model_set_scalar(model, test_format("%s.weight_global_scale", matrix),
+                              divisors[projection]);
+    }
+    check_model(on, model, 1, 1);
+}

@@ -2,6 +2,8 @@
 
 #include "tests/support/test.h"
 
+#include <math.h>
+
 enum { X, IDS, WEIGHTS, TENSORS, HIDDEN = 2 };
 
 /* One token and two routes, all zeros. */
@@ -113,4 +115,91 @@ TEST(input, names_what_is_missing) {
     CHECK_FAILS(write_and_read(plain_tensors(), 1, &input), MOE4_ERROR_UNSUPPORTED, "router");
     CHECK_FAILS(write_and_read(plain_tensors(), 2, &input), MOE4_ERROR_FILE,
                 "'weights' is missing");
+}
+
+TEST(input, f64_is_rounded_once) {
+    const double beside_ties[] = {0x1.0100000001p0, -0x1.02ffffffffp0};
+    const uint16_t expected[] = {0x3f81, 0xbf81};
+    CHECK_BYTES(read_with(X, MOE4_F64, beside_ties)->x, expected, sizeof expected);
+}
+
+TEST(input, weights_may_have_8_bits) {
+    static const struct {
+        moe4_dtype dtype;
+        uint8_t bytes[2];
+        float expected[2];
+    } cases[] = {{MOE4_F8_E4M3, {0x30, 0xc4}, {0.5f, -3}},
+                 {MOE4_F8_E5M2, {0x38, 0xc2}, {0.5f, -3}},
+                 {MOE4_F8_E4M3FNUZ, {0x38, 0xcc}, {0.5f, -3}},
+                 {MOE4_F8_E5M2FNUZ, {0x3c, 0xc6}, {0.5f, -3}},
+                 {MOE4_F8_E8M0, {126, 129}, {0.5f, 4}}};
+    for (size_t i = 0; i < MOE4_COUNT_OF(cases); i++)
+        CHECK_BYTES(read_with(WEIGHTS, cases[i].dtype, cases[i].bytes)->weights, cases[i].expected,
+                    sizeof cases[i].expected);
+    CHECK(isnan(read_with(WEIGHTS, MOE4_F8_E4M3FNUZ, (uint8_t[]){0x80, 0})->weights[0]));
+}
+
+typedef struct shape {
+    int rank;
+    int64_t extents[3];
+} shape;
+
+static void reshape(moe4_tensor *tensor, shape to) {
+    tensor->rank = to.rank;
+    memcpy(tensor->shape, to.extents, sizeof to.extents);
+}
+
+/* A top-k of 0 means that the routes do not fit. */
+static const struct {
+    const char *name;
+    shape x, routes;
+    int64_t tokens, top_k;
+} SHAPES[] = {
+    {"one_token", {1, {HIDDEN}}, {1, {3}}, 1, 3},
+    {"one_token_with_a_row", {1, {HIDDEN}}, {2, {1, 3}}, 1, 3},
+    {"batch", {3, {2, 3, HIDDEN}}, {3, {2, 3, 2}}, 6, 2},
+    {"flat_routes", {3, {2, 3, HIDDEN}}, {2, {6, 2}}, 6, 2},
+    {"argmax", {2, {4, HIDDEN}}, {1, {4}}, 4, 1},
+    {"empty_batch", {3, {0, 5, HIDDEN}}, {3, {0, 5, 2}}, 0, 2},
+    {"sequence_first", {3, {2, 3, HIDDEN}}, {3, {3, 2, 2}}, 6, 0},
+    {"one_row_for_all", {2, {4, HIDDEN}}, {1, {2}}, 4, 0},
+};
+
+static const char *shape_name(int row) {
+    return SHAPES[row].name;
+}
+
+TEST_ROWS(input, shapes, MOE4_COUNT_OF(SHAPES), shape_name) {
+    moe4_tensor *tensors = plain_tensors();
+    for (int i = 0; i < TENSORS; i++)
+        reshape(&tensors[i], i == X ? SHAPES[row].x : SHAPES[row].routes);
+    moe4_input *input;
+    if (!SHAPES[row].top_k) {
+        CHECK_FAILS(write_and_read(tensors, TENSORS, &input), MOE4_ERROR_FILE, "'ids' has shape");
+        return;
+    }
+    CHECK_OK(write_and_read(tensors, TENSORS, &input));
+    CHECK(input->tokens == SHAPES[row].tokens && input->top_k == SHAPES[row].top_k);
+    CHECK_EQUAL(input->leading_rank, SHAPES[row].x.rank - 1);
+}
+
+TEST(input, without_routes_the_router_may_see_another_x) {
+    static const uint16_t seen[] = {0x3f80, 0x4000};
+    moe4_tensor *tensors = plain_tensors();
+    tensors[1] = tensors[X];
+    tensors[1].name = "router_x";
+    tensors[1].data = seen;
+    const char *path = test_format("%s/in", test_folder());
+    moe4_input *input = test_alloc(sizeof *input);
+    test_defer(free_input, input);
+    CHECK_OK(moe4_safetensors_write(path, tensors, 2, NULL, 0));
+    CHECK_OK(moe4_input_read_either(path, HIDDEN, 16, input));
+    CHECK(!input->ids && !input->weights && input->top_k == 0);
+    CHECK_BYTES(input->router_x, seen, sizeof seen);
+    moe4_input_free(input);
+
+    tensors[1].shape[0] = 0;
+    CHECK_OK(moe4_safetensors_write(path, tensors, 2, NULL, 0));
+    CHECK_FAILS(moe4_input_read_either(path, HIDDEN, 16, input), MOE4_ERROR_FILE,
+                "'router_x' has shape [0, 2], expected [1, 2]");
 }

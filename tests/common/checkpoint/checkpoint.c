@@ -11,16 +11,9 @@ static moe4_status write_and_load(const test_model *model, moe4_layer_desc *desc
     return test_model_load(model, desc);
 }
 
-static void close_checkpoint(void *checkpoint) {
-    moe4_checkpoint_close(checkpoint);
-}
-
 static moe4_checkpoint *write_and_open(const test_model *model) {
     test_model_write(model);
-    moe4_checkpoint *checkpoint;
-    CHECK_OK(moe4_checkpoint_open(model->folder, &checkpoint));
-    test_defer(close_checkpoint, checkpoint);
-    return checkpoint;
+    return test_open_checkpoint(model->folder);
 }
 
 static int first_byte(const void *data) {

@@ -8,6 +8,24 @@ static void close_checkpoint(void *checkpoint) {
     moe4_checkpoint_close(checkpoint);
 }
 
+static void close_tensors(void *file) {
+    moe4_safetensors_close(file);
+}
+
+moe4_checkpoint *test_open_checkpoint(const char *folder) {
+    moe4_checkpoint *checkpoint;
+    CHECK_OK(moe4_checkpoint_open(folder, &checkpoint));
+    test_defer(close_checkpoint, checkpoint);
+    return checkpoint;
+}
+
+const moe4_safetensors *test_open_tensors(const char *path) {
+    moe4_safetensors *file;
+    CHECK_OK(moe4_safetensors_open(path, &file));
+    test_defer(close_tensors, file);
+    return file;
+}
+
 char *test_quoted(const char *text) {
     char *copy = test_format("%s", text);
     for (char *quote = strchr(copy, '\''); quote; quote = strchr(quote, '\''))

@@ -51,6 +51,9 @@ void test_model_write_sharded(const test_model *model, size_t split);
 /* Opens what was written, and asks for TEST_MODEL_LAYER. `desc` may be NULL. */
 moe4_status test_model_load(const test_model *model, moe4_layer_desc *desc);
 
+moe4_checkpoint *test_open_checkpoint(const char *folder);
+const moe4_safetensors *test_open_tensors(const char *path);
+
 /* A copy in which apostrophes are quotes. */
 char *test_quoted(const char *text);
 
