@@ -484,7 +484,7 @@ MOE4_API moe4_status moe4_unpermute_workspace_size(const moe4_device *device,
  *
  * NVFP4 columns are a multiple of 16. `codes` is bytes [rows, columns / 2]. Scales are E4M3: plain,
  * [rows, columns / 16], or in tiles of 128 x 4 whose padding is written as zeros. An input or
- * global scale is a positive, finite factor, and has no default. */
+ * global scale is a positive, normal float, and has no default. */
 
 MOE4_API moe4_status moe4_nvfp4_tiled_scales_size(int64_t rows, int64_t columns, size_t *bytes);
 

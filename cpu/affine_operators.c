@@ -19,16 +19,17 @@ static matrix matrix_at(const moe4_call *call, int first) {
                     (moe4_dtype)moe4_int_setting(call, MOE4_SETTING_DTYPE)};
 }
 
-typedef struct weight {
-    uint32_t q;
+typedef struct group {
+    const uint8_t *codes;
     float scale, offset;
-} weight;
+} group;
 
-static weight weight_at(const matrix *m, int64_t index) {
-    int64_t group = index / m->group_size;
-    return (weight){moe4_affine_code(m->parts[MOE4_AFFINE_PACKED], m->bits, index),
-                    moe4_affine_parameter(m->parts[MOE4_AFFINE_SCALES], m->dtype, group),
-                    moe4_affine_parameter(m->parts[MOE4_AFFINE_OFFSETS], m->dtype, group)};
+/* The one that begins at the weight `first`. */
+static group group_at(const matrix *m, int64_t first) {
+    int64_t index = first / m->group_size;
+    return (group){(const uint8_t *)m->parts[MOE4_AFFINE_PACKED] + first * m->bits / 8,
+                   moe4_affine_parameter(m->parts[MOE4_AFFINE_SCALES], m->dtype, index),
+                   moe4_affine_parameter(m->parts[MOE4_AFFINE_OFFSETS], m->dtype, index)};
 }
 
 static void pack_row(const void *context, int64_t row) {
@@ -55,19 +56,24 @@ static void dequantize_row(const void *context, int64_t row) {
     int64_t columns = call->dims[MOE4_DIM_HIDDEN];
     matrix m = matrix_at(call, 0);
     uint16_t *values = call->tensors[MOE4_AFFINE_VALUES];
-    for (int64_t i = row * columns; i < (row + 1) * columns; i++) {
-        weight w = weight_at(&m, i);
-        values[i] = moe4_affine_operand(w.q, m.dtype, w.scale, w.offset);
+    for (int64_t first = row * columns; first < (row + 1) * columns; first += m.group_size) {
+        group g = group_at(&m, first);
+        for (int i = 0; i < m.group_size; i++)
+            values[first + i] = moe4_affine_operand(moe4_affine_code(g.codes, m.bits, i), m.dtype,
+                                                    g.scale, g.offset);
     }
 }
 
 /* Unlike a chain's operands, these weights stay in f32. */
 static uint16_t dot(const matrix *m, int64_t row, const uint16_t *x, int64_t columns) {
     float sums[MOE4_LANES] = {0};
-    for (int64_t column = 0; column < columns; column++) {
-        weight w = weight_at(m, row * columns + column);
-        float *sum = &sums[moe4_lane_of(column, MOE4_AFFINE_RUN(m->bits))];
-        *sum = fmaf(moe4_bf16_to_f32(x[column]), fmaf((float)w.q, w.scale, w.offset), *sum);
+    for (int64_t first = 0; first < columns; first += m->group_size) {
+        group g = group_at(m, row * columns + first);
+        for (int i = 0; i < m->group_size; i++) {
+            float weight = fmaf((float)moe4_affine_code(g.codes, m->bits, i), g.scale, g.offset);
+            float *sum = &sums[moe4_lane_of(first + i, MOE4_AFFINE_RUN(m->bits))];
+            *sum = fmaf(moe4_bf16_to_f32(x[first + i]), weight, *sum);
+        }
     }
     return moe4_f32_to_bf16(moe4_lanes_tree(sums));
 }

@@ -34,9 +34,10 @@ static int64_t tiles_across(const moe4_call *call) {
     MOE4_SHAPE(MOE4_F8_E4M3, MOE4_DERIVED(tiles_down), MOE4_DERIVED(tiles_across),                 \
                MOE4_FIXED(MOE4_SCALE_TILE_BYTES))
 
-/* The last two push quotients and products to the ends of f32. */
+/* A subnormal one would mean 0 to a caller that flushes them. The last two values push quotients
+ * and products to the ends of f32. */
 #define FACTOR(name)                                                                               \
-    MOE4_REAL(SCALE, name, FLT_TRUE_MIN, FLT_MAX, 0.0123f, 1, 0x1p-9f, 37.3f, 3e-38f, 1e37f)
+    MOE4_REAL(SCALE, name, FLT_MIN, FLT_MAX, 0.0123f, 1, 0x1p-9f, 37.3f, 3e-38f, 1e37f)
 
 #define QUANTIZED                                                                                  \
     [MOE4_QUANTIZE_SCALES] = {MOE4_OUTPUT("scales"), TILED_SCALES},                                \

@@ -71,7 +71,7 @@ int64_t moe4_offsets_extent(const moe4_call *call); /* E + 1 */
 #define MOE4_GATED_SETTINGS                                                                        \
     MOE4_CHOICE(ACTIVATION, "activation", MOE4_ACTIVATION_SILU, MOE4_ACTIVATION_GELU_TANH,         \
                 MOE4_ACTIVATION_RELU2, MOE4_ACTIVATION_CLAMPED_SWIGLU),                            \
-    MOE4_REAL(LIMIT, "activation_limit", FLT_TRUE_MIN, INFINITY, 7, 0.3f)
+    MOE4_REAL(LIMIT, "activation_limit", FLT_MIN, INFINITY, 7, 0.3f)
 
 /* An entry of `operands` is a role and a shape, and then any other field by name. */
 #define MOE4_INPUT(text, means)                                                                    \

@@ -20,7 +20,7 @@ TEST(buffer_arguments, of_quantizing) {
     WRONG(moe4_nvfp4_quantize, rows, 1, "x is NULL");
     WRONG(moe4_nvfp4_quantize, rows, INT64_MAX, "rows is 9223372036854775807, but must be from 0");
     WRONG(moe4_nvfp4_quantize, columns, 24, "columns is 24, but must be a multiple of 16");
-    WRONG(moe4_nvfp4_quantize, input_scale, 0, "input_scale is 0, but must be from 1.4013e-45");
+    WRONG(moe4_nvfp4_quantize, input_scale, 0, "input_scale is 0, but must be from 1.17549e-38");
     WRONG(moe4_nvfp4_quantize, input_scale, -1, "input_scale is -1");
     WRONG(moe4_nvfp4_quantize, input_scale, INFINITY, "input_scale is inf");
 }
