@@ -78,7 +78,7 @@ static void quantize_row(const void *context, int64_t row) {
     float *inverse_rms = call->tensors[MOE4_QUANTIZE_INVERSE_RMS];
     uint8_t *codes = call->tensors[MOE4_QUANTIZE_CODES];
     uint8_t *scales = call->tensors[MOE4_QUANTIZE_SCALES];
-    if (inverse_rms)
+    if (call->op == MOE4_OP_NVFP4_NORM_QUANTIZE)
         inverse_rms[row] = moe4_inverse_rms(x + row * columns, columns,
                                             moe4_real_setting(call, MOE4_SETTING_EPSILON));
     for (int64_t block = 0; block < blocks; block++) {

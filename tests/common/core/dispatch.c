@@ -40,7 +40,7 @@ TEST(dispatch, refuses_wrong_buffers) {
     NOT_RUN(workspace, offset(f->args.workspace, 4), "workspace is not aligned to 16 bytes");
     NOT_RUN(taps[MOE4_STAGE_COUNT], f->zeros, "no such stage");
     NOT_RUN(taps[MOE4_STAGE_UP_INPUT], f->zeros, "up_input is tapped, but this layer has no such");
-    NOT_RUN(taps[MOE4_MAX_STAGES - 1], f->zeros, "taps[15]");
+    NOT_RUN(taps[MOE4_MAX_STAGES - 1], f->zeros, "taps[31]");
     CHECK_EQUAL(f->calls, 0);
 }
 
