@@ -68,24 +68,23 @@ const moe4_operator moe4_router_norm_row = {
 /* clang-format on */
 
 moe4_call moe4_top_k_call(const moe4_top_k_args *args) {
-    /* By its bits: a caller's mode may take a subnormal for 0. */
-    bool has_scale = moe4_f32_bits(args->scale) & ~MOE4_F32_SIGN;
-    return (moe4_call){.op = MOE4_OP_TOP_K,
-                       .dims = {[MOE4_DIM_TOKENS] = args->tokens,
-                                [MOE4_DIM_TOP_K] = args->top_k,
-                                [MOE4_DIM_EXPERTS] = args->experts},
-                       .settings = {[MOE4_SETTING_DTYPE] = args->dtype,
-                                    [MOE4_SETTING_SCORING] = args->scoring,
-                                    [MOE4_SETTING_NORMALIZE] = args->normalize != 0,
-                                    [MOE4_SETTING_SCALE] = has_scale ? (double)args->scale : 1,
-                                    [MOE4_SETTING_GROUPS] = args->groups,
-                                    [MOE4_SETTING_TOP_GROUPS] = args->top_groups},
-                       .tensors = {[MOE4_TOP_K_LOGITS] = (void *)args->logits,
-                                   [MOE4_TOP_K_SELECTION_BIAS] = (void *)args->selection_bias,
-                                   [MOE4_TOP_K_EXPERT_SCALES] = (void *)args->expert_scales,
-                                   [MOE4_TOP_K_IDS] = args->ids,
-                                   [MOE4_TOP_K_WEIGHTS] = args->weights},
-                       .stream = args->stream};
+    return (moe4_call){
+        .op = MOE4_OP_TOP_K,
+        .dims = {[MOE4_DIM_TOKENS] = args->tokens,
+                 [MOE4_DIM_TOP_K] = args->top_k,
+                 [MOE4_DIM_EXPERTS] = args->experts},
+        .settings = {[MOE4_SETTING_DTYPE] = args->dtype,
+                     [MOE4_SETTING_SCORING] = args->scoring,
+                     [MOE4_SETTING_NORMALIZE] = args->normalize != 0,
+                     [MOE4_SETTING_SCALE] = args->scale != 0 ? (double)args->scale : 1,
+                     [MOE4_SETTING_GROUPS] = args->groups,
+                     [MOE4_SETTING_TOP_GROUPS] = args->top_groups},
+        .tensors = {[MOE4_TOP_K_LOGITS] = (void *)args->logits,
+                    [MOE4_TOP_K_SELECTION_BIAS] = (void *)args->selection_bias,
+                    [MOE4_TOP_K_EXPERT_SCALES] = (void *)args->expert_scales,
+                    [MOE4_TOP_K_IDS] = args->ids,
+                    [MOE4_TOP_K_WEIGHTS] = args->weights},
+        .stream = args->stream};
 }
 
 moe4_routing moe4_routing_of(const moe4_call *call) {

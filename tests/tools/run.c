@@ -215,6 +215,43 @@ TEST(run, a_variant_that_quantizes_traces_its_inputs) {
     CHECK_TEXT(moe4_safetensors_metadata(file, "variant"), "w4a4");
 }
 
+static void set_ones(test_model *model, const char *name, int64_t rows, int64_t columns) {
+    uint16_t *values = test_model_set(model, name, MOE4_BF16, 2, (int64_t[]){rows, columns}, 0);
+    for (int64_t i = 0; i < rows * columns; i++)
+        values[i] = moe4_f32_to_bf16(1);
+}
+
+/* Every weight is 1, and the widths are 64, 32 in the latent space, and 16. So an x of ones gives
+ * the experts 64 and y = 32 * 16 * (32 * 64)^2, or 16 * 32^2 if it is latent already. */
+TEST(run, routes_take_x_on_either_side_of_a_latent_projection) {
+    const struct {
+        const char *name;
+        int64_t rows, columns;
+    } matrices[] = {{"experts.0.up_proj", 16, 32},
+                    {"experts.0.down_proj", 32, 16},
+                    {"fc1_latent_proj", 32, 64},
+                    {"fc2_latent_proj", 64, 32},
+                    {"shared_experts.up_proj", 16, 64},
+                    {"shared_experts.down_proj", 64, 16},
+                    {"gate", 1, 64}};
+    job j = new_job(1);
+    j.model = test_model_empty();
+    test_model_configure(j.model, "'model_type': 'nemotron_h', 'mlp_hidden_act': 'relu2', "
+                                  "'num_experts': 1, 'num_experts_per_tok': 1, "
+                                  "'moe_intermediate_size': 16, 'moe_latent_size': 32, "
+                                  "'moe_shared_expert_intermediate_size': 16");
+    for (size_t i = 0; i < MOE4_COUNT_OF(matrices); i++)
+        set_ones(j.model, test_format("backbone.layers.3.mixer.%s.weight", matrices[i].name),
+                 matrices[i].rows, matrices[i].columns);
+    test_model_set(j.model, "backbone.layers.3.mixer.gate.e_score_correction_bias", MOE4_F32, 1,
+                   (int64_t[]){1}, 0);
+    CHECK(row_value(run_on_cpu(j), "y", 0) == 0x1p31f);
+    set_ones(j.call, "x", 1, 32);
+    const moe4_tensor *y = moe4_safetensors_find(run_on_cpu(j), "y");
+    CHECK_OK(moe4_tensor_expect(y, MOE4_BF16, 2, (int64_t[]){1, 32}));
+    CHECK_EQUAL(((const uint16_t *)y->data)[31], moe4_f32_to_bf16(0x1p14f));
+}
+
 /* ---- Failures ---- */
 
 static void check_refused(job j, test_output output, int exit_code, const char *cause) {
