@@ -16,14 +16,16 @@ static const moe4_cpu_path_row paths[] = {
                         {[MOE4_SUM_CHAIN] = moe4_chains_ref,
                          [MOE4_SUM_LANES_2] = moe4_lanes2_ref,
                          [MOE4_SUM_LANES_16] = moe4_lanes16_ref},
-                        MOE4_STEP_PRODUCT_COST},
+                        MOE4_STEP_PRODUCT_COST,
+                        moe4_f16_chains_ref},
 #ifdef __x86_64__
     [MOE4_CPU_AVX2] = {"avx2",
                        moe4_has_avx2,
                        {[MOE4_SUM_CHAIN] = moe4_chains_avx2,
                         [MOE4_SUM_LANES_2] = moe4_lanes2_avx2,
                         [MOE4_SUM_LANES_16] = moe4_lanes16_avx2},
-                       1},
+                       1,
+                       moe4_f16_chains_avx2},
 #else
     [MOE4_CPU_AVX2] = {.name = "avx2", .is_available = moe4_has_avx2},
 #endif

@@ -3,6 +3,7 @@
 #define MOE4_CPU_DEVICE_H
 
 #include "common/core/device.h"
+#include "cpu/f16_chains.h"
 #include "cpu/sums.h"
 
 /* One way to compute the sums of every rule. */
@@ -11,6 +12,7 @@ typedef struct moe4_cpu_path_row {
     bool (*is_available)(void); /* NULL: always */
     moe4_sums_fn *sums[MOE4_SUM_RULE_COUNT];
     int product_cost; /* roughly, in units of the work that moe4_parallel_for is told of */
+    moe4_f16_chains_fn *f16_chains;
 } moe4_cpu_path_row;
 
 typedef struct moe4_cpu_device {

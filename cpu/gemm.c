@@ -5,7 +5,6 @@
 #include "common/operators/dense.h"
 #include "cpu/device.h"
 #include "cpu/parallel.h"
-#include "cpu/step.h"
 
 #include <stdlib.h>
 
@@ -28,14 +27,14 @@ typedef struct tile {
     const gemm *g;
     int64_t expert, first_column;
     int columns;
-    uint16_t *weights, *inputs; /* the chains' operands, in scratch, whose padding stays zero */
+    uint16_t *weights, *inputs; /* bf16's operands, in scratch, whose padding stays zero */
 } tile;
 
 static int64_t weight_index(const tile *t, int64_t k) {
     return (t->expert * t->g->depth + k) * t->g->columns + t->first_column;
 }
 
-static void sum_by_fmaf(const tile *t, int64_t first_row, int rows, tile_sums sums) {
+static void sum_f32(const tile *t, int64_t first_row, int rows, tile_sums sums) {
     const float *x = t->g->call->tensors[MOE4_GEMM_X], *w = t->g->call->tensors[MOE4_GEMM_W];
     memset(sums, 0, sizeof(tile_sums));
     for (int64_t k = 0; k < t->g->depth; k++) {
@@ -48,39 +47,49 @@ static void sum_by_fmaf(const tile *t, int64_t first_row, int rows, tile_sums su
     }
 }
 
+/* A few k at a time, so that reads and writes both stay within a few cache lines. */
 static void transpose_weights(const tile *t) {
+    enum { RUN = 32 };
     const uint16_t *w = t->g->call->tensors[MOE4_GEMM_W];
-    for (int64_t k = 0; k < t->g->depth; k++) {
-        const uint16_t *weights = w + weight_index(t, k);
-        for (int column = 0; column < t->columns; column++)
-            t->weights[column * t->g->padded_depth + k] = weights[column];
+    int64_t depth = t->g->depth, stride = t->g->columns;
+    for (int64_t first = 0; first < depth; first += RUN) {
+        uint16_t block[RUN][TILE_COLUMNS];
+        int64_t count = moe4_min(RUN, depth - first);
+        for (int64_t k = 0; k < count; k++)
+            memcpy(block[k], w + weight_index(t, first) + k * stride,
+                   (size_t)t->columns * sizeof *w);
+        for (int column = 0; column < t->columns; column++) {
+            uint16_t *to = t->weights + column * t->g->padded_depth + first;
+            for (int64_t k = 0; k < count; k++)
+                to[k] = block[k][column];
+        }
     }
 }
 
-static float f16_chain(const moe4_profile_row *profile, const uint16_t *a, const uint16_t *b,
-                       int64_t depth) {
-    uint32_t chain = 0;
-    for (int64_t k = 0; k < depth; k += MOE4_STEP_DEPTH)
-        chain = moe4_instruction(profile, MOE4_F16, a + k, b + k, chain);
-    return moe4_f32_from_bits(chain);
+static const moe4_profile_row *profile_of(const gemm *g) {
+    return &moe4_profiles[g->cpu->device.profile];
 }
 
-/* In bf16 the transposed weights are a bank, and so take the layer's own chains. */
-static void sum_by_chains(const tile *t, int64_t first_row, int rows, tile_sums sums) {
+static void sum_f16(const tile *t, int64_t first_row, int rows, tile_sums sums) {
     const gemm *g = t->g;
-    const moe4_profile_row *profile = &moe4_profiles[g->cpu->device.profile];
+    const uint16_t *x = g->call->tensors[MOE4_GEMM_X], *w = g->call->tensors[MOE4_GEMM_W];
+    moe4_f16_tile operands = {.x = x + first_row * g->depth,
+                              .w = w + weight_index(t, 0),
+                              .depth = g->depth,
+                              .w_stride = g->columns,
+                              .rows = rows,
+                              .columns = t->columns};
+    g->cpu->path->f16_chains(profile_of(g), &operands, sums);
+}
+
+/* The transposed weights are a bank, and so take the layer's own chains. */
+static void sum_bf16(const tile *t, int64_t first_row, int rows, tile_sums sums) {
+    const gemm *g = t->g;
     const uint16_t *x = g->call->tensors[MOE4_GEMM_X];
     moe4_inputs inputs = {.count = rows};
     for (int row = 0; row < rows; row++)
         inputs.rows[row] = memcpy(t->inputs + row * g->padded_depth,
                                   x + (first_row + row) * g->depth, (size_t)g->depth * sizeof *x);
-    if (g->dtype == MOE4_F16) {
-        for (int row = 0; row < rows; row++)
-            for (int column = 0; column < t->columns; column++)
-                sums[row][column] = f16_chain(profile, t->weights + column * g->padded_depth,
-                                              inputs.rows[row], g->padded_depth);
-        return;
-    }
     const void *matrix = t->weights;
     moe4_bank bank = {.format = MOE4_FORMAT_BF16,
                       .experts = 1,
@@ -89,19 +98,22 @@ static void sum_by_chains(const tile *t, int64_t first_row, int rows, tile_sums 
                       .weights = &matrix,
                       .weight_stride = g->padded_depth * (int64_t)sizeof *x};
     moe4_row_block block = {.bank = &bank, .rows = t->columns};
-    g->cpu->path->sums[MOE4_SUM_CHAIN](profile, &block, &inputs, sums);
+    g->cpu->path->sums[MOE4_SUM_CHAIN](profile_of(g), &block, &inputs, sums);
 }
+
+static void (*const sum_functions[])(const tile *, int64_t, int, tile_sums) = {
+    [MOE4_BF16] = sum_bf16, [MOE4_F16] = sum_f16, [MOE4_F32] = sum_f32};
 
 static void multiply_tile(const tile *t, int64_t begin, int64_t end) {
     const gemm *g = t->g;
     moe4_gemm_activation activation =
         (moe4_gemm_activation)g->call->settings[MOE4_SETTING_ACTIVATION];
-    if (g->dtype != MOE4_F32)
+    if (g->dtype == MOE4_BF16)
         transpose_weights(t);
     for (int64_t first = begin; first < end; first += PASS_ROWS) {
         int rows = (int)moe4_min(PASS_ROWS, end - first);
         tile_sums sums;
-        (g->dtype == MOE4_F32 ? sum_by_fmaf : sum_by_chains)(t, first, rows, sums);
+        sum_functions[g->dtype](t, first, rows, sums);
         for (int row = 0; row < rows; row++)
             for (int column = 0; column < t->columns; column++)
                 moe4_store_element(g->dtype, g->call->tensors[MOE4_GEMM_Y],
@@ -162,7 +174,7 @@ moe4_status moe4_cpu_grouped_gemm(moe4_device *device, const moe4_call *call) {
     find_bounds(&g);
     clear_rows(&g, 0, g.bounds[0]);
     clear_rows(&g, g.bounds[g.experts], g.rows);
-    int cost = g.dtype == MOE4_BF16 ? g.cpu->path->product_cost : MOE4_SCALAR_COST;
+    int cost = g.dtype == MOE4_F32 ? MOE4_SCALAR_COST : g.cpu->path->product_cost;
     /* Any count past the cap is simply much work, and the cap keeps the product in range. */
     int64_t work = moe4_min(g.rows * g.depth * g.columns, INT32_MAX) * cost;
     moe4_parallel_for(g.cpu->threads, g.workers, work, run_worker, &g);

@@ -3,7 +3,9 @@
 
 #include "common/numeric/elements.h"
 #include "common/numeric/gemm_activation.h"
+#include "cpu/f16_chains.h"
 #include "cpu/step.h"
+#include "golden/random.h"
 
 /* Five rows by three experts. With a depth of 2 and a width of 3, or padded with zeros to 8 by 8,
  * which takes the GPU's other kernel. Row r of x is (r + 1, 1). */
@@ -152,6 +154,35 @@ TEST_ROWS(dense, the_oracle_is_the_definition, MOE4_PROFILE_COUNT, profile_name)
         CHECK_BYTES(dense_run(device, call).tensors[MOE4_GEMM_Y], expected,
                     dense_bytes(dtype, count));
     }
+}
+
+/* Each pair of masks keeps some bits of random operands and sets others. */
+TEST_ROWS(dense, vector_f16_chains_are_the_plain_ones, MOE4_PROFILE_COUNT, profile_name) {
+    enum { ROWS = 9, DEPTH = 53, COLUMNS = 61, COUNT = (ROWS + COLUMNS) * DEPTH };
+    static const uint16_t masks[][2] = {
+        {0xffff, 0},      /* Inf and NaN among them */
+        {0xfbff, 0},      /* the whole finite range */
+        {0x83ff, 0},      /* subnormals */
+        {0x8401, 0},      /* zeros, and the least values */
+        {0x8001, 0x3c00}, /* cancellation */
+        {0x0000, 0x7bff}, /* the largest sum */
+        {0xc0c0, 0},      {0x7c00, 0},
+    };
+    if (!moe4_has_avx2())
+        test_skip("this processor lacks AVX2");
+#ifdef __x86_64__
+    for (size_t i = 0; i < 4 * sizeof masks / sizeof masks[0]; i++) {
+        uint16_t values[COUNT];
+        float plain[ROWS][MOE4_BLOCK_ROWS], vector[ROWS][MOE4_BLOCK_ROWS];
+        for (size_t at = 0; at < COUNT; at++)
+            values[at] = (uint16_t)((moe4_random_at(i, at) & masks[i / 4][0]) | masks[i / 4][1]);
+        moe4_f16_tile tile = {values, values + (size_t)ROWS * DEPTH, DEPTH, COLUMNS, ROWS, COLUMNS};
+        moe4_f16_chains_ref(&moe4_profiles[row], &tile, plain);
+        moe4_f16_chains_avx2(&moe4_profiles[row], &tile, vector);
+        for (int r = 0; r < ROWS; r++)
+            CHECK_BYTES(vector[r], plain[r], COLUMNS * sizeof(float));
+    }
+#endif
 }
 
 DENSE_DEVICE_TEST(no_rows_need_no_buffers) {
