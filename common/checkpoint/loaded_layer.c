@@ -104,8 +104,22 @@ static moe4_status load_block(const char *folder, const moe4_model_config *confi
     return MOE4_OK;
 }
 
+/* The data of the matrices' pieces from `first` on. A stack counts once for each role. */
+static void visit_tensors(const moe4_listing *listing, int first,
+                          void (*visit)(const void *data, size_t bytes)) {
+    for (size_t i = 0; i < listing->count; i++) {
+        const moe4_matrix *matrix = &listing->matrices[i];
+        bool is_first_user = matrix->expert == 0 || !matrix->placement.stack;
+        for (int piece = first; piece < MOE4_PIECE_COUNT && is_first_user; piece++)
+            if (matrix->tensors[piece])
+                visit(matrix->tensors[piece]->data, matrix->tensors[piece]->bytes);
+    }
+}
+
 moe4_status moe4_loaded_layer_fill(const char *folder, const moe4_model_config *config,
                                    moe4_loaded_layer *layer) {
+    /* Everything but the weights is about to be read. */
+    visit_tensors(&layer->listing, MOE4_PIECE_SCALES, moe4_fetch_pages);
     MOE4_TRY(load_roles(folder, config, true, layer));
     layer->desc = experts_of(config, layer, MOE4_ROLE_GATE);
     layer->desc.weights_scale_input = config->family->weights_scale_input;
@@ -118,13 +132,7 @@ moe4_status moe4_loaded_layer_fill(const char *folder, const moe4_model_config *
 }
 
 void moe4_loaded_layer_release(moe4_loaded_layer *layer) {
-    for (size_t i = 0; i < layer->listing.count; i++) {
-        const moe4_matrix *matrix = &layer->listing.matrices[i];
-        bool is_first_user = matrix->expert == 0 || !matrix->placement.stack;
-        for (int piece = 0; piece < MOE4_PIECE_COUNT && is_first_user; piece++)
-            if (matrix->tensors[piece])
-                moe4_drop_pages(matrix->tensors[piece]->data, matrix->tensors[piece]->bytes);
-    }
+    visit_tensors(&layer->listing, MOE4_PIECE_WEIGHTS, moe4_drop_pages);
     moe4_listing_free(&layer->listing);
     moe4_pool_free(&layer->pool);
     free(layer->block_message);

@@ -40,8 +40,16 @@ void moe4_unmap_file(moe4_mapped_file *file) {
     *file = (moe4_mapped_file){0};
 }
 
-void moe4_drop_pages(const void *data, size_t bytes) {
+static void advise(const void *data, size_t bytes, int advice) {
     size_t into_page = (uintptr_t)data % (size_t)sysconf(_SC_PAGESIZE);
     if (bytes > 0)
-        (void)madvise((char *)data - into_page, into_page + bytes, MADV_DONTNEED);
+        (void)madvise((char *)data - into_page, into_page + bytes, advice);
+}
+
+void moe4_fetch_pages(const void *data, size_t bytes) {
+    advise(data, bytes, MADV_WILLNEED);
+}
+
+void moe4_drop_pages(const void *data, size_t bytes) {
+    advise(data, bytes, MADV_DONTNEED);
 }
