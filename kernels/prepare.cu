@@ -1,6 +1,6 @@
 /* What some layers need between products: weighting x, the activation where gate and up were
  * separate products, and quantizing a product's input. */
-#include "common/numeric/nvfp4_quantize.h"
+#include "common/numeric/nvfp4_fast.h"
 #include "kernels/epilogue.cuh"
 #include "kernels/routes.cuh"
 
@@ -13,12 +13,23 @@ static_assert(MOE4_PREPARED_COLUMNS == static_cast<int>(MOE4_NVFP4_BLOCK), "a th
 union Run {
     uint4 pieces[PIECES];
     uint32_t pairs[MOE4_PREPARED_COLUMNS / 2];
-    uint16_t values[MOE4_PREPARED_COLUMNS];
 
     MOE4_DEVICE void load(const uint16_t *from) {
 #pragma unroll
         for (int i = 0; i < PIECES; i++)
             pieces[i] = __ldcg(reinterpret_cast<const uint4 *>(from) + i);
+    }
+
+    /* moe4_nvfp4_round_block */
+    MOE4_DEVICE void quantize(float input_scale) {
+        moe4_nvfp4_block block = moe4_nvfp4_quantize_pairs(pairs, input_scale);
+        float scale = moe4_e4m3_to_f32(block.scale);
+#pragma unroll
+        for (int i = 0; i < MOE4_PREPARED_COLUMNS; i += 2) {
+            uint32_t codes = block.codes[i / 8];
+            pairs[i / 2] = round_pair(moe4_nvfp4_value_in_word(codes, i % 8) * scale,
+                                      moe4_nvfp4_value_in_word(codes, i % 8 + 1) * scale);
+        }
     }
 
     MOE4_DEVICE void store(uint16_t *to) const {
@@ -60,7 +71,7 @@ __global__ void __launch_bounds__(THREADS)
     if (params.out)
         run.store(params.out + at);
     if (params.quantized) {
-        moe4_nvfp4_round_block(run.values, __ldg(params.input_scales + expert), run.values);
+        run.quantize(__ldg(params.input_scales + expert));
         run.store(params.quantized + at);
     }
 }
