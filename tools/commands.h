@@ -10,5 +10,7 @@ moe4_command_fn moe4_bench_command;
 moe4_command_fn moe4_golden_command;
 moe4_command_fn moe4_fuzz_command;
 moe4_command_fn moe4_variants_command;
+moe4_command_fn moe4_inspect_command;
+moe4_command_fn moe4_quantize_command;
 
 #endif

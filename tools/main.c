@@ -19,6 +19,8 @@ static const struct {
     {"golden", "record, check or list goldens", moe4_golden_command},
     {"fuzz", "compare the devices on random cases", moe4_fuzz_command},
     {"variants", "list the variants and their recipes", moe4_variants_command},
+    {"inspect", "show what a checkpoint holds, and check its health", moe4_inspect_command},
+    {"quantize", "quantize a checkpoint's experts", moe4_quantize_command},
 };
 
 static void print_help(FILE *stream) {

@@ -84,4 +84,20 @@ typedef struct moe4_metadata {
 moe4_status moe4_safetensors_write(const char *path, const moe4_tensor *tensors, size_t count,
                                    const moe4_metadata *metadata, size_t metadata_count);
 
+/* The same file, with data that comes later, piece by piece and in any order. */
+typedef struct moe4_safetensors_writer moe4_safetensors_writer;
+
+/* It reads no tensor's `data`. End the writer after a failure too. */
+moe4_status moe4_safetensors_begin(const char *path, const moe4_tensor *tensors, size_t count,
+                                   const moe4_metadata *metadata, size_t metadata_count,
+                                   moe4_safetensors_writer **writer);
+
+/* `offset` counts from the start of the tensor. */
+moe4_status moe4_safetensors_put(moe4_safetensors_writer *writer, const char *name, size_t offset,
+                                 const void *data, size_t bytes);
+
+/* The file appears only if `status`, that of the work so far, is MOE4_OK and no data is lacking.
+ * Frees the writer, and returns the first failure. */
+moe4_status moe4_safetensors_end(moe4_safetensors_writer *writer, moe4_status status);
+
 #endif

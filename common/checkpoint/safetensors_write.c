@@ -62,54 +62,105 @@ static moe4_status add_tensor(json_t *header, const moe4_tensor *tensor, size_t 
     return MOE4_OK;
 }
 
-static moe4_status add_tensors(json_t *header, const moe4_tensor *tensors, size_t count) {
-    size_t offset = 0;
+static moe4_status add_tensors(json_t *header, const moe4_tensor *tensors, size_t count,
+                               size_t *bytes) {
     for (int width = WIDEST_ELEMENT; width > 0; width /= 2)
         for (size_t i = 0; i < count; i++)
             if (element_bytes(&tensors[i]) == width)
-                MOE4_TRY(add_tensor(header, &tensors[i], &offset));
+                MOE4_TRY(add_tensor(header, &tensors[i], bytes));
     return MOE4_OK;
 }
 
-static void write_data(FILE *stream, const moe4_tensor *tensors, size_t count) {
-    size_t bytes;
-    for (int width = WIDEST_ELEMENT; width > 0; width /= 2)
-        for (size_t i = 0; i < count && !ferror(stream); i++)
-            if (element_bytes(&tensors[i]) == width && moe4_tensor_size(&tensors[i], &bytes) &&
-                bytes > 0)
-                (void)fwrite(tensors[i].data, 1, bytes, stream);
-}
+struct moe4_safetensors_writer {
+    moe4_output_file file;
+    json_t *header;
+    size_t data_start;
+    size_t position; /* of the stream, from data_start */
+    size_t unwritten;
+};
 
-static moe4_status write_file(const char *path, const char *header, const moe4_tensor *tensors,
-                              size_t count) {
-    size_t length = (strlen(header) + WIDEST_ELEMENT - 1) / WIDEST_ELEMENT * WIDEST_ELEMENT;
+static moe4_status write_header(const char *path, const char *text,
+                                moe4_safetensors_writer *writer) {
+    size_t length = (strlen(text) + WIDEST_ELEMENT - 1) / WIDEST_ELEMENT * WIDEST_ELEMENT;
     if (length > MOE4_MAX_HEADER_BYTES)
         return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "%s: header of %zu bytes is past the limit of %d",
                          path, length, MOE4_MAX_HEADER_BYTES);
-    moe4_output_file file;
-    MOE4_TRY(moe4_output_open(path, &file));
+    MOE4_TRY(moe4_output_open(path, &writer->file));
     for (int i = 0; i < 8; i++)
-        (void)fputc((int)((uint64_t)length >> 8 * i & 0xff), file.stream);
-    (void)fprintf(file.stream, "%-*s", (int)length, header);
-    write_data(file.stream, tensors, count);
-    return moe4_output_commit(&file);
+        (void)fputc((int)((uint64_t)length >> 8 * i & 0xff), writer->file.stream);
+    (void)fprintf(writer->file.stream, "%-*s", (int)length, text);
+    writer->data_start = 8 + length;
+    return MOE4_OK;
+}
+
+moe4_status moe4_safetensors_begin(const char *path, const moe4_tensor *tensors, size_t count,
+                                   const moe4_metadata *metadata, size_t metadata_count,
+                                   moe4_safetensors_writer **writer) {
+    errno = 0;
+    moe4_safetensors_writer *made = *writer = calloc(1, sizeof *made);
+    if (!made)
+        return MOE4_FAIL(MOE4_ERROR_MEMORY, "%s: out of memory", path);
+    made->header = json_object();
+    MOE4_TRY(moe4_in_context(path, add_metadata(made->header, metadata, metadata_count)));
+    MOE4_TRY(moe4_in_context(path, add_tensors(made->header, tensors, count, &made->unwritten)));
+    char *text = json_dumps(made->header, JSON_COMPACT);
+    if (!text)
+        return MOE4_FAIL(MOE4_ERROR_MEMORY, "%s: out of memory", path);
+    moe4_status status = write_header(path, text, made);
+    free(text);
+    return status;
+}
+
+moe4_status moe4_safetensors_put(moe4_safetensors_writer *writer, const char *name, size_t offset,
+                                 const void *data, size_t bytes) {
+    json_t *range = json_object_get(json_object_get(writer->header, name), "data_offsets");
+    size_t begin = (size_t)json_integer_value(json_array_get(range, 0));
+    size_t size = (size_t)json_integer_value(json_array_get(range, 1)) - begin;
+    if (!range || offset > size || bytes > size - offset)
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "%s: tensor '%s' has no %zu bytes at %zu",
+                         writer->file.path, name, bytes, offset);
+    FILE *stream = writer->file.stream;
+    begin += offset;
+    /* Only where it must, since a pipe cannot seek. */
+    if ((begin != writer->position &&
+         fseeko(stream, (off_t)(writer->data_start + begin), SEEK_SET) != 0) ||
+        (bytes > 0 && fwrite(data, 1, bytes, stream) != bytes))
+        return MOE4_FAIL(MOE4_ERROR_IO, "%s: cannot write: %s", writer->file.path, strerror(errno));
+    writer->position = begin + bytes;
+    writer->unwritten -= bytes;
+    return MOE4_OK;
+}
+
+moe4_status moe4_safetensors_end(moe4_safetensors_writer *writer, moe4_status status) {
+    if (!writer)
+        return status;
+    if (status == MOE4_OK && writer->unwritten != 0)
+        status = MOE4_FAIL(MOE4_ERROR_ARGUMENT, "%s: not every byte was written once",
+                           writer->file.path);
+    if (status == MOE4_OK)
+        status = moe4_output_commit(&writer->file);
+    moe4_output_discard(&writer->file);
+    json_decref(writer->header);
+    free(writer);
+    return status;
+}
+
+static moe4_status put_in_order(moe4_safetensors_writer *writer, const moe4_tensor *tensors,
+                                size_t count) {
+    size_t bytes;
+    for (int width = WIDEST_ELEMENT; width > 0; width /= 2)
+        for (size_t i = 0; i < count; i++)
+            if (element_bytes(&tensors[i]) == width && moe4_tensor_size(&tensors[i], &bytes))
+                MOE4_TRY(moe4_safetensors_put(writer, tensors[i].name, 0, tensors[i].data, bytes));
+    return MOE4_OK;
 }
 
 moe4_status moe4_safetensors_write(const char *path, const moe4_tensor *tensors, size_t count,
                                    const moe4_metadata *metadata, size_t metadata_count) {
-    errno = 0;
-    json_t *header = json_object();
-    moe4_status status = add_metadata(header, metadata, metadata_count);
+    moe4_safetensors_writer *writer;
+    moe4_status status =
+        moe4_safetensors_begin(path, tensors, count, metadata, metadata_count, &writer);
     if (status == MOE4_OK)
-        status = add_tensors(header, tensors, count);
-    char *text = json_dumps(header, JSON_COMPACT);
-    json_decref(header);
-    if (status != MOE4_OK)
-        status = moe4_in_context(path, status);
-    else if (!text)
-        status = MOE4_FAIL(MOE4_ERROR_MEMORY, "%s: out of memory", path);
-    else
-        status = write_file(path, text, tensors, count);
-    free(text);
-    return status;
+        status = put_in_order(writer, tensors, count);
+    return moe4_safetensors_end(writer, status);
 }

@@ -1,0 +1,210 @@
+#include "common/health/health.h"
+
+#include "common/core/error.h"
+#include "common/numeric/e4m3.h"
+#include "common/tables/variants.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+const char *const moe4_finding_names[MOE4_FINDING_KIND_COUNT] = {
+    "missing", "wrong_shape", "unexpected", "not_finite", "zero_scale", "uncalibrated"};
+
+/* Where the findings go, and what they are about. */
+typedef struct subject {
+    moe4_findings *findings;
+    moe4_finding about; /* its tensor is borrowed */
+    const moe4_tensor *tensor;
+} subject;
+
+/* Its message is the thread's last error, so that the loader's own words serve. */
+static moe4_status add(const subject *s, moe4_finding_kind kind, int64_t count) {
+    moe4_findings *all = s->findings;
+    if (all->count == all->capacity) {
+        moe4_finding *items = realloc(all->items, (2 * all->count + 8) * sizeof *items);
+        if (!items)
+            return MOE4_FAIL(MOE4_ERROR_MEMORY, "no memory for the findings");
+        *all = (moe4_findings){items, all->count, 2 * all->count + 8};
+    }
+    moe4_finding *finding = &all->items[all->count++];
+    *finding = s->about;
+    finding->kind = kind;
+    finding->count = count;
+    finding->tensor = strdup(s->about.tensor);
+    finding->message = strdup(moe4_last_error());
+    if (!finding->tensor || !finding->message)
+        return MOE4_FAIL(MOE4_ERROR_MEMORY, "no memory for the findings");
+    return MOE4_OK;
+}
+
+static moe4_status add_unreadable(const subject *s) {
+    return add(s, s->tensor ? MOE4_FINDING_WRONG_SHAPE : MOE4_FINDING_MISSING, 1);
+}
+
+/* A quick look, for the billions of E4M3 and E8M0 scales of a model. */
+static bool is_surely_healthy(const moe4_view *view, int64_t row) {
+    if (moe4_dtypes[view->dtype].bits != 8)
+        return false;
+    const uint8_t *bytes = view->data + row * view->row_stride;
+    int suspect = 0;
+    for (int64_t i = 0; i < view->columns; i++)
+        suspect |= ((bytes[i * view->column_stride] + 1) & MOE4_E4M3_NAN) < 2;
+    return !suspect;
+}
+
+/* A block of zeros may have any scale, and some tools give it zero. FP4's -0 is a zero too. */
+static bool has_only_zero_codes(const moe4_matrix *matrix, int64_t row, int64_t block) {
+    moe4_view codes;
+    if (moe4_matrix_view(matrix, MOE4_PIECE_WEIGHTS, &codes) != MOE4_OK)
+        return false;
+    const moe4_format_row *format = &moe4_formats[matrix->format];
+    int64_t width = moe4_dtypes[codes.dtype].bits / 8;
+    int64_t bytes = (int64_t)matrix->scale_columns * format->weight_bits / 8;
+    for (int64_t at = block * bytes; at < (block + 1) * bytes; at++)
+        if (codes.data[row * codes.row_stride + at / width * codes.column_stride + at % width] &
+            (format->is_affine ? 0xff : 0x77))
+            return false;
+    return true;
+}
+
+typedef struct tally {
+    int64_t count, row, column; /* and the first of them */
+    float value;
+} tally;
+
+static void count_value(tally *t, int64_t row, int64_t column, float value) {
+    if (t->count++ == 0)
+        *t = (tally){1, row, column, value};
+}
+
+static moe4_status add_tally(const subject *s, moe4_finding_kind kind, const moe4_view *view,
+                             tally t) {
+    if (t.count == 0)
+        return MOE4_OK;
+    const char *fault = kind == MOE4_FINDING_ZERO_SCALE ? "zero" : isnan(t.value) ? "NaN" : "Inf";
+    if (view->rows * view->columns == 1)
+        moe4_set_error("%s: tensor '%s' is %s", s->tensor->file, s->tensor->name, fault);
+    else
+        moe4_set_error("%s: tensor '%s' has %s in row %" PRId64 ", column %" PRId64 " (%" PRId64
+                       " of %" PRId64 " values are bad)",
+                       s->tensor->file, s->tensor->name, fault, t.row, t.column, t.count,
+                       view->rows * view->columns);
+    return add(s, kind, t.count);
+}
+
+/* `matrix` is needed only for scales. */
+static moe4_status check_values(const subject *s, const moe4_view *view, const moe4_matrix *matrix,
+                                moe4_piece piece) {
+    tally not_finite = {0}, zero = {0};
+    for (int64_t row = 0; row < view->rows; row++) {
+        if (is_surely_healthy(view, row))
+            continue;
+        for (int64_t column = 0; column < view->columns; column++) {
+            float value = moe4_view_float(view, row, column);
+            if (!isfinite(value))
+                count_value(&not_finite, row, column, value);
+            else if (value == 0 &&
+                     (piece == MOE4_PIECE_GLOBAL_SCALE ||
+                      (piece == MOE4_PIECE_SCALES && !has_only_zero_codes(matrix, row, column))))
+                count_value(&zero, row, column, value);
+        }
+    }
+    MOE4_TRY(add_tally(s, MOE4_FINDING_NOT_FINITE, view, not_finite));
+    return add_tally(s, MOE4_FINDING_ZERO_SCALE, view, zero);
+}
+
+static moe4_status check_input_scale(const subject *s, const moe4_view *view,
+                                     const moe4_matrix *matrix, bool calibrated) {
+    if (!view->data) {
+        if (!calibrated || !s->about.tensor[0])
+            return MOE4_OK;
+        moe4_set_error("%s: tensor '%s' is missing, though other experts are calibrated",
+                       matrix->folder, s->about.tensor);
+        return add(s, MOE4_FINDING_UNCALIBRATED, 1);
+    }
+    float scale = moe4_view_float(view, 0, 0);
+    if (scale > 0 && isfinite(scale))
+        return MOE4_OK;
+    moe4_set_error("%s: tensor '%s' is %g, which no calibration gives", s->tensor->file,
+                   s->tensor->name, (double)scale);
+    return add(s, MOE4_FINDING_UNCALIBRATED, 1);
+}
+
+static moe4_status check_piece(subject s, const moe4_matrix *matrix, moe4_piece piece,
+                               bool calibrated) {
+    const moe4_placement *place = &matrix->placement;
+    s.tensor = matrix->tensors[piece];
+    s.about.tensor = (char *)matrix->names[piece].text;
+    s.about.role = moe4_role_names[matrix->role];
+    s.about.expert = matrix->role <= MOE4_ROLE_DOWN ? matrix->expert : -1;
+    moe4_view view;
+    if (moe4_matrix_view(matrix, piece, &view) != MOE4_OK) {
+        /* Once for a tensor that several matrices share. */
+        if (place->part > 0 || (place->stack && matrix->expert > 0))
+            return MOE4_OK;
+        s.about.expert = place->stack ? -1 : s.about.expert;
+        return add_unreadable(&s);
+    }
+    if (piece == MOE4_PIECE_INPUT_SCALE)
+        return check_input_scale(&s, &view, matrix, calibrated);
+    return piece == MOE4_PIECE_WEIGHTS ? MOE4_OK : check_values(&s, &view, matrix, piece);
+}
+
+static moe4_status check_vector(subject s, const moe4_vector *vector) {
+    s.tensor = vector->tensor;
+    s.about.tensor = (char *)vector->name.text;
+    s.about.role = moe4_role_names[MOE4_ROLE_ROUTER];
+    moe4_view view;
+    if (moe4_vector_view(vector, &view) != MOE4_OK)
+        return add_unreadable(&s);
+    return check_values(&s, &view, NULL, MOE4_PIECE_BIAS);
+}
+
+/* A layer with no input scale at all is weight-only, which is no fault. */
+static bool has_calibrated_experts(const moe4_listing *listing) {
+    for (size_t i = 0; i < listing->count && listing->matrices[i].role <= MOE4_ROLE_DOWN; i++)
+        if (listing->matrices[i].tensors[MOE4_PIECE_INPUT_SCALE])
+            return true;
+    return false;
+}
+
+static moe4_status check_listing(subject s, const moe4_checkpoint *checkpoint,
+                                 const moe4_listing *listing) {
+    bool calibrated = has_calibrated_experts(listing);
+    for (size_t i = 0; i < listing->count; i++) {
+        const moe4_matrix *matrix = &listing->matrices[i];
+        bool routed = matrix->role <= MOE4_ROLE_DOWN;
+        for (moe4_piece piece = 0; piece < MOE4_PIECE_COUNT && (routed || listing->has_block);
+             piece++)
+            MOE4_TRY(check_piece(s, matrix, piece, routed && calibrated));
+    }
+    for (int i = 0; i < MOE4_VECTOR_COUNT && listing->has_block; i++)
+        MOE4_TRY(check_vector(s, &listing->vectors[i]));
+    for (size_t i = 0; i < listing->unread_count; i++) {
+        s.about.tensor = (char *)listing->unread[i];
+        (void)moe4_checkpoint_refuse_unread(checkpoint, listing->unread[i]);
+        MOE4_TRY(add(&s, MOE4_FINDING_UNEXPECTED, 1));
+    }
+    return MOE4_OK;
+}
+
+moe4_status moe4_check_health(moe4_checkpoint *checkpoint, int32_t layer, moe4_findings *findings) {
+    moe4_listing listing;
+    moe4_status status = moe4_checkpoint_list(checkpoint, layer, &listing);
+    if (status == MOE4_OK)
+        status = check_listing((subject){findings, .about = {.layer = layer, .expert = -1}},
+                               checkpoint, &listing);
+    moe4_listing_free(&listing);
+    return status;
+}
+
+void moe4_findings_free(moe4_findings *findings) {
+    for (size_t i = 0; i < findings->count; i++) {
+        free(findings->items[i].tensor);
+        free(findings->items[i].message);
+    }
+    free(findings->items);
+    *findings = (moe4_findings){0};
+}

@@ -1,0 +1,32 @@
+/* A checkpoint's folder that appears whole or not at all, and never at the cost of its input. */
+#ifndef MOE4_QUANTIZE_FOLDER_H
+#define MOE4_QUANTIZE_FOLDER_H
+
+#include "common/checkpoint/json_file.h"
+
+typedef struct moe4_output_folder {
+    const char *name; /* as the user gave it */
+    bool force;
+    moe4_path input; /* these three have no links */
+    moe4_path path;
+    moe4_path temporary; /* where to write */
+} moe4_output_folder;
+
+/* `name` may be absent or an empty folder, or with `force` a checkpoint that `input` does not need.
+ * End the folder after a failure too. */
+moe4_status moe4_output_folder_begin(const char *name, const char *input, bool force,
+                                     moe4_output_folder *folder);
+
+/* Puts the folder in place if `status`, that of the work so far, is MOE4_OK, and else removes it.
+ * Returns the first failure. */
+moe4_status moe4_output_folder_end(moe4_output_folder *folder, moe4_status status);
+
+typedef moe4_status moe4_entry_fn(void *context, const char *path, const char *name);
+
+/* Visits a folder's entries in the order of their names, until one fails. */
+moe4_status moe4_for_each_entry(const char *folder, moe4_entry_fn *visit, void *context);
+
+/* And not a link to one. */
+bool moe4_is_real_folder(const char *path);
+
+#endif

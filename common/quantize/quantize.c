@@ -1,0 +1,111 @@
+#include "common/quantize/quantize.h"
+
+#include "common/checkpoint/output_file.h"
+#include "common/core/error.h"
+#include "common/quantize/descriptions.h"
+#include "common/quantize/folder.h"
+#include "common/quantize/shard.h"
+
+#include <errno.h>
+#include <fnmatch.h>
+#include <string.h>
+#include <sys/stat.h>
+
+/* What is written anew, and the same weights in other formats, which a loader might prefer. */
+static const char *const REWRITTEN[] = {"config.json", "hf_quant_config.json",
+                                        "model.safetensors.index.json", NULL};
+static const char *const WEIGHT_FILES[] = {"*.safetensors", "*.index.json", "*model*.bin", "*.pt",
+                                           "*.pth",         "*.ckpt",       "*.gguf",      "*.h5",
+                                           "*.msgpack",     "*.onnx*",      NULL};
+
+static bool matches_any(const char *const *patterns, const char *name) {
+    while (*patterns && fnmatch(*patterns, name, 0) != 0)
+        patterns++;
+    return *patterns;
+}
+
+typedef struct copier {
+    const moe4_quantize_request *request;
+    const moe4_shards *shards;
+    const char *to;
+    const char *within; /* "" at the top */
+} copier;
+
+static moe4_status copy_stream(const copier *c, const char *path, FILE *from, FILE *to) {
+    const moe4_quantize_observer *observer = &c->request->observer;
+    char block[1 << 16];
+    while (!feof(from) && !ferror(to)) {
+        MOE4_TRY(observer->progress(observer->context, 0));
+        size_t bytes = fread(block, 1, sizeof block, from);
+        if (ferror(from))
+            return MOE4_FAIL(MOE4_ERROR_IO, "%s: cannot read: %s", path, strerror(errno));
+        (void)fwrite(block, 1, bytes, to);
+    }
+    return MOE4_OK;
+}
+
+static moe4_status copy_file(const copier *c, const char *path, const char *target) {
+    FILE *from = fopen(path, "rbe");
+    if (!from)
+        return MOE4_FAIL(MOE4_ERROR_IO, "%s: cannot open: %s", path, strerror(errno));
+    moe4_output_file to;
+    moe4_status status = moe4_output_open(target, &to);
+    if (status == MOE4_OK)
+        status = copy_stream(c, path, from, to.stream);
+    if (status == MOE4_OK)
+        status = moe4_output_commit(&to);
+    moe4_output_discard(&to);
+    (void)fclose(from);
+    return status;
+}
+
+static moe4_status copy_entry(void *context, const char *path, const char *name) {
+    const copier *c = context;
+    moe4_path relative, target;
+    MOE4_TRY(moe4_join_path(c->within, name, &relative));
+    MOE4_TRY(moe4_join_path(c->to, relative.text, &target));
+    if (name[0] == '.' || matches_any(REWRITTEN, relative.text) ||
+        json_object_get(c->shards->positions, relative.text))
+        return MOE4_OK;
+    if (moe4_is_real_folder(path)) {
+        if (mkdir(target.text, 0777) != 0)
+            return MOE4_FAIL(MOE4_ERROR_IO, "%s: cannot create: %s", target.text, strerror(errno));
+        return moe4_for_each_entry(path, copy_entry,
+                                   &(copier){c->request, c->shards, c->to, relative.text});
+    }
+    struct stat status;
+    if (!matches_any(WEIGHT_FILES, name) && (stat(path, &status) != 0 || S_ISREG(status.st_mode)))
+        return copy_file(c, path, target.text);
+    c->request->observer.left_out(c->request->observer.context, relative.text);
+    return MOE4_OK;
+}
+
+static moe4_status fill_folder(const moe4_quantize_request *request, moe4_checkpoint *checkpoint,
+                               const moe4_plan *plan, const char *folder) {
+    copier top = {request, moe4_checkpoint_shards(checkpoint), folder, ""};
+    MOE4_TRY(moe4_for_each_entry(request->input, copy_entry, &top));
+    MOE4_TRY(moe4_write_shards(request, checkpoint, plan, folder));
+    MOE4_TRY(moe4_write_descriptions(request, plan, folder));
+    return request->observer.progress(request->observer.context, 1);
+}
+
+moe4_status moe4_quantize_checkpoint(const moe4_quantize_request *request,
+                                     moe4_quantize_summary *summary) {
+    moe4_checkpoint *checkpoint;
+    MOE4_TRY(moe4_checkpoint_open(request->input, &checkpoint));
+    moe4_output_folder folder;
+    moe4_plan plan = {0};
+    moe4_status status =
+        moe4_output_folder_begin(request->output, request->input, request->force, &folder);
+    if (status == MOE4_OK)
+        status = moe4_plan_make(request, checkpoint, &plan);
+    if (status == MOE4_OK) {
+        status = fill_folder(request, checkpoint, &plan, folder.temporary.text);
+        if (status == MOE4_ERROR_IO)
+            moe4_set_error("%s was not written: %s", request->output, moe4_last_error());
+    }
+    *summary = plan.summary;
+    moe4_plan_free(&plan);
+    moe4_checkpoint_close(checkpoint);
+    return moe4_output_folder_end(&folder, status);
+}

@@ -1,0 +1,124 @@
+"""Compares `moe4 quantize` with the real tools, byte for byte, and has them load its results.
+
+python -m tools.real_quantizers.compare build/moe4 [FAMILY...]
+"""
+
+import argparse
+import json
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+from compressed_tensors.entrypoints import convert
+from mlx_lm.utils import load_model
+from safetensors.torch import save_file
+
+from tools.real_quantizers import models, quantizers
+from tools.real_quantizers.quantizers import Tensors, load, logits_of, read_folder, routed
+
+
+def quantize(moe4: str, source: Path, tool: str, bits: int = 4, group_size: int = 16) -> Path:
+    output = source.with_name(f"{source.name}-{tool}")
+    options = ["--tool", tool, f"--bits={bits}", f"--group-size={group_size}", "--force"]
+    command = [moe4, "quantize", str(source), str(output), "--shard-bytes=100000", *options]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    subprocess.run([moe4, "inspect", str(output)], check=True, stdout=subprocess.DEVNULL)
+    return output
+
+
+def require_equal(ours: Tensors, theirs: Tensors) -> None:
+    if not theirs or ours.keys() != theirs.keys():
+        raise AssertionError(f"the names differ: {sorted(ours.keys() ^ theirs.keys())}")
+    for name, tensor in theirs.items():
+        raw = [t.contiguous().reshape(-1).view(torch.uint8) for t in (ours[name], tensor)]
+        if (ours[name].dtype, ours[name].shape) != (tensor.dtype, tensor.shape):
+            raise AssertionError(f"{name} has another dtype or shape")
+        if not torch.equal(*raw):
+            raise AssertionError(f"{name} differs in {(raw[0] != raw[1]).sum()} bytes")
+
+
+def relative_error(found: torch.Tensor, wanted: torch.Tensor) -> float:
+    return ((found.float() - wanted.float()).norm() / wanted.float().norm()).item()
+
+
+def experts_in_transformers(family: str, folder: Path) -> torch.Tensor:
+    model = load(family, folder)
+    logits_of(model)  # some modules decompress on their first call
+    stacks = [module for name, module in model.named_modules() if name.endswith(".experts")]
+    if isinstance(stacks[0], torch.nn.ModuleList):
+        return torch.stack([expert.down_proj.weight.T for expert in stacks[0]]).float()
+    return stacks[0].down_proj.float()
+
+
+def check_modelopt(moe4: str, family: str, source: Path) -> str:
+    output = quantize(moe4, source, "modelopt")
+    require_equal(routed(read_folder(output)), routed(quantizers.modelopt_model(family, source)))
+    return "equals ModelOpt's export"
+
+
+def check_compressed_tensors(moe4: str, family: str, source: Path) -> str:
+    if family == "gpt_oss":
+        return "skipped: no such layout"
+    output = quantize(moe4, source, "compressed-tensors")
+    require_equal(routed(read_folder(output)), quantizers.compressed_tensors_model(family, source))
+    restored = source.with_name(f"{source.name}-restored")
+    convert.convert_checkpoint(output, restored, convert.CompressedTensorsDequantizer(output), 1)
+    ours, original = read_folder(restored), quantizers.experts_one_by_one(family, source)
+    for module, (matrix, _) in original.items():
+        if relative_error(ours[f"{module}.weight"], matrix) > 0.12:
+            raise AssertionError(f"{module} does not decompress to its weights")
+    error = relative_error(*(experts_in_transformers(family, f) for f in (output, source)))
+    return f"equal; the library decompresses it; transformers loads it, {error:.0%} off"
+
+
+def check_mlx(moe4: str, family: str, source: Path) -> str:
+    model, _ = load_model(quantize(moe4, source, "mlx", 4, 32))
+    require_equal(quantizers.mlx_parameters(model), quantizers.mlx_model(family, source, 4, 32))
+    return "mlx-lm loads it, and every parameter equals its own"
+
+
+def check_edges(moe4: str, source: Path, dtype: torch.dtype) -> None:
+    """Each kind of matrix is one expert's, beside a gate of half its size."""
+    matrices = list(models.edge_matrices(dtype, 512, 512).values())
+    experts = {}
+    for expert, matrix in enumerate(matrices):
+        for name, weights in dict(gate=matrix / 2, up=matrix, down=matrix.T.contiguous()).items():
+            experts[f"model.layers.0.mlp.experts.{expert}.{name}_proj"] = weights, matrix
+    source.mkdir()
+    save_file({f"{k}.weight": v for k, (v, _) in experts.items()}, source / "model.safetensors")
+    sizes = dict(hidden_size=512, moe_intermediate_size=512, num_experts=len(matrices))
+    (source / "config.json").write_text(json.dumps(dict(model_type="qwen3_moe", **sizes)))
+    for tool, real in (
+        ("modelopt", quantizers.modelopt_matrix),
+        ("compressed-tensors", quantizers.compressed_tensors_matrix),
+    ):
+        theirs = quantizers.quantize_each(real, experts)
+        require_equal(read_folder(quantize(moe4, source, tool)), theirs)
+    for bits, size in quantizers.AFFINE:
+        theirs = {}
+        for name in ("gate_proj", "up_proj", "down_proj"):
+            stack = torch.stack([v for k, (v, _) in experts.items() if k.endswith(name)])
+            for suffix, tensor in quantizers.mlx_matrix(stack, bits, size).items():
+                theirs[f"model.layers.0.mlp.switch_mlp.{name}.{suffix}"] = tensor
+        require_equal(read_folder(quantize(moe4, source, "mlx", bits, size)), theirs)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("moe4")
+    parser.add_argument("families", nargs="*")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as work:
+        for family in arguments.families or models.FAMILIES:
+            source = Path(work, family)
+            models.save_model(family, source)
+            for check in (check_modelopt, check_compressed_tensors, check_mlx):
+                print(f"* {family}, {check.__name__}: {check(arguments.moe4, family, source)}")
+        for dtype in () if arguments.families else (torch.bfloat16, torch.float16, torch.float32):
+            check_edges(arguments.moe4, Path(work, str(dtype)), dtype)
+            print(f"* edge values in {dtype}: equal for every tool, width and group size")
+
+
+if __name__ == "__main__":
+    main()
