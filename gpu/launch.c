@@ -79,11 +79,16 @@ uint64_t moe4_kernel_launches(int kernel) {
     return atomic_load_explicit(&launches[kernel], memory_order_relaxed);
 }
 
+static bool streams_through_l1(const moe4_kernel *kernel) {
+    return kernel == &moe4_read_kernel || kernel == &moe4_nvfp4_quantize_kernel ||
+           kernel == &moe4_nvfp4_dequantize_kernel;
+}
+
 /* Kernels can overlap on a multiprocessor only if they split L1 and shared memory alike. */
 moe4_status moe4_load_kernel(const moe4_kernel *kernel) {
     cudaError_t error = cudaFuncSetAttribute(
         kernel->function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel->shared_bytes);
-    if (error == cudaSuccess && kernel != &moe4_read_kernel)
+    if (error == cudaSuccess && !streams_through_l1(kernel))
         error =
             cudaFuncSetAttribute(kernel->function, cudaFuncAttributePreferredSharedMemoryCarveout,
                                  cudaSharedmemCarveoutMaxShared);
