@@ -71,7 +71,7 @@ $(BUILD)/obj/golden/builtin_data.o: $(wildcard golden/data golden/data/*)
 # ptxas only notes (as C75xx) that it serialized wgmma or ignored setmaxnreg. Both ruin the speed.
 $(KERNEL_BUILD)/%.o: %.cu $(KERNEL_BUILD)/compile.flags
 	@mkdir -p $(@D)
-	$(call say,NVCC,$<) $(NVCC) $(MOE4_NVCCFLAGS) \
+	$(call say,NVCC,$<) $(NVCC) $(MOE4_NVCCFLAGS) $(CUDA_PACKING) \
 	    $(if $(filter %_sm90a.cu,$<),$(CUDA_SM90A),$(CUDA_SM90)) -MMD -MP -c $< -o $@ \
 	    > $@.log 2>&1; status=$$?; cat $@.log >&2; \
 	    [ $$status = 0 ] $(if $(WERROR),&& ! grep -qE 'C75[0-9]{2}|spilled' $@.log)

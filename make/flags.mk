@@ -20,6 +20,8 @@ C_NUMERICS := -std=c11 -ffp-contract=off -fno-fast-math
 CUDA_NUMERICS := -std=c++17 -O3 -fmad=false -Xcompiler=-ffp-contract=off
 CUDA_SM90 := -gencode=arch=compute_90,code=sm_90
 CUDA_SM90A := -gencode=arch=compute_90a,code=sm_90a
+# Only how the finished kernels are stored, so it is no reason to rebuild them.
+CUDA_PACKING := -Xfatbin=-compress-all
 
 # Each compiler release finds new things to warn of, which must not stop a user's build. So C's
 # warnings are errors only with the compilers of .ci/run, or when WERROR is given.

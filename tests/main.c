@@ -10,6 +10,8 @@ static const char usage[] =
     "Usage: moe4-tests [OPTIONS] [PATTERN...]\n\n"
     "Runs the tests whose names contain a PATTERN, or all. * and ? are wildcards.\n\n"
     "  --except PATTERN  leave these out; may be repeated\n"
+    "  --gpu-tests       only the tests that need a GPU\n"
+    "  --fail-fast       stop at the first failure\n"
     "  --shard I/N       run only every Nth of the chosen tests, starting with number I (from 0)\n"
     "  --list            print the names and run nothing\n"
     "  --quiet           print only failures and the totals\n"
@@ -25,7 +27,7 @@ typedef struct {
     char *exceptions[MOST_EXCEPTIONS];
     int exception_count;
     unsigned long shard, shards;
-    bool list, quiet, gpu, kernels;
+    bool list, quiet, gpu, kernels, gpu_tests, fail_fast;
 } selection;
 
 static bool parse_shard(const char *text, selection *chosen) {
@@ -40,6 +42,7 @@ static bool parse(int argc, char **argv, selection *chosen) {
         {"except", required_argument, NULL, 'e'}, {"shard", required_argument, NULL, 's'},
         {"list", no_argument, NULL, 'l'},         {"quiet", no_argument, NULL, 'q'},
         {"gpu", no_argument, NULL, 'g'},          {"kernels", no_argument, NULL, 'k'},
+        {"gpu-tests", no_argument, NULL, 't'},    {"fail-fast", no_argument, NULL, 'f'},
         {"help", no_argument, NULL, 'h'},         {0}};
     for (int code; (code = getopt_long(argc, argv, "", options, NULL)) >= 0;) {
         if (code == 'e' && chosen->exception_count < MOST_EXCEPTIONS)
@@ -52,6 +55,10 @@ static bool parse(int argc, char **argv, selection *chosen) {
             chosen->gpu = true;
         else if (code == 'k')
             chosen->kernels = true;
+        else if (code == 't')
+            chosen->gpu_tests = true;
+        else if (code == 'f')
+            chosen->fail_fast = true;
         else if (code != 's' || !parse_shard(optarg, chosen))
             return false;
     }
@@ -72,7 +79,8 @@ static bool matches_any(const char *name, char *const *patterns, int count) {
 
 static bool is_chosen(const char *name, const selection *chosen) {
     return (!chosen->pattern_count || matches_any(name, chosen->patterns, chosen->pattern_count)) &&
-           !matches_any(name, chosen->exceptions, chosen->exception_count);
+           !matches_any(name, chosen->exceptions, chosen->exception_count) &&
+           (!chosen->gpu_tests || test_is_named_for_gpu(name));
 }
 
 /* A pattern that matches nothing is a slip, which would otherwise pass. */
@@ -102,6 +110,8 @@ static void run_chosen(const selection *chosen, int *totals) {
             continue;
         }
         totals[test_run_entry(entry, chosen->quiet)]++;
+        if (chosen->fail_fast && totals[TEST_FAILED])
+            return;
     }
 }
 

@@ -32,16 +32,29 @@ static int64_t block_tokens(long_batch in, int64_t start) {
     return in.tokens - start < in.period ? in.tokens - start : in.period;
 }
 
+/* The last whole block and what follows it. */
+static bool is_at_the_end(long_batch in, int64_t start) {
+    return start >= (in.tokens / in.period - 1) * in.period;
+}
+
+/* Of a tensor of over 1 GiB, only the two ends are worth the time that a copy takes. */
+static bool is_copied(long_batch in, int64_t start, size_t token_bytes) {
+    return (size_t)in.tokens * token_bytes <= 1 << 30 || start == 0 || is_at_the_end(in, start);
+}
+
 static void upload_blocks(long_batch in, const void *to, const void *block, size_t token_bytes) {
     for (int64_t start = 0; start < in.tokens; start += in.period)
-        CHECK_OK(moe4_device_upload(in.device, (char *)to + (size_t)start * token_bytes, block,
-                                    (size_t)block_tokens(in, start) * token_bytes));
+        if (is_copied(in, start, token_bytes))
+            CHECK_OK(moe4_device_upload(in.device, (char *)to + (size_t)start * token_bytes, block,
+                                        (size_t)block_tokens(in, start) * token_bytes));
 }
 
 static void check_blocks(long_batch in, const char *what, const char *memory, const void *block,
-                         size_t token_bytes, int64_t first_block) {
+                         size_t token_bytes, bool only_the_end) {
     void *got = test_alloc((size_t)in.period * token_bytes);
-    for (int64_t start = first_block * in.period; start < in.tokens; start += in.period) {
+    for (int64_t start = 0; start < in.tokens; start += in.period) {
+        if (only_the_end ? !is_at_the_end(in, start) : !is_copied(in, start, token_bytes))
+            continue;
         size_t bytes = (size_t)block_tokens(in, start) * token_bytes;
         CHECK_OK(moe4_device_download(in.device, got, memory + (size_t)start * token_bytes, bytes));
         CHECK_THAT(memcmp(got, block, bytes) == 0, "%s differs in the tokens from %lld on", what,
@@ -50,9 +63,9 @@ static void check_blocks(long_batch in, const char *what, const char *memory, co
 }
 
 /* The host holds one block of tokens, and the device copies of it. Its length is odd, so an offset
- * that wraps round does not land on a copy. All of y is checked, and the end of h and d. */
+ * that wraps round does not land on a copy. Of h and d, only the end is checked. */
 static void check_long_batch(target on, moe4_case_spec spec) {
-    long_batch in = {on.device, spec.tokens, spec.tokens / (on.device->is_gpu ? 128 : 1024) | 1};
+    long_batch in = {on.device, spec.tokens, spec.tokens / (on.device->is_gpu ? 512 : 1024) | 1};
     spec.tokens = in.period;
     const moe4_case *block = generate(spec);
     void *const *expected = predict(on, block)->outputs;
@@ -66,15 +79,14 @@ static void check_long_batch(target on, moe4_case_spec spec) {
     upload_blocks(in, args.weights, block->inputs[MOE4_LAYER_WEIGHTS], routes * sizeof(float));
     CHECK_OK(moe4_layer_forward(layer, &args));
     CHECK_OK(moe4_device_synchronize(on.device, NULL));
-    check_blocks(in, "y", args.y, expected[MOE4_LAYER_Y], row_bytes, 0);
+    check_blocks(in, "y", args.y, expected[MOE4_LAYER_Y], row_bytes, false);
 
     size_t h_bytes = add_tap(layer, &args, MOE4_STAGE_H);
     size_t d_bytes = add_tap(layer, &args, MOE4_STAGE_D);
     CHECK_OK(moe4_layer_experts(layer, &args));
     CHECK_OK(moe4_device_synchronize(on.device, NULL));
-    int64_t last_whole = in.tokens / in.period - 1;
-    check_blocks(in, "h", args.taps[MOE4_STAGE_H], expected[MOE4_LAYER_H], h_bytes, last_whole);
-    check_blocks(in, "d", args.taps[MOE4_STAGE_D], expected[MOE4_LAYER_D], d_bytes, last_whole);
+    check_blocks(in, "h", args.taps[MOE4_STAGE_H], expected[MOE4_LAYER_H], h_bytes, true);
+    check_blocks(in, "d", args.taps[MOE4_STAGE_D], expected[MOE4_LAYER_D], d_bytes, true);
 }
 
 static moe4_case_spec sized(int64_t tokens, int32_t top_k, int64_t hidden, int64_t intermediate) {

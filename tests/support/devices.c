@@ -9,6 +9,8 @@ moe4_device *test_cpu(void) {
 }
 
 moe4_device *test_gpu(void) {
+    if (!test_is_named_for_gpu(test_current_name()))
+        FAIL("the GPU check would miss this test: begin its suite, name or row with 'gpu'");
     if (!gpu && moe4_open_gpu_if_any(MOE4_DEVICE_AUTO, &gpu) != MOE4_OK)
         FAIL("%s", moe4_last_error());
     if (!gpu)

@@ -46,6 +46,14 @@ const test_entry *test_entries(size_t *count) {
     return entries;
 }
 
+bool test_is_named_for_gpu(const char *name) {
+    return strncmp(name, "gpu", 3) == 0 || strstr(name, "/gpu");
+}
+
+const char *test_current_name(void) {
+    return current.entry->name;
+}
+
 void test_pass(void) {
     CU_PASS("");
 }

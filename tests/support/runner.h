@@ -16,6 +16,11 @@ typedef enum test_outcome { TEST_PASSED, TEST_FAILED, TEST_SKIPPED, TEST_OUTCOME
 /* In the order of the files' paths, then of the lines. */
 const test_entry *test_entries(size_t *count);
 
+/* Whether the suite, the name or the row begins with "gpu". */
+bool test_is_named_for_gpu(const char *name);
+
+const char *test_current_name(void);
+
 /* Needs CUnit's registry. Prints the outcome with its reason; if `quiet`, only a failure. */
 test_outcome test_run_entry(const test_entry *entry, bool quiet);
 

@@ -87,7 +87,8 @@ void test_setenv(const char *name, const char *value);
 
 moe4_device *test_cpu(void);
 
-/* Skips the test where there is no GPU, or fails it under REQUIRE_GPU=1. */
+/* Skips the test where there is no GPU, or fails it under REQUIRE_GPU=1. The test's suite, name or
+ * row must begin with "gpu", which is how the GPU check finds it. */
 moe4_device *test_gpu(void);
 
 /* ---- Files. The results last until the test ends. ---- */

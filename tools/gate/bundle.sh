@@ -3,21 +3,16 @@
 # PROGRAMS, their gcov NOTES, and the files that they read.
 set -euo pipefail
 programs=$1 bundle=$2 notes=("${@:3}")
-shared=${MOE4_SHARED:-../shared}
 
 rm -rf "$bundle"
-mkdir -p "$bundle"/{coverage,golden/data,shared}
+mkdir -p "$bundle"/{coverage,golden/data}
 strip -o "$bundle/moe4" "$programs/moe4"
 strip -o "$bundle/moe4-tests" "$programs/moe4-tests"
 cp tools/gate/check.sh "$bundle/"
 cp "${notes[@]}" "$bundle/coverage/"
-find fuzz golden tests -type f ! -name '*.[ch]' ! -name '*.mk' ! -name '*.patch' \
-    -exec cp --parents -t "$bundle" {} +
+find fuzz/cases golden/data tests/data -type f -exec cp --parents -t "$bundle" {} +
 # So that the import can tell whether the goldens were changed meanwhile.
 (cd "$bundle" && find golden/data -type f -exec sha256sum {} + >goldens.base)
-if [[ -d $shared/vectors ]]; then
-    cp -rL --no-preserve=mode "$shared/vectors" "$bundle/shared/"
-fi
 
 echo "Made $bundle ($(du -sm "$bundle" | cut -f 1) MB). Copy it to the GPU's machine, run its"
 echo "check.sh there, and give the archive to 'make gpu-import ARCHIVE=moe4-results.tar.gz'."

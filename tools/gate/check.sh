@@ -4,33 +4,35 @@ set -uo pipefail
 
 readonly REQUIRED=(memcheck racecheck initcheck verify tests goldens fuzz coverage)
 # The steps of a wave run at the same time. Processes take turns on a GPU, so the steps that make
-# many small calls are kept apart from those whose kernels run long.
-readonly WAVES=('record' 'memcheck racecheck initcheck verify' 'tests goldens' 'fuzz' 'coverage' 'bench')
+# the most calls are kept apart from the sanitizers, whose kernels run long.
+readonly WAVES=('record memcheck racecheck initcheck verify' 'tests goldens' 'coverage' 'fuzz')
 readonly ARCHIVE=moe4-results.tar.gz REAL=tests/data/granite
 
-: "${STEP_SECONDS:=300}" "${FUZZ_CASES:=20000}" "${TEST_SHARDS:=4}" "${BENCH_OPTIONS:=}"
+: "${STEP_SECONDS:=300}" "${FUZZ_CASES:=120000}" "${TEST_SHARDS:=4}"
+: "${FUZZ_OPTIONS:=}" "${BENCH_OPTIONS:=}"
 
 usage() {
     cat <<END
 Usage: $0 [--out FOLDER] [STEP...]
 
 Runs the steps, and leaves FOLDER/$ARCHIVE for 'make gpu-import', also after a
-failure. The archive has a stamp if every required step ran and passed.
+failure or an interrupt. The archive has a stamp if every required step ran and passed.
 
 Required steps, the default, also called 'all':
   ${REQUIRED[*]}
 Other steps:
-  record   first record the goldens that are missing
+  record   record the goldens that are missing, before they are checked
   bench    last, run the benchmark on an idle GPU
 
 Environment:
   STEP_SECONDS=$STEP_SECONDS    the time limit of each step
-  FUZZ_CASES=$FUZZ_CASES    the fuzz budget
-  TEST_SHARDS=$TEST_SHARDS       how many processes share the tests
+  FUZZ_CASES=$FUZZ_CASES   the fuzz budget
+  FUZZ_OPTIONS        more options for 'moe4 fuzz'
+  TEST_SHARDS=$TEST_SHARDS       how many processes share the tests, and racecheck's
   BENCH_OPTIONS       more options for 'moe4 bench'
 
 Example:
-  FUZZ_CASES=100000 $0 --out /tmp/results record all bench
+  FUZZ_OPTIONS='--seed 7 --seconds 60' $0 --out /tmp/results record all bench
 END
 }
 
@@ -49,52 +51,62 @@ require_every_kernel() {
          }' "$@"
 }
 
-sanitize() {
-    local tool=$1 sanitizer
-    shift
-    sanitizer=$(PATH=$PATH:/usr/local/cuda/bin command -v compute-sanitizer) ||
-        { echo 'compute-sanitizer is not installed'; return 1; }
-    "$sanitizer" --tool "$tool" --error-exitcode 1 --print-limit 20 "$@" \
-        ./moe4-tests --kernels gpu_sample/ | tee "$SCRATCH/$tool" &&
-        require_every_kernel "$SCRATCH/$tool"
+wait_for_all() {
+    local status=0 process
+    for process; do
+        wait "$process" || { echo "a process ended with status $?"; status=1; }
+    done
+    return $status
 }
 
-step_memcheck() { sanitize memcheck --leak-check full; }
-step_racecheck() { sanitize racecheck; }
-step_initcheck() { sanitize initcheck; }
+# Usage: in_shards NAME COUNT COMMAND..., where the command ends in the test program's arguments.
+in_shards() {
+    local name=$1 count=$2 shard processes=() status=0
+    for ((shard = 0; shard < count; shard++)); do
+        "${@:3}" --kernels --shard "$shard/$count" >"$RESULTS/logs/$name-$shard.log" 2>&1 &
+        processes+=($!)
+    done
+    wait_for_all "${processes[@]}" || status=1
+    grep -hvE '^(ok|kernel) ' "$RESULTS/logs/$name"-*.log
+    return $status
+}
+
+sanitize() {
+    local tool=$1 shards=$2 sanitizer
+    sanitizer=$(PATH=$PATH:/usr/local/cuda/bin command -v compute-sanitizer) ||
+        { echo 'compute-sanitizer is not installed'; return 1; }
+    in_shards "$tool" "$shards" "$sanitizer" --tool "$tool" --error-exitcode 1 --print-limit 20 \
+        "${@:3}" ./moe4-tests gpu_sample/ && require_every_kernel "$RESULTS/logs/$tool"-*.log
+}
+
+step_memcheck() { sanitize memcheck 1 --leak-check full; }
+step_racecheck() { sanitize racecheck "$TEST_SHARDS"; }
+step_initcheck() { sanitize initcheck 1; }
 
 step_record() {
     ./moe4 golden record --set golden/data
 }
 
 step_verify() {
-    local status=0 shape
+    local status=0 shape processes=()
     for shape in gemma4 qwen3; do
-        ./moe4 verify --shape "$shape" --tokens 1,4,16,64,256,1024,4096,8192 || status=1
+        ./moe4 verify --shape "$shape" --tokens 1,4,16,64,256,1024,4096,8192 \
+            >"$RESULTS/logs/verify-$shape.log" 2>&1 &
+        processes+=($!)
     done
     ./moe4 verify "$REAL/checkpoint" --layer all --input "$REAL/input.safetensors" || status=1
+    wait_for_all "${processes[@]}" || status=1
+    grep -HE 'FAILED|^OK|^moe4:' "$RESULTS"/logs/verify-*.log | sed 's|^[^:]*/||'
     return $status
 }
 
+# The goldens have a step of their own.
 step_tests() {
-    local status=0 shard processes=()
-    for ((shard = 0; shard < TEST_SHARDS; shard++)); do
-        ./moe4-tests --kernels --shard "$shard/$TEST_SHARDS" >"$RESULTS/logs/tests-$shard.log" 2>&1 &
-        processes+=($!)
-    done
-    for shard in "${!processes[@]}"; do
-        wait "${processes[shard]}" || { echo "shard $shard ended with status $?"; status=1; }
-    done
-    grep -hvE '^(ok|kernel) ' "$RESULTS"/logs/tests-*.log
-    return $status
+    in_shards tests "$TEST_SHARDS" ./moe4-tests --gpu-tests --except gpu_goldens/
 }
 
 step_goldens() {
-    ./moe4 golden check --device gpu && ./moe4 golden check --device cpu
-}
-
-step_fuzz() {
-    ./moe4 fuzz --device gpu --cases "$FUZZ_CASES" --save "$RESULTS/fuzz"
+    ./moe4 golden check --device gpu
 }
 
 # The counters of gpu/ are read at import, where gcov is the compiler's own.
@@ -102,10 +114,17 @@ step_coverage() {
     require_every_kernel "$RESULTS"/logs/tests-*.log
 }
 
+step_fuzz() {
+    local options
+    read -ra options <<<"$FUZZ_OPTIONS"
+    OMP_NUM_THREADS=$CORES ./moe4 fuzz --cases "$FUZZ_CASES" "${options[@]}" --device gpu \
+        --save "$RESULTS/fuzz"
+}
+
 step_bench() {
     local options
     read -ra options <<<"$BENCH_OPTIONS"
-    env -u OMP_WAIT_POLICY ./moe4 bench "${options[@]}"
+    OMP_NUM_THREADS=$CORES env -u OMP_WAIT_POLICY ./moe4 bench "${options[@]}"
 }
 
 # ---- Running them ----
@@ -152,24 +171,40 @@ run_wave() {
     for step in "${started[@]}"; do
         finish_step "$step"
     done
+    # Now too, since nothing can be written after a SIGKILL.
+    ((${#started[@]} == 0)) || write_archive
 }
 
 write_stamp() {
-    local step
+    local step cases
     for step in "${REQUIRED[@]}"; do
         has "$step" "${passed[@]}" || { echo "No stamp: '$step' has not passed."; return; }
     done
+    # FUZZ_OPTIONS may have ended it short of the budget.
+    cases=$(sed -nE 's/^([0-9]+) cases? in .*/\1/p' "$RESULTS/logs/fuzz.log")
     printf '%s\n' 'moe4-stamp 1' "digest $digest" "gpu $gpu" "date $(date -u +%F)" \
-        "steps ${REQUIRED[*]}" "fuzz_cases $FUZZ_CASES" >"$RESULTS/gpu.stamp"
-    echo 'Every required step passed: the archive has the stamp.'
+        "steps ${REQUIRED[*]}" "fuzz_cases ${cases:-unknown}" \
+        ${FUZZ_OPTIONS:+"fuzz_options $FUZZ_OPTIONS"} >"$RESULTS/gpu.stamp"
+    write_archive && echo 'Every required step passed: the archive has the stamp.'
 }
 
-pack() {
-    ((${#running[@]} == 0)) || kill "${running[@]}"
+write_archive() {
+    rm -rf "$RESULTS/goldens" && cp -r golden/data "$RESULTS/goldens" &&
+        tar -czf "$out/$ARCHIVE.part" -C "$RESULTS" . && mv "$out/$ARCHIVE.part" "$out/$ARCHIVE"
+}
+
+finish() {
+    local step
+    trap '' INT TERM HUP PIPE # a second signal must not cost the archive
+    for step in "${!running[@]}"; do
+        if kill "${running[$step]}" 2>/dev/null; then
+            printf '%-10s %6s  %s\n' "$step" - 'FAILED (interrupted)' >>"$RESULTS/summary"
+        else
+            finish_step "$step"
+        fi
+    done
     wait
-    cp -r golden/data "$RESULTS/goldens"
-    tar -czf "$out/$ARCHIVE.part" -C "$RESULTS" . && mv "$out/$ARCHIVE.part" "$out/$ARCHIVE" ||
-        exit 2
+    write_archive || exit 2
     rm -rf "$SCRATCH"
     echo "Wrote $out/$ARCHIVE after $SECONDS s."
 }
@@ -182,7 +217,7 @@ parse_arguments() {
         all) steps+=("${REQUIRED[@]}") ;;
         coverage) steps+=(tests coverage) ;;
         *)
-            has "$1" "${WAVES[@]}" || { echo "$0: no step '$1'; try --help" >&2; exit 2; }
+            has "$1" "${WAVES[@]}" bench || { echo "$0: no step '$1'; try --help" >&2; exit 2; }
             steps+=("$1")
             ;;
         esac
@@ -196,6 +231,14 @@ parse_arguments() {
     done
 }
 
+# Several oracles run at once, so each gets some of the cores. Results of hundreds of MB come and go,
+# so freed memory is kept, not faulted in again.
+share_the_machine() {
+    CORES=$(nproc)
+    export CORES OMP_NUM_THREADS=$(((CORES + 2) / 3)) OMP_WAIT_POLICY=passive
+    export MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=$((1 << 32))
+}
+
 main() {
     local out=. steps=() passed=() failed=() digest gpu wave
     local -A running=()
@@ -203,11 +246,12 @@ main() {
     mkdir -p "$out" && out=$(cd "$out" && pwd) && cd "$(dirname "$0")" || exit 2
     rm -f "$out/$ARCHIVE"
     SCRATCH=$(mktemp -d) || exit 2
-    export SCRATCH RESULTS=$SCRATCH/results MOE4_ROOT=$PWD MOE4_SHARED=$PWD/shared REQUIRE_GPU=1
-    export GCOV_PREFIX=$RESULTS/coverage GCOV_PREFIX_STRIP=999 OMP_WAIT_POLICY=passive
+    export SCRATCH RESULTS=$SCRATCH/results MOE4_ROOT=$PWD REQUIRE_GPU=1
+    export GCOV_PREFIX=$RESULTS/coverage GCOV_PREFIX_STRIP=999
+    share_the_machine
     mkdir -p "$RESULTS/logs" && cp -r coverage goldens.base "$RESULTS/" || exit 2
-    trap pack EXIT
-    trap 'exit 1' INT TERM HUP
+    trap finish EXIT
+    trap 'exit 1' INT TERM HUP PIPE
 
     digest=$(./moe4 --version | sed -n 's/^GPU path: //p') || exit 2
     printf '%s\n' 'moe4-results 1' "digest $digest" >"$RESULTS/manifest"
@@ -217,6 +261,7 @@ main() {
         run_wave "$wave"
     done
     write_stamp
+    run_wave bench
     exit $((${#failed[@]} > 0))
 }
 
