@@ -2,6 +2,7 @@
 
 #include "common/checkpoint/json_file.h"
 #include "common/checkpoint/mapped_file.h"
+#include "common/checkpoint/plain_json.h"
 #include "common/core/error.h"
 
 #include <inttypes.h>
@@ -10,16 +11,12 @@
 
 enum { LENGTH_BYTES = 8 };
 
-typedef struct entry {
-    moe4_tensor tensor;
-    uint64_t begin; /* in the data that follows the header */
-} entry;
-
 struct moe4_safetensors {
     char *path;
     moe4_mapped_file mapping;
-    json_t *header; /* owns the names; entries that have been read are emptied */
-    entry *entries;
+    json_t *header;       /* has the metadata; entries that have been read are emptied */
+    char *plain_header;   /* owns the names if it is not NULL, and else `header` does */
+    moe4_tensor *entries; /* until they are placed, a position counts from the header's end */
     size_t count;
 };
 
@@ -70,8 +67,7 @@ static moe4_status read_dtype(const json_t *fields, moe4_tensor *tensor) {
     return MOE4_FAIL(MOE4_ERROR_FILE, "tensor '%s' has the unknown dtype '%s'", tensor->name, name);
 }
 
-static moe4_status read_entry(const json_t *fields, entry *out) {
-    moe4_tensor *tensor = &out->tensor;
+static moe4_status read_entry(const json_t *fields, moe4_tensor *tensor) {
     MOE4_TRY(read_dtype(fields, tensor));
     tensor->rank = read_counts(json_object_get(fields, "shape"), MOE4_MAX_RANK, tensor->shape);
     if (tensor->rank < 0)
@@ -86,7 +82,7 @@ static moe4_status read_entry(const json_t *fields, entry *out) {
                          "tensor '%s' has %" PRId64 " bytes, which is not the size of %s shape %s",
                          tensor->name, range[1] - range[0], moe4_dtypes[tensor->dtype].name,
                          moe4_format_shape(tensor->rank, tensor->shape).text);
-    out->begin = (uint64_t)range[0];
+    tensor->position = (size_t)range[0];
     return MOE4_OK;
 }
 
@@ -113,8 +109,8 @@ static moe4_status read_entries(moe4_safetensors *file) {
             MOE4_TRY(check_metadata(fields));
             continue;
         }
-        entry *next = &file->entries[file->count++];
-        next->tensor = (moe4_tensor){.name = name, .file = file->path};
+        moe4_tensor *next = &file->entries[file->count++];
+        next->name = name;
         MOE4_TRY(read_entry(fields, next));
         json_object_clear(fields);
     }
@@ -122,14 +118,14 @@ static moe4_status read_entries(moe4_safetensors *file) {
 }
 
 static int compare_ranges(const void *left, const void *right) {
-    const entry *a = left, *b = right;
-    if (a->begin != b->begin)
-        return a->begin < b->begin ? -1 : 1;
-    return (a->tensor.bytes > b->tensor.bytes) - (a->tensor.bytes < b->tensor.bytes);
+    const moe4_tensor *a = left, *b = right;
+    if (a->position != b->position)
+        return a->position < b->position ? -1 : 1;
+    return (a->bytes > b->bytes) - (a->bytes < b->bytes);
 }
 
 static int compare_names(const void *left, const void *right) {
-    return strcmp(((const entry *)left)->tensor.name, ((const entry *)right)->tensor.name);
+    return strcmp(((const moe4_tensor *)left)->name, ((const moe4_tensor *)right)->name);
 }
 
 /* The ranges must tile the data exactly. */
@@ -138,15 +134,16 @@ static moe4_status place_entries(moe4_safetensors *file, const uint8_t *whole, s
     qsort(file->entries, file->count, sizeof *file->entries, compare_ranges);
     size_t end = 0;
     for (size_t i = 0; i < file->count; i++) {
-        moe4_tensor *tensor = &file->entries[i].tensor;
-        if (file->entries[i].begin != end)
+        moe4_tensor *tensor = &file->entries[i];
+        if (tensor->position != end)
             return MOE4_FAIL(MOE4_ERROR_FILE, "tensor '%s' %s", tensor->name,
-                             file->entries[i].begin < end ? "overlaps another"
-                                                          : "follows a gap in the data");
+                             tensor->position < end ? "overlaps another"
+                                                    : "follows a gap in the data");
         if (tensor->bytes > bytes - end)
             return MOE4_FAIL(MOE4_ERROR_FILE,
                              "truncated: tensor '%s' ends %zu bytes past the end of the file",
                              tensor->name, tensor->bytes - (bytes - end));
+        tensor->file = file->path;
         tensor->position = start + end;
         tensor->data = whole + tensor->position;
         end += tensor->bytes;
@@ -154,19 +151,48 @@ static moe4_status place_entries(moe4_safetensors *file, const uint8_t *whole, s
     if (end != bytes)
         return MOE4_FAIL(MOE4_ERROR_FILE, "%zu bytes follow the last tensor", bytes - end);
     qsort(file->entries, file->count, sizeof *file->entries, compare_names);
+    for (size_t i = 1; i < file->count; i++)
+        if (compare_names(&file->entries[i - 1], &file->entries[i]) == 0)
+            return MOE4_FAIL(MOE4_ERROR_FILE, "tensor '%s' is a duplicate", file->entries[i].name);
     return MOE4_OK;
+}
+
+static void forget_header(moe4_safetensors *file) {
+    json_decref(file->header);
+    free(file->plain_header);
+    free(file->entries);
+    *file = (moe4_safetensors){.path = file->path, .mapping = file->mapping};
+}
+
+static bool read_plain_header(moe4_safetensors *file, const char *text, size_t length) {
+    file->header = json_object();
+    file->plain_header = malloc(length + 1);
+    file->entries = malloc((length / MOE4_SHORTEST_ENTRY + 1) * sizeof *file->entries);
+    if (!file->plain_header || !file->entries)
+        return false;
+    memcpy(file->plain_header, text, length);
+    int64_t count = moe4_scan_header(file->plain_header, length, file->entries, file->header);
+    json_t *metadata = json_object_get(file->header, "__metadata__");
+    file->count = (size_t)count;
+    return count >= 0 && (!metadata || check_metadata(metadata) == MOE4_OK);
+}
+
+static moe4_status read_any_header(moe4_safetensors *file, const char *text, size_t length) {
+    forget_header(file);
+    json_error_t error;
+    file->header = json_loadb(text, length, JSON_REJECT_DUPLICATES, &error);
+    if (!file->header)
+        return MOE4_FAIL(MOE4_ERROR_FILE, "the header is not valid JSON: %s, at byte %d",
+                         error.text, LENGTH_BYTES + error.position);
+    return read_entries(file);
 }
 
 static moe4_status read_file(moe4_safetensors *file, const uint8_t *data, size_t bytes) {
     size_t length;
     MOE4_TRY(read_header_length(data, bytes, &length));
-    json_error_t error;
-    file->header =
-        json_loadb((const char *)data + LENGTH_BYTES, length, JSON_REJECT_DUPLICATES, &error);
-    if (!file->header)
-        return MOE4_FAIL(MOE4_ERROR_FILE, "the header is not valid JSON: %s, at byte %d",
-                         error.text, LENGTH_BYTES + error.position);
-    MOE4_TRY(read_entries(file));
+    const char *text = (const char *)data + LENGTH_BYTES;
+    if (!read_plain_header(file, text, length))
+        MOE4_TRY(read_any_header(file, text, length));
     return place_entries(file, data, LENGTH_BYTES + length, bytes - LENGTH_BYTES - length);
 }
 
@@ -203,8 +229,7 @@ void moe4_safetensors_close(moe4_safetensors *file) {
     if (!file)
         return;
     moe4_unmap_file(&file->mapping);
-    json_decref(file->header);
-    free(file->entries);
+    forget_header(file);
     free(file->path);
     free(file);
 }
@@ -218,13 +243,12 @@ size_t moe4_safetensors_count(const moe4_safetensors *file) {
 }
 
 const moe4_tensor *moe4_safetensors_at(const moe4_safetensors *file, size_t index) {
-    return &file->entries[index].tensor;
+    return &file->entries[index];
 }
 
 const moe4_tensor *moe4_safetensors_find(const moe4_safetensors *file, const char *name) {
-    entry key = {.tensor.name = name};
-    const entry *found = bsearch(&key, file->entries, file->count, sizeof key, compare_names);
-    return found ? &found->tensor : NULL;
+    moe4_tensor key = {.name = name};
+    return bsearch(&key, file->entries, file->count, sizeof key, compare_names);
 }
 
 const char *moe4_safetensors_metadata(const moe4_safetensors *file, const char *key) {

@@ -1,6 +1,8 @@
 #include "common/checkpoint/shards.h"
 
 #include "common/checkpoint/json_file.h"
+#include "common/checkpoint/mapped_file.h"
+#include "common/checkpoint/plain_json.h"
 #include "common/core/error.h"
 
 #include <dirent.h>
@@ -45,11 +47,22 @@ static bool leaves_folder(const char *name) {
     return name[0] == '/';
 }
 
-static moe4_status read_index(moe4_shards *shards, const char *path) {
+static moe4_status load_weight_map(const char *path, json_t **map) {
+    moe4_mapped_file file;
+    MOE4_TRY(moe4_map_file(path, &file));
+    *map = moe4_scan_index(file.data, file.bytes);
+    moe4_unmap_file(&file);
+    if (*map)
+        return MOE4_OK;
     json_t *index;
     MOE4_TRY(moe4_json_load(path, &index));
-    shards->weight_map = json_incref(json_object_get(index, "weight_map"));
+    *map = json_incref(json_object_get(index, "weight_map"));
     json_decref(index);
+    return MOE4_OK;
+}
+
+static moe4_status read_index(moe4_shards *shards, const char *path) {
+    MOE4_TRY(load_weight_map(path, &shards->weight_map));
     if (!json_is_object(shards->weight_map))
         return MOE4_FAIL(MOE4_ERROR_FILE, "%s: no weight_map", path);
     const char *tensor;

@@ -7,7 +7,8 @@ PARSER_BUILD := $(BUILD)/fuzz-parsers
 PARSERS := $(filter-out support,$(basename $(notdir $(wildcard fuzz/parsers/*.c))))
 
 PARSER_FLAGS := -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all
-PARSER_SOURCES := $(call sources,common,c) tools/input.c fuzz/parsers/support.c fuzz/trial.c \
+PARSER_SOURCES := $(call sources,common,c) tools/input.c tools/numpy_file.c tools/zip_file.c \
+                  fuzz/parsers/support.c fuzz/trial.c \
                   $(addprefix golden/,digest.c set.c set_read.c spec.c spec_json.c)
 PARSER_OBJECTS := $(PARSER_SOURCES:%.c=$(PARSER_BUILD)/obj/%.o)
 
@@ -38,6 +39,6 @@ $(PARSER_BUILD)/parsers.a: $(PARSER_OBJECTS)
 $(PARSERS:%=$(PARSER_BUILD)/bin/%): $(PARSER_BUILD)/bin/%: $(PARSER_BUILD)/obj/fuzz/parsers/%.o \
                                                            $(PARSER_BUILD)/parsers.a
 	@mkdir -p $(@D)
-	$(call say,LINK,$@) $(PARSER_CC) $(PARSER_FLAGS) -o $@ $^ -ljansson -lxxhash -lm
+	$(call say,LINK,$@) $(PARSER_CC) $(PARSER_FLAGS) -o $@ $^ $(TOOL_LIBS) -ljansson -lxxhash -lm
 
 -include $(PARSER_OBJECTS:.o=.d) $(PARSERS:%=$(PARSER_BUILD)/obj/fuzz/parsers/%.d)

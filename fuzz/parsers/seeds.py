@@ -13,6 +13,8 @@ SIZES = {"hidden_size": 16, "moe_intermediate_size": 16, "num_experts": 1}
 NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
 QWEN = {"model_type": "qwen3_moe", "hidden_act": "silu", "quantization_config": NVFP4, **SIZES}
 GEMMA = {"model_type": "gemma4", "text_config": {"top_k_experts": 1, "limit": math.inf, **SIZES}}
+DATA = Path(__file__).resolve().parents[2] / "tests" / "data"
+NUMPY_FILES = ["stored.npz", "zip64.npz", "fortran_big_endian.npz", "f16.npy", "f64_version_2.npy"]
 EDGES = [b"-1", b"0", b"65536", b"4294967296", b"9223372036854775807", b"1e308", b"null", b"../"]
 
 
@@ -41,6 +43,16 @@ def experts(matrix: Tensors) -> bytes:
     return safetensors(
         {f"{prefix}.{p}.{name}": matrix[name] for p in PROJECTIONS for name in matrix}
     )
+
+
+def real_models() -> list[bytes]:
+    """One of each layout, and a family whose router has groups."""
+    folders = [*sorted(DATA.glob("layouts/*/")), DATA / "families" / "deepseek_v3"]
+    files = [folder / "checkpoint" for folder in folders]
+    return [
+        (file / "config.json").read_bytes() + b"\0" + (file / "model.safetensors").read_bytes()
+        for file in files
+    ]
 
 
 def loader_seeds() -> list[bytes]:
@@ -110,8 +122,9 @@ def seeds() -> dict[str, list[bytes]]:
         "safetensors": [mixed, with_length(mixed)],
         "index": [text(index) + b"\0" + mixed],
         "config": [text(QWEN) + quantization, b"\xef\xbb\xbf" + text(GEMMA) + quantization],
-        "loader": loader_seeds(),
-        "input": input_seeds(),
+        "loader": loader_seeds() + real_models(),
+        "input": input_seeds() + [(DATA / "numpy" / name).read_bytes() for name in NUMPY_FILES],
+        "plain_json": [mixed.partition(b"\0")[0], text({"metadata": {"size": 1}, **index})],
         "goldens": golden_seeds(),
         "saved_case": saved_case_seeds(),
     }

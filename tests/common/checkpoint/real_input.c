@@ -3,7 +3,7 @@
 #include "common/checkpoint/safetensors.h"
 #include "common/internal.h"
 #include "common/numeric/nvfp4.h"
-#include "cpu/sums.h"
+#include "cpu/weights.h"
 #include "tests/support/test.h"
 #include "tools/input.h"
 
@@ -53,16 +53,14 @@ static const void *reference_matrix(const real_input *real, const char *name, mo
     return tensor->data;
 }
 
-/* The largest relative difference from the oracle's own operands times alpha, which a double holds
- * exactly. */
+/* The largest relative difference from the exact weights. */
 static double largest_difference(const moe4_bank *bank, int32_t expert, const float *theirs) {
-    moe4_row_block block = {.bank = bank, .expert = expert};
-    double alpha = moe4_bank_alpha(bank, expert), largest = 0;
-    uint16_t operands[MOE4_NVFP4_BLOCK];
+    double weights[MOE4_NVFP4_BLOCK], largest = 0;
     for (int64_t i = 0; i < bank->rows * bank->columns; i++) {
         if (i % MOE4_NVFP4_BLOCK == 0)
-            moe4_decode_ref(&block, (int)(i / bank->columns), i % bank->columns, operands);
-        double ours = moe4_bf16_to_f32(operands[i % MOE4_NVFP4_BLOCK]) * alpha;
+            moe4_bank_dequantize(bank, expert, i / bank->columns, i % bank->columns,
+                                 MOE4_NVFP4_BLOCK, weights);
+        double ours = weights[i % MOE4_NVFP4_BLOCK];
         double difference = ours == theirs[i] ? 0 : fabs((theirs[i] - ours) / ours);
         if (isnan(difference))
             return difference;
