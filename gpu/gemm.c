@@ -39,9 +39,13 @@ static int64_t block_count(const moe4_kernel *kernel, const moe4_gemm_params *ge
     return tiles < resident ? tiles : resident;
 }
 
+/* The driver's function needs a context, which a thread has only after its first CUDA call of
+ * substance. Asking for a kernel's attributes is one, and is allowed during a capture. */
 static moe4_status launch_mapped(const moe4_kernel *kernel, const moe4_gemm_params *gemm,
                                  int multiprocessors, void *stream) {
     moe4_mapped_gemm_params params = {.gemm = *gemm};
+    struct cudaFuncAttributes unused;
+    MOE4_TRY(moe4_cuda_status(cudaFuncGetAttributes(&unused, kernel->function), kernel->name));
     MOE4_TRY(map_tensor(&params.x, gemm->x, 1, gemm->rows, gemm->depth, MOE4_GEMM_X_BOX_ROWS));
     MOE4_TRY(map_tensor(&params.w, gemm->w, gemm->experts, gemm->depth, gemm->columns,
                         MOE4_GEMM_W_BOX_ROWS));

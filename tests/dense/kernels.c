@@ -3,6 +3,8 @@
 
 #include "golden/random.h"
 
+#include <pthread.h>
+
 static const char *dtype_name(int row) {
     return moe4_dtypes[dense_dtype(2 * row)].name;
 }
@@ -94,4 +96,37 @@ TEST_ROWS(dense, gpu_multiplies_like_the_oracle, DENSE_DTYPES *GEMM_SHAPES, gemm
     dense_check_against_oracle(gpu, call);
     call.schedule = MOE4_SCHEDULE_PREFILL;
     dense_check_against_oracle(gpu, call);
+}
+
+typedef struct threaded_gemm {
+    moe4_device *device;
+    moe4_grouped_gemm_args args;
+    moe4_status status;
+} threaded_gemm;
+
+static void *run_gemm(void *context) {
+    threaded_gemm *job = context;
+    job->status = moe4_grouped_gemm(job->device, &job->args);
+    return NULL;
+}
+
+/* Tensor maps come from the driver, which knows nothing of a new thread. */
+DENSE_DEVICE_TEST(a_product_may_be_a_thread_s_first_call) {
+    moe4_device *device = dense_device(row);
+    const uint16_t x[8] = {0x4000}, w[8][8] = {{0x3f80, 0x4000}}, y[8] = {0x4000, 0x4080};
+    threaded_gemm job = {.device = device,
+                         .args = {.size = sizeof job.args,
+                                  .rows = 1,
+                                  .in_features = 8,
+                                  .out_features = 8,
+                                  .experts = 1,
+                                  .x = dense_upload(device, x, sizeof x),
+                                  .w = dense_upload(device, w, sizeof w),
+                                  .offsets = dense_upload(device, (int32_t[]){0, 1}, 8),
+                                  .y = dense_upload(device, NULL, sizeof y)}};
+    pthread_t thread;
+    CHECK_EQUAL(pthread_create(&thread, NULL, run_gemm, &job), 0);
+    CHECK_EQUAL(pthread_join(thread, NULL), 0);
+    CHECK_EQUAL(job.status, MOE4_OK);
+    CHECK_HOLDS(device, job.args.y, y, sizeof y);
 }
