@@ -182,42 +182,53 @@ static void *draw_logits(moe4_stream *stream, const moe4_top_k_args *args) {
     return logits;
 }
 
+enum { NORMALIZED = 1, GROUPED = 2, BIASED = 4, EACH_SCORING = 8, OPTIONS = 3 * EACH_SCORING };
+
+/* `size` is the experts, top_k, groups and top_groups. */
+static void check_options(moe4_device *device, const int32_t size[4], int options) {
+    moe4_stream stream = moe4_stream_at((uint64_t)size[0], (uint64_t)options);
+    moe4_top_k_args args = {.tokens = 5,
+                            .experts = size[0],
+                            .top_k = size[1],
+                            .dtype = dtypes[moe4_draw_below(&stream, 3)],
+                            .scoring = (moe4_scoring)(options / EACH_SCORING),
+                            .normalize = options & NORMALIZED,
+                            .groups = options & GROUPED ? size[2] : 0,
+                            .top_groups = options & GROUPED ? size[3] : 0};
+    args.logits = draw_logits(&stream, &args);
+    args.selection_bias = options & BIASED ? draw_floats(&stream, args.experts, 0, 0.01f) : NULL;
+    args.expert_scales = options % 3 ? draw_floats(&stream, args.experts, 1, 0.5f) : NULL;
+    const char *name = test_format("%d experts, options %d", args.experts, options);
+    routes r = route(device, args);
+    for (int at = 0; at < args.tokens * args.top_k; at++) {
+        bool is_sound = r.ids[at] >= 0 && r.ids[at] < args.experts;
+        for (int before = at - at % args.top_k; before < at; before++)
+            is_sound = is_sound && r.ids[before] != r.ids[at];
+        CHECK_THAT(is_sound, "%s: ids[%d] is %d", name, at, r.ids[at]);
+    }
+    if (!device->is_gpu)
+        return;
+    routes expected = route(test_cpu(), args);
+    size_t bytes = (size_t)(args.tokens * args.top_k) * sizeof(float);
+    test_check_bytes(__FILE__, __LINE__, name, r.ids, expected.ids, bytes);
+    test_check_bytes(__FILE__, __LINE__, name, r.weights, expected.weights, bytes);
+}
+
 /* The sizes lie round those at which the kernel changes its layout. */
 TEST_ON_BOTH(top_k, every_option_at_every_edge_of_the_sizes) {
-    static const int32_t sizes[][4] = {/* experts, top_k, groups, top_groups */
-                                       {1, 1, 0, 0},         {33, 33, 0, 0},      {64, 64, 2, 2},
+    static const int32_t sizes[][4] = {{1, 1, 0, 0},         {33, 33, 0, 0},      {64, 64, 2, 2},
                                        {128, 8, 8, 4},       {129, 32, 43, 11},   {256, 8, 8, 4},
                                        {1024, 22, 512, 200}, {1025, 64, 5, 1},    {2048, 3, 2, 1},
                                        {2049, 40, 683, 20},  {4096, 64, 2048, 32}};
-    enum { OPTIONS = 24 };
-    moe4_stream stream = {0};
-    for (size_t i = 0; i < MOE4_COUNT_OF(sizes) * OPTIONS; i++) {
-        const int32_t *size = sizes[i / OPTIONS];
-        moe4_top_k_args args = {.tokens = 5,
-                                .experts = size[0],
-                                .top_k = size[1],
-                                .dtype = dtypes[moe4_draw_below(&stream, 3)],
-                                .scoring = (moe4_scoring)(i % OPTIONS / 8),
-                                .normalize = i & 1,
-                                .groups = i & 2 ? size[2] : 0,
-                                .top_groups = i & 2 ? size[3] : 0};
-        args.logits = draw_logits(&stream, &args);
-        args.selection_bias = i & 4 ? draw_floats(&stream, args.experts, 0, 0.01f) : NULL;
-        args.expert_scales = i % 3 ? draw_floats(&stream, args.experts, 1, 0.5f) : NULL;
-        routes r = route(device_at(row), args);
-        for (int at = 0; at < args.tokens * args.top_k; at++) {
-            bool is_sound = r.ids[at] >= 0 && r.ids[at] < args.experts;
-            for (int before = at - at % args.top_k; before < at; before++)
-                is_sound = is_sound && r.ids[before] != r.ids[at];
-            CHECK_THAT(is_sound, "case %zu: ids[%d] is %d", i, at, r.ids[at]);
-        }
-        if (!device_at(row)->is_gpu)
-            continue;
-        routes expected = route(test_cpu(), args);
-        size_t bytes = (size_t)(args.tokens * args.top_k) * sizeof(float);
-        CHECK_BYTES(r.ids, expected.ids, bytes);
-        CHECK_BYTES(r.weights, expected.weights, bytes);
-    }
+    for (size_t i = 0; i < MOE4_COUNT_OF(sizes); i++)
+        for (int options = 0; options < OPTIONS; options++)
+            check_options(device_at(row), sizes[i], options);
+}
+
+/* For the sanitizers: lanes share keys only with groups, or with more than 128 experts. */
+TEST(gpu_sample, routing_through_shared_memory) {
+    check_options(test_gpu(), LIST(int32_t, 260, 33, 130, 20), GROUPED | BIASED);
+    check_options(test_gpu(), LIST(int32_t, 4096, 2, 2048, 3), GROUPED);
 }
 
 TEST(top_k, names_each_wrong_argument) {
