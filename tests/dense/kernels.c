@@ -18,36 +18,37 @@ static int32_t *random_indices(int64_t count, int64_t bound) {
     return indices;
 }
 
-TEST_ROWS(dense, gpu_moves_rows_like_the_oracle, DENSE_DTYPES, dtype_name) {
-    static const int64_t shapes[][MOE4_DIM_COUNT] = {/* T, k, E, H */ {1, 1, 1, 1},
-                                                     {33, 8, 128, 2816},
-                                                     {7, 64, 64, 9},
-                                                     {700, 9, 4096, 4},
-                                                     {5000, 3, 5, 6},
-                                                     {40000, 8, 1030, 8}};
+static void check_moves(moe4_dtype dtype, moe4_dtype weights_dtype, const int64_t *dims,
+                        bool guarded) {
     moe4_device *gpu = test_gpu();
-    moe4_dtype dtype = dense_dtype(2 * row);
-    for (size_t i = 0; i < sizeof shapes / sizeof shapes[0]; i++) {
-        const int64_t *dims = shapes[i], routes = dims[MOE4_DIM_TOKENS] * dims[MOE4_DIM_TOP_K];
-        moe4_dtype weights_dtype = dense_dtype(2 * (int)(i % DENSE_DTYPES));
-        void *values = dense_random(dtype, routes * dims[MOE4_DIM_HIDDEN], i);
-        void *weights = dense_random(weights_dtype, routes, i + 100);
-        int32_t *ids = random_indices(routes, dims[MOE4_DIM_EXPERTS]);
-        int32_t *map = random_indices(routes, routes);
-        const moe4_call calls[] = {
-            {.op = MOE4_OP_PREPARE_BUCKETS, .tensors = {ids}},
-            {.op = MOE4_OP_PERMUTE, .tensors = {values, ids}},
-            {.op = MOE4_OP_WEIGHTED_REDUCE, .tensors = {values, NULL, weights}},
-            {.op = MOE4_OP_BUCKETED_REDUCE, .tensors = {values, map, weights}},
-            {.op = MOE4_OP_UNPERMUTE, .tensors = {values, map, weights}}};
-        for (size_t j = 0; j < sizeof calls / sizeof calls[0]; j++) {
-            moe4_call call = calls[j];
-            memcpy(call.dims, dims, sizeof call.dims);
-            call.settings[MOE4_SETTING_DTYPE] = dtype;
-            call.settings[MOE4_SETTING_WEIGHTS_DTYPE] = weights_dtype;
-            dense_check_against_oracle(gpu, call);
-        }
+    int64_t routes = dims[MOE4_DIM_TOKENS] * dims[MOE4_DIM_TOP_K];
+    void *values = dense_random(dtype, routes * dims[MOE4_DIM_HIDDEN], 1);
+    void *weights = dense_random(weights_dtype, routes, 2);
+    int32_t *ids = random_indices(routes, dims[MOE4_DIM_EXPERTS]);
+    int32_t *map = random_indices(routes, routes);
+    const moe4_call calls[] = {{.op = MOE4_OP_PREPARE_BUCKETS, .tensors = {ids}},
+                               {.op = MOE4_OP_PERMUTE, .tensors = {values, ids}},
+                               {.op = MOE4_OP_WEIGHTED_REDUCE, .tensors = {values, NULL, weights}},
+                               {.op = MOE4_OP_BUCKETED_REDUCE, .tensors = {values, map, weights}},
+                               {.op = MOE4_OP_UNPERMUTE, .tensors = {values, map, weights}}};
+    for (size_t i = 0; i < sizeof calls / sizeof calls[0]; i++) {
+        moe4_call call = calls[i];
+        memcpy(call.dims, dims, sizeof call.dims);
+        call.settings[MOE4_SETTING_DTYPE] = dtype;
+        call.settings[MOE4_SETTING_WEIGHTS_DTYPE] = weights_dtype;
+        dense_check_against_oracle(gpu, call, guarded);
     }
+}
+
+/* As T, k, E, H. The sanitizers take the first two. */
+static const int64_t move_shapes[][MOE4_DIM_COUNT] = {
+    {3, 9, 11, 24}, {1400, 3, 5, 3},   {1, 1, 1, 1},       {33, 8, 128, 2816},
+    {7, 64, 64, 9}, {700, 9, 4096, 4}, {40000, 8, 1030, 8}};
+
+TEST_ROWS(dense, gpu_moves_rows_like_the_oracle, DENSE_DTYPES, dtype_name) {
+    for (int i = 0; i < (int)(sizeof move_shapes / sizeof move_shapes[0]); i++)
+        check_moves(dense_dtype(2 * row), dense_dtype(2 * (i % DENSE_DTYPES)), move_shapes[i],
+                    true);
 }
 
 /* Expert e has (first + e * growth) mod `bound` rows, and `margin` rows at each end have none. */
@@ -76,10 +77,8 @@ static const char *gemm_row_name(int row) {
     return name;
 }
 
-TEST_ROWS(dense, gpu_multiplies_like_the_oracle, DENSE_DTYPES *GEMM_SHAPES, gemm_row_name) {
+static void check_product(moe4_dtype dtype, const gemm_shape *shape, int activation, bool guarded) {
     moe4_device *gpu = test_gpu();
-    const gemm_shape *shape = &gemm_shapes[row % GEMM_SHAPES];
-    moe4_dtype dtype = dense_dtype(2 * (row / GEMM_SHAPES));
     int32_t *offsets = test_alloc((size_t)(shape->experts + 1) * sizeof *offsets);
     offsets[0] = shape->margin;
     for (int32_t e = 0; e < shape->experts; e++)
@@ -88,14 +87,27 @@ TEST_ROWS(dense, gpu_multiplies_like_the_oracle, DENSE_DTYPES *GEMM_SHAPES, gemm
     moe4_call call = {
         .op = MOE4_OP_GROUPED_GEMM,
         .dims = {rows, 0, shape->experts, shape->depth, shape->width},
-        .settings =
-            {[MOE4_SETTING_DTYPE] = dtype, [MOE4_SETTING_ACTIVATION] = row % GEMM_SHAPES % 3},
+        .settings = {[MOE4_SETTING_DTYPE] = dtype, [MOE4_SETTING_ACTIVATION] = activation},
         .tensors = {dense_random(dtype, rows * shape->depth, 1),
                     dense_random(dtype, shape->experts * shape->depth * shape->width, 2), offsets}};
     call.schedule = MOE4_SCHEDULE_DECODE;
-    dense_check_against_oracle(gpu, call);
+    dense_check_against_oracle(gpu, call, guarded);
     call.schedule = MOE4_SCHEDULE_PREFILL;
-    dense_check_against_oracle(gpu, call);
+    dense_check_against_oracle(gpu, call, guarded);
+}
+
+TEST_ROWS(dense, gpu_multiplies_like_the_oracle, GEMM_SHAPES *(int)DENSE_DTYPES, gemm_row_name) {
+    int shape = row % GEMM_SHAPES;
+    check_product(dense_dtype(2 * (row / GEMM_SHAPES)), &gemm_shapes[shape], shape % 3, true);
+}
+
+/* The ring wraps, a warpgroup has no columns in the last tile, and some rows have no expert. */
+TEST_ROWS(gpu_sample, dense_operators, DENSE_DTYPES, dtype_name) {
+    const gemm_shape shape = {"", 2, 264, 264, 50, -47, 99, 1};
+    moe4_dtype dtype = dense_dtype(2 * row);
+    check_product(dtype, &shape, row, false);
+    check_moves(dtype, dtype, move_shapes[0], false);
+    check_moves(dtype, MOE4_F32, move_shapes[1], false);
 }
 
 typedef struct threaded_gemm {

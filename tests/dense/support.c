@@ -58,45 +58,60 @@ static void release(void *object) {
     moe4_device_free(held->device, held->memory);
 }
 
-void *dense_upload(moe4_device *device, const void *data, size_t bytes) {
+/* Without guards nothing is poisoned either, so that a sanitizer sees what was never written. */
+static void *upload(moe4_device *device, const void *data, size_t bytes, size_t guard) {
     allocation *held = test_alloc(sizeof *held);
-    size_t whole = GUARD_BYTES + bytes + GUARD_BYTES;
     held->device = device;
-    CHECK_OK(moe4_device_alloc(device, whole, &held->memory));
+    CHECK_OK(moe4_device_alloc(device, guard + bytes + guard, &held->memory));
     test_defer(release, held);
-    CHECK_OK(moe4_device_fill(device, held->memory, POISON, whole));
-    uint8_t *inside = (uint8_t *)held->memory + GUARD_BYTES;
+    if (guard)
+        CHECK_OK(moe4_device_fill(device, held->memory, POISON, guard + bytes + guard));
+    void *inside = guard ? (uint8_t *)held->memory + guard : held->memory;
     if (data)
         CHECK_OK(moe4_device_upload(device, inside, data, bytes));
     return inside;
 }
 
-void *dense_download(moe4_device *device, const void *memory, size_t bytes) {
-    size_t whole = GUARD_BYTES + bytes + GUARD_BYTES;
-    uint8_t *copy = test_alloc(whole), guard[GUARD_BYTES];
-    memset(guard, POISON, sizeof guard);
+static void *download(moe4_device *device, const void *memory, size_t bytes, size_t guard) {
+    uint8_t *copy = test_alloc(guard + bytes + guard), poison[GUARD_BYTES];
+    memset(poison, POISON, sizeof poison);
     CHECK_OK(moe4_device_synchronize(device, NULL));
-    CHECK_OK(moe4_device_download(device, copy, (const uint8_t *)memory - GUARD_BYTES, whole));
-    CHECK_BYTES(copy, guard, sizeof guard);
-    CHECK_BYTES(copy + GUARD_BYTES + bytes, guard, sizeof guard);
-    return copy + GUARD_BYTES;
+    CHECK_OK(
+        moe4_device_download(device, copy, (const uint8_t *)memory - guard, guard + bytes + guard));
+    CHECK_BYTES(copy, poison, guard);
+    CHECK_BYTES(copy + guard + bytes, poison, guard);
+    return copy + guard;
 }
 
-moe4_call dense_run(moe4_device *device, moe4_call call) {
+void *dense_upload(moe4_device *device, const void *data, size_t bytes) {
+    return upload(device, data, bytes, GUARD_BYTES);
+}
+
+void *dense_download(moe4_device *device, const void *memory, size_t bytes) {
+    return download(device, memory, bytes, GUARD_BYTES);
+}
+
+static moe4_call run(moe4_device *device, moe4_call call, size_t guard) {
     moe4_signature signature;
     CHECK_OK(moe4_resolve(&call, &signature));
     moe4_call there = call;
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++)
         if (signature.operands[i].bytes)
-            there.tensors[i] = dense_upload(device, call.tensors[i], signature.operands[i].bytes);
+            there.tensors[i] = upload(device, call.tensors[i], signature.operands[i].bytes, guard);
     CHECK_OK(moe4_call_workspace_size(device, &call, &there.workspace_bytes));
-    there.workspace = dense_upload(device, NULL, there.workspace_bytes);
+    there.workspace = upload(device, NULL, there.workspace_bytes, guard);
     CHECK_OK(moe4_dispatch(device, &there));
-    dense_download(device, there.workspace, there.workspace_bytes);
+    if (guard)
+        download(device, there.workspace, there.workspace_bytes, guard);
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++)
         if (signature.operands[i].bytes && signature.operands[i].role == MOE4_ROLE_OUTPUT)
-            call.tensors[i] = dense_download(device, there.tensors[i], signature.operands[i].bytes);
+            call.tensors[i] =
+                download(device, there.tensors[i], signature.operands[i].bytes, guard);
     return call;
+}
+
+moe4_call dense_run(moe4_device *device, moe4_call call) {
+    return run(device, call, GUARD_BYTES);
 }
 
 static void check_output(const moe4_call *call, const moe4_resolved_operand *operand,
@@ -116,10 +131,11 @@ static void check_output(const moe4_call *call, const moe4_resolved_operand *ope
                first / width, first % width);
 }
 
-void dense_check_against_oracle(moe4_device *device, moe4_call call) {
+void dense_check_against_oracle(moe4_device *device, moe4_call call, bool guarded) {
     moe4_signature signature;
     CHECK_OK(moe4_resolve(&call, &signature));
-    moe4_call expected = dense_run(test_cpu(), call), actual = dense_run(device, call);
+    moe4_call expected = dense_run(test_cpu(), call);
+    moe4_call actual = run(device, call, guarded ? GUARD_BYTES : 0);
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++)
         if (signature.operands[i].role == MOE4_ROLE_OUTPUT)
             check_output(&call, &signature.operands[i], expected.tensors[i], actual.tensors[i]);

@@ -33,7 +33,8 @@ void *dense_download(moe4_device *device, const void *memory, size_t bytes);
 /* Runs a call whose inputs are in host memory, and returns it with its outputs there too. */
 moe4_call dense_run(moe4_device *device, moe4_call call);
 
-/* The device gives the oracle's bits in every output. */
-void dense_check_against_oracle(moe4_device *device, moe4_call call);
+/* The device gives the oracle's bits in every output. Unless `guarded`, each buffer is an
+ * allocation of its exact size, for sanitizers. */
+void dense_check_against_oracle(moe4_device *device, moe4_call call, bool guarded);
 
 #endif
