@@ -119,6 +119,7 @@ MOE4_AVX2 void moe4_f16_chains_avx2(const moe4_profile_row *profile, const moe4_
         for (int row = 0; row < tile->rows; row++)
             advance_row(profile, tile->x + row * tile->depth + first, count, w, groups, sums[row]);
     }
+    _mm256_zeroupper(); /* gcc omits it below -O2, which slows all later scalar code */
     for (int row = 0; row < tile->rows; row++)
         for (int column = 0; column < tile->columns; column++)
             if (moe4_f32_is_nan(sums[row][column]))
