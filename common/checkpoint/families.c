@@ -55,7 +55,8 @@ static const moe4_arrangement SHARED_MLP = {"shared_mlp.", LINEARS, .beside_bloc
     .shared = {                                                                                    \
         &SHARED_EXPERT, {"shared_expert_intermediate_size", 512}, .logit = "shared_expert_gate"}
 
-#define DEEPSEEK_SHARED .shared = {&SHARED_EXPERTS, {"n_shared_experts", 1}, .counts_experts = true}
+#define DEEPSEEK_SHARED                                                                            \
+    .shared = {&SHARED_EXPERTS, .width = {"n_shared_experts", 1}, .counts_experts = true}
 
 #define GRANITE_BLOCK                                                                              \
     .blocks = {"block_sparse_moe."}, .arrangements = {&ONE_BY_ONE, &GRANITE, &STACKED, &MLX},      \
@@ -93,10 +94,10 @@ const moe4_family moe4_families[] = {
     {FAMILY("Granite MoE", "granitemoe"), GRANITE_BLOCK},
 
     {FAMILY("Granite MoE", "granitemoeshared"), GRANITE_BLOCK,
-     .shared = {&SHARED_MLP, {"shared_intermediate_size", 0}}},
+     .shared = {&SHARED_MLP, .width = {"shared_intermediate_size", 0}}},
 
     {FAMILY("Granite MoE", "granitemoehybrid"), GRANITE_BLOCK,
-     .shared = {&SHARED_MLP, {"shared_intermediate_size", 1024}}},
+     .shared = {&SHARED_MLP, .width = {"shared_intermediate_size", 1024}}},
 
     {FAMILY("DeepSeek-V3", "deepseek_v3"), MLP_BLOCK("moe_intermediate_size"),
      SIGMOID_ROUTER(8, 8, 4, 2.5), DEEPSEEK_SHARED},
@@ -110,7 +111,7 @@ const moe4_family moe4_families[] = {
      .activation = MOE4_ACTIVATION_RELU2, .gateless = true, .dense_biased = {"mlp_bias", false},
      .latent_width = {"moe_latent_size", 0}, .latent_names = {"fc1_latent_proj", "fc2_latent_proj"},
      SIGMOID_ROUTER(2, 1, 1, 1),
-     .shared = {&SHARED_EXPERTS, {"moe_shared_expert_intermediate_size", 7688}}},
+     .shared = {&SHARED_EXPERTS, .width = {"moe_shared_expert_intermediate_size", 7688}}},
 
     {FAMILY("gpt-oss", "gpt_oss"), .blocks = {"mlp."},
      .arrangements = {&GPT_OSS, &MLX_EXPERTS, &ONE_BY_ONE},
@@ -121,7 +122,7 @@ const moe4_family moe4_families[] = {
      .arrangements = {&ONE_BY_ONE, &LLAMA4, &MLX_EXPERTS},
      .intermediate_keys = {"intermediate_size"}, SILU_IN_HIDDEN_ACT, .weights_scale_input = true,
      .router = {{"router"}, .scoring = MOE4_SCORING_SIGMOID, .top_k = 1},
-     .shared = {&SHARED_EXPERT, {NULL, 1}, .counts_experts = true}},
+     .shared = {&SHARED_EXPERT, .width = {NULL, 1}, .counts_experts = true}},
 
     /* STACKED is safe to guess: were it transposed, one of its two shapes would be wrong. */
     {.name = "unknown",
