@@ -62,6 +62,17 @@ class Copy:
         shutil.copytree(original.folder, self.folder)
         patch.apply(self.folder)
 
+    def _other_codecs(self, patch: Patch) -> list[str]:
+        """The objects that a mutant keeps as they are."""
+        codecs = {
+            source.stem.removesuffix("_sm90a"): f"build/cuda/kernels/{source.stem}.o"
+            for source in self.folder.glob("kernels/*.cu")
+            if "MOE4_CODEC_KERNELS(" in source.read_text(encoding="utf-8")
+        }
+        if codecs.pop(patch.codec, None) is None:
+            raise MutantError(f"{patch.path}: kernels/ has no codec {patch.codec}")
+        return list(codecs.values())
+
     def _make(self, target: str) -> None:
         sanitized = target.startswith(SANITIZED)
         command = [
@@ -73,6 +84,8 @@ class Copy:
         command += [f"CUDA={int(self.device == 'gpu')}", "KERNEL_BUILD=build/cuda"]
         command += [f"BUILD={SANITIZED if sanitized else 'build'}"]
         command += [f"CFLAGS={SANITIZER_FLAGS if sanitized else '-O2'}"]
+        if self.patch and self.device == "gpu":
+            command += [f"--assume-old={kept}" for kept in self._other_codecs(self.patch)]
         if not sanitized:
             command.append("build/moe4")  # the tests run it too
         environment = {k: v for k, v in os.environ.items() if k not in ("MAKEFLAGS", "MFLAGS")}

@@ -19,7 +19,7 @@ from fuzz.mutants.results import Result
 MOE4 = "build/moe4"
 TESTS = "build/moe4-tests"
 EXIT_FINDING = 1
-TELLING_LINE = re.compile(r"^FAIL|^Drawn|ERROR: |runtime error|^=+ (Error|Race|Invalid|Uninit)")
+TELLING_LINE = re.compile(r"^Drawn|ERROR: |runtime error|^=+ (Error|Race|Invalid|Uninit)")
 
 
 @dataclass(frozen=True)
@@ -31,31 +31,39 @@ class Check:
     launcher: str = ""
 
 
-def under_sanitizer(tool: str) -> Check:
+def under_sanitizer(tool: str, tests: str) -> Check:
     launcher = f"compute-sanitizer --tool {tool} --error-exitcode {EXIT_FINDING}"
-    return Check(tool, MOE4, "fuzz --device gpu --sample", 300, launcher)
+    return Check(tool, TESTS, tests, 60, launcher)
 
+
+BY_LINES = "stdbuf -oL"  # so that the first failure is seen when it happens
+
+# Processes take turns on a GPU, so there each check is a quick part of the GPU check's own.
+GPU_GOLDENS = "forward/w4a16/nvfp4+nvfp4/silu/T1"
+GPU_TESTS = "--gpu-tests field_faults/ layer_weights/ top_k/ --except every_run_sums"
 
 CHECKS = {
     "cpu": [
-        Check("goldens", MOE4, "golden check --device cpu", 300),
+        Check("goldens", MOE4, "golden check --device cpu", 600, BY_LINES),
         Check("fuzz", MOE4, "fuzz --device cpu --cases 1000 --no-shrink", 300),
-        Check("tests", TESTS, "--except stamp", 1200),
+        Check("tests", TESTS, "--except gate/ --except mutants/", 1200),
         Check("sanitizer", f"{SANITIZED}/moe4", "fuzz --device cpu --sample", 300),
     ],
     "gpu": [
-        Check("goldens", MOE4, "golden check --device gpu", 90),
-        Check("fuzz", MOE4, "fuzz --device gpu --cases 1000 --jobs 4 --no-shrink", 90),
-        Check("tests", TESTS, "field_faults", 300),
-        *map(under_sanitizer, ("racecheck", "memcheck", "initcheck")),
+        Check("goldens", MOE4, f"golden check --device gpu --only {GPU_GOLDENS}", 30, BY_LINES),
+        Check("fuzz", MOE4, "fuzz --device gpu --cases 500 --jobs 4 --no-shrink", 45),
+        Check("tests", TESTS, GPU_TESTS, 60),
+        under_sanitizer("racecheck", "gpu_buckets/"),
+        under_sanitizer("memcheck", "gpu_sample/"),
+        under_sanitizer("initcheck", "gpu_sample/"),
     ],
 }
 
 
 def environment_of(copy: Copy) -> dict[str, str]:
     needs_gpu = str(int(copy.device == "gpu"))
-    shared = {"MOE4_SHARED": str(Path.cwd().parent / "shared")}
-    return {**shared, **os.environ, "MOE4_ROOT": str(copy.root), "REQUIRE_GPU": needs_gpu}
+    defaults = {"MOE4_SHARED": str(Path.cwd().parent / "shared"), "OMP_WAIT_POLICY": "passive"}
+    return {**defaults, **os.environ, "MOE4_ROOT": str(copy.root), "REQUIRE_GPU": needs_gpu}
 
 
 def end_group(process: "subprocess.Popen[str]") -> None:
@@ -83,8 +91,8 @@ def failure_of(check: Check, program: Path, copy: Copy) -> str | None:
         try:
             for line in process.stdout or ():
                 lines.append(line.strip())
-                if check.program == TESTS and line.startswith("FAIL"):
-                    return lines[-1]  # the other tests would only cost time
+                if line.startswith("FAIL"):
+                    return lines[-1]  # the rest would only cost time
             code = process.wait()
         finally:
             timer.cancel()

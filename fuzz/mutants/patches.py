@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 GPU_FOLDERS = ("kernels/", "gpu/")
+CODEC_LINE, DEFAULT_CODEC = "Codec: ", "nvfp4"
 
 
 class MutantError(Exception):
@@ -19,6 +20,7 @@ class Patch:
     files: tuple[str, ...]
     # Of the lines removed and added, so that a result outlives a change of line numbers.
     digest: str
+    codec: str  # the one format whose product kernels get the fault, since each is slow to build
 
     @property
     def name(self) -> str:
@@ -44,7 +46,8 @@ def read_patch(path: Path) -> Patch:
     if not files or not lines[0] or lines[0].startswith(("--- ", "diff ")):
         raise MutantError(f"{path} is not a line of description and then a unified diff")
     edits = "".join(line[0] + "".join(line[1:].split()) for line in lines if line[:1] in ("+", "-"))
-    return Patch(path, lines[0], files, hashlib.sha256(edits.encode()).hexdigest()[:16])
+    codec = lines[1].removeprefix(CODEC_LINE) if lines[1].startswith(CODEC_LINE) else DEFAULT_CODEC
+    return Patch(path, lines[0], files, hashlib.sha256(edits.encode()).hexdigest()[:16], codec)
 
 
 def read_patches(root: Path, names: list[str]) -> list[Patch]:

@@ -10,7 +10,7 @@ from pathlib import Path
 TOLERANCE = 0.12
 HIDDEN, INTERMEDIATE, EXPERTS, TOP_K, TOKENS = 2816, 704, 8, 4, 64
 SCHEDULES = {"cpu": ["auto"], "gpu": ["decode", "prefill"]}
-SECONDS = 120
+SECONDS = 60
 # Block scales from 128 to 448, as a quantizer leaves them. This is the RMS of code times scale.
 SCALE_BYTES = bytes(0x70 + byte % 15 for byte in range(256))
 WEIGHT_RMS = 800
@@ -31,8 +31,10 @@ def read_y(path: Path) -> list[float]:
     data = path.read_bytes()
     start = 8 + struct.unpack_from("<Q", data)[0]
     begin, end = json.loads(data[8:start])["y"]["data_offsets"]
-    halves = struct.iter_unpack("2s", data[start + begin : start + end])
-    return [struct.unpack("<f", b"\0\0" + half)[0] for (half,) in halves]
+    wide = bytearray(2 * (end - begin))  # a bf16 is the high half of an f32
+    wide[2::4] = data[start + begin : start + end : 2]
+    wide[3::4] = data[start + begin + 1 : start + end : 2]
+    return list(struct.unpack(f"<{len(wide) // 4}f", wide))
 
 
 def projection(rng: random.Random, name: str, rows: int, columns: int) -> dict[str, Tensor]:
@@ -107,5 +109,7 @@ def largest_error(expected: list[float], actual: list[float] | None) -> float | 
     """Relative to each element, or to the RMS where that is larger. None: no finite y came out."""
     if actual is None or not all(map(math.isfinite, actual)):
         return None
+    if actual == expected:
+        return 0.0
     rms = math.sqrt(math.fsum(e * e for e in expected) / len(expected))
     return max(abs(a - e) / max(abs(e), rms) for e, a in zip(expected, actual, strict=True))
