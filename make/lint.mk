@@ -11,7 +11,8 @@ TIDY_FILES = $(filter %.c,$(if $(filter 1,$(CUDA)),$(FILES),$(filter-out gpu/%,$
 LINT_VENV ?= $(BUILD)/lint-venv
 
 .PHONY: lint format lint-format lint-tidy lint-python lint-shell
-lint: lint-format lint-shell lint-python lint-tidy ## clang-format, clang-tidy, ruff, mypy, shellcheck
+lint: ## clang-format, clang-tidy, ruff, mypy, shellcheck
+	@$(MAKE) $(JOBS) lint-format lint-shell lint-python lint-tidy
 
 format: $(if $(PYTHON_FILES),$(LINT_VENV)/ready) ## rewrite the sources in the project's format
 	$(if $(C_FILES),@clang-format -i $(C_FILES))
@@ -38,7 +39,7 @@ $(LINT_VENV)/ready: tools/setup/lint-requirements.txt
 lint-tidy: $(TIDY_FILES:%=$(BUILD)/tidy/%.clean)
 
 # Without carets, clang does not count aloud the warnings that it hid in system headers.
-$(BUILD)/tidy/%.clean: % .clang-tidy
+$(BUILD)/tidy/%.clean: % .clang-tidy tests/.clang-tidy
 	@mkdir -p $(@D)
 	@$(CC) $(MOE4_CPPFLAGS) -MM -MP -MT $@ -MF $@.d $<
 	$(call say,TIDY,$<) clang-tidy --quiet $< -- $(MOE4_CPPFLAGS) $(C_NUMERICS) -fopenmp \

@@ -19,8 +19,10 @@ test: ## run the tests (TESTS=pattern for some), and the goldens under gcc and c
 ifeq ($(TESTS),)
 	@$(MAKE) test-goldens
 	@tools/gate/stamp.sh '$(GPU_DIGEST)' || true
-endif
+	$(BUILD)/moe4-tests --except goldens/the_oracle_reproduces
+else
 	$(BUILD)/moe4-tests $(foreach pattern,$(TESTS),$(call quote,$(pattern)))
+endif
 
 test-goldens:
 	@+for compiler in gcc clang; do \
@@ -32,16 +34,20 @@ test-goldens:
 	    done; \
 	done
 
+# The tests of scripts run none of the C code that these builds watch.
+tests_briefly = REQUIRE_GPU=0 $(1)/moe4-tests --quiet --except gate/ --except mutants/ \
+    --except packages/
+
 # Without warnings, since sanitizers make gcc give false ones.
 sanitize: ## run the tests under AddressSanitizer and UndefinedBehaviorSanitizer
 	@+$(call other_build,sanitize) CC=gcc programs \
-	    CFLAGS='-w -O2 -g -fsanitize=address,undefined -fno-sanitize-recover=all'
+	    CFLAGS='-w -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all'
 	@$(call tests_briefly,$(BUILD)/sanitize)
 
+# On one thread, since the atomic counters that threads need make the oracle many times slower.
 coverage: ## measure the coverage of common/ and cpu/, and fail under the thresholds
-	@+$(call other_build,coverage) CC=gcc programs CFLAGS='-O1 -g --coverage'
+	@+$(call other_build,coverage) CC=gcc programs CFLAGS='-O1 --coverage -fprofile-update=single'
 	@find $(BUILD)/coverage -name '*.gcda' -delete
-	@OMP_NUM_THREADS=1 $(call tests_briefly,$(BUILD)/coverage)
+	@OMP_THREAD_LIMIT=1 OPENBLAS_NUM_THREADS=1 $(call tests_briefly,$(BUILD)/coverage) \
+	    --except threads/pthreads
 	@coverage/report.sh $(BUILD)/coverage
-
-tests_briefly = REQUIRE_GPU=0 $(1)/moe4-tests --quiet
