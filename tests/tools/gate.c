@@ -19,7 +19,8 @@ static const char stand_in[] =
 static const char set_up[] =
     "cd \"$1\" && for part in Makefile make common gpu kernels tools/gate; do "
     "  [ ! -e $part ] || cp -r --parents $part \"$2\"; done && cd \"$2\" && "
-    "mkdir -p kernels golden/data fuzz/cases tests/data bin && echo '// a kernel' >kernels/any.cu && "
+    "mkdir -p kernels golden/data fuzz/cases tests/data bin && "
+    "echo '// a kernel' >kernels/any.cu && "
     "echo old >golden/data/goldens.json && chmod +x stand-in && echo >any.gcno && "
     "for name in moe4 moe4-tests compute-sanitizer; do cp stand-in bin/$name; done && "
     "STRIP=bin/strip && printf '#!/bin/sh\\ncp \"$3\" \"$2\"' >$STRIP && chmod +x $STRIP && "
