@@ -78,7 +78,10 @@ static moe4_status read_flag(const json_t *root, moe4_config_key setting, bool *
     const json_t *value = moe4_json_setting(root, setting.key);
     if (value && !json_is_boolean(value) && !json_is_real(value))
         return MOE4_FAIL(MOE4_ERROR_FILE, "%s is neither true nor false", setting.key);
-    *out = value ? json_is_true(value) || json_real_value(value) != 0 : setting.fallback != 0;
+    /* Python takes None for false. */
+    bool given = value || json_object_get(root, setting.key) ||
+                 json_object_get(json_object_get(root, "text_config"), setting.key);
+    *out = given ? json_is_true(value) || json_real_value(value) != 0 : setting.fallback != 0;
     return MOE4_OK;
 }
 

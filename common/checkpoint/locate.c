@@ -201,21 +201,21 @@ static moe4_status add_linear(locator *l, moe4_matrix_role role, const char *nam
     return add_role(l, &(moe4_arrangement){.container = ""}, name, only);
 }
 
+static int projections_present(const locator *l, const moe4_arrangement *arrangement) {
+    int count = 0;
+    for (int p = 0; p < MOE4_PROJECTION_COUNT; p++) {
+        const char *source = arrangement->sources[p];
+        count += source && has_tensors(l, module_of(l, arrangement, source, 0), arrangement->bare);
+    }
+    return count;
+}
+
 /* The one with the most projections there. If none is, the first says what is missing. */
 static const moe4_arrangement *choose_arrangement(const locator *l) {
     const moe4_arrangement *const *choices = l->config->family->arrangements, *chosen = choices[0];
-    int most = 0;
-    for (int i = 0; i < MOE4_MAX_CHOICES && choices[i]; i++) {
-        int present = 0;
-        for (int p = 0; p < MOE4_PROJECTION_COUNT; p++)
-            present += choices[i]->sources[p] &&
-                       has_tensors(l, module_of(l, choices[i], choices[i]->sources[p], 0),
-                                   choices[i]->bare);
-        if (present > most) {
-            most = present;
+    for (int i = 1; i < MOE4_MAX_CHOICES && choices[i]; i++)
+        if (projections_present(l, choices[i]) > projections_present(l, chosen))
             chosen = choices[i];
-        }
-    }
     return chosen;
 }
 

@@ -69,7 +69,7 @@ TEST(checkpoint, names_a_router_that_is_absent) {
 }
 
 TEST(checkpoint, a_router_has_transformers_defaults) {
-    test_model *model = routed_model(DEEPSEEK "'norm_topk_prob': 1");
+    test_model *model = routed_model(DEEPSEEK "'topk_group': 1");
     float *bias = test_model_set(model, BLOCK "gate.e_score_correction_bias", MOE4_F32, 1,
                                  (int64_t[]){TEST_MODEL_EXPERTS}, 0);
     bias[1] = 0x1.000002p0f;
@@ -77,6 +77,10 @@ TEST(checkpoint, a_router_has_transformers_defaults) {
     CHECK_OK(require_router(model, &desc));
     CHECK(desc.router->scale == 2.5f && desc.router->normalize && !desc.router->groups);
     CHECK(desc.router->selection_bias[1] == bias[1] && !desc.shared);
+
+    test_model_configure(model, "'norm_topk_prob': null");
+    CHECK_OK(require_router(model, &desc));
+    CHECK(!desc.router->normalize);
 
     bias[1] = INFINITY;
     CHECK_FAILS(require_router(model, &desc), MOE4_ERROR_FILE, "bias' is not finite: Inf");

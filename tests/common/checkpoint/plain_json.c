@@ -59,3 +59,19 @@ TEST(plain_json, leaves_all_else_to_jansson) {
     for (size_t i = 0; i < MOE4_COUNT_OF(indexes); i++)
         CHECK_THAT(scan_index(indexes[i]) == 0, "it read %s", indexes[i]);
 }
+
+TEST(plain_json, a_header_that_it_leaves_is_read_all_the_same) {
+    const char *header =
+        test_quoted("{'__metadata__':{'k':'v'},'\\u00e9':" ENTRY("[2]", "[1,3]") ",'a':" BYTE "}");
+    char *bytes = test_format("%8s%sxyz", "", header);
+    size_t size = strlen(bytes);
+    memcpy(bytes, &(uint64_t){strlen(header)}, sizeof(uint64_t));
+    const char *path = test_format("%s/file", test_folder());
+    test_write_file(path, bytes, size);
+    const moe4_safetensors *file = test_open_tensors(path);
+    const moe4_tensor *tensor;
+    CHECK_OK(moe4_safetensors_require(file, "\xc3\xa9", &tensor));
+    CHECK_BYTES(tensor->data, "yz", 2);
+    CHECK_EQUAL(tensor->position, size - 2);
+    CHECK_TEXT(moe4_safetensors_metadata(file, "k"), "v");
+}

@@ -11,6 +11,7 @@
 #include <stdlib.h>
 
 enum { LAYER = 1 };
+static const double BOUND = 0.01;
 
 static const char *const FIXTURES[] = {"layouts/modelopt",
                                        "layouts/modelopt_granite",
@@ -176,25 +177,67 @@ static int compare_ids(const void *left, const void *right) {
     return *(const int32_t *)left - *(const int32_t *)right;
 }
 
+static double relative_error(const fixture *f, const uint16_t *ours) {
+    int64_t tokens = f->input->tokens, hidden = f->input->hidden;
+    const float *y = expected_values(f, "y", MOE4_F32, 2, (int64_t[]){tokens, hidden});
+    double error = 0, norm = 0;
+    for (int64_t i = 0; i < tokens * hidden; i++) {
+        error = hypot(error, (double)moe4_bf16_to_f32(ours[i]) - y[i]);
+        norm = hypot(norm, y[i]);
+    }
+    return error / norm;
+}
+
 /* The fixtures' tokens have no near ties, so every choice must be the same. */
 TEST_ROWS(real_tools, block_is_transformers, MOE4_COUNT_OF(FIXTURES), fixture_name) {
     fixture f = load(row);
     block_output out = run_block((target){.device = test_cpu()}, &f);
-    int64_t tokens = f.input->tokens, hidden = f.input->hidden, top_k = f.desc.router->top_k;
+    int64_t tokens = f.input->tokens, top_k = f.desc.router->top_k;
     for (int64_t token = 0; token < tokens; token++)
         qsort(out.ids + token * top_k, (size_t)top_k, sizeof *out.ids, compare_ids);
     CHECK_BYTES(out.ids, expected_values(&f, "ids", MOE4_I32, 2, (int64_t[]){tokens, top_k}),
                 out.routes * sizeof *out.ids);
 
-    const float *y = expected_values(&f, "y", MOE4_F32, 2, (int64_t[]){tokens, hidden});
-    double error = 0, norm = 0;
-    for (int64_t i = 0; i < tokens * hidden; i++) {
-        error = hypot(error, (double)moe4_bf16_to_f32(out.y[i]) - y[i]);
-        norm = hypot(norm, y[i]);
-    }
+    double error = relative_error(&f, out.y);
     if (getenv("MOE4_FIGURES"))
-        (void)printf("      relative L2 from transformers: %.5f\n", error / norm);
-    CHECK_THAT(error < 0.01 * norm, "the relative L2 error is %g", error / norm);
+        (void)printf("      relative L2 from transformers: %.5f\n", error);
+    CHECK_THAT(error < BOUND, "the relative L2 error is %g", error);
+}
+
+/* Zeroes each field of the block in turn, if it is set. */
+TEST_ROWS(real_tools, no_part_can_be_ignored, MOE4_COUNT_OF(FIXTURES), fixture_name) {
+    fixture f = load(row);
+    moe4_router router = *f.desc.router;
+    moe4_bank logits = *router.logits, up = *f.desc.up, down = *f.desc.down;
+    f.desc.router = &router;
+    f.desc.up = &up;
+    f.desc.down = &down;
+    router.logits = &logits;
+    router.scale = router.scale == 1 ? 0 : router.scale;
+#define FIELD(field)                                                                               \
+    { #field, (uint8_t *)&(field), sizeof(__typeof__(field)) }
+    const struct {
+        const char *name;
+        uint8_t *bytes;
+        size_t size;
+    } fields[] = {FIELD(router.selection_bias),
+                  FIELD(router.expert_scales),
+                  FIELD(router.norm_scales),
+                  FIELD(router.normalize),
+                  FIELD(router.scale),
+                  FIELD(logits.biases),
+                  FIELD(up.biases),
+                  FIELD(down.biases),
+                  FIELD(f.desc.shared_gate),
+                  FIELD(f.desc.weights_scale_input)};
+    for (size_t i = 0; i < MOE4_COUNT_OF(fields); i++) {
+        uint64_t kept = 0;
+        memcpy(&kept, fields[i].bytes, fields[i].size);
+        memset(fields[i].bytes, 0, fields[i].size);
+        double error = relative_error(&f, run_block((target){.device = test_cpu()}, &f).y);
+        CHECK_THAT((error > BOUND) == (kept != 0), "without %s it is %g", fields[i].name, error);
+        memcpy(fields[i].bytes, &kept, fields[i].size);
+    }
 }
 
 static void check_every_schedule(moe4_device *device, int row) {
