@@ -5,13 +5,9 @@
 #include <math.h>
 #include <stdlib.h>
 
-static const moe4_operand *operand_at(int index) {
-    return &moe4_operators[MOE4_OP_FORWARD]->operands[index];
-}
-
+/* The stages that the float64 reference has. */
 static bool is_stage(int index) {
-    moe4_role role = moe4_operand_role(operand_at(index), NULL);
-    return role == MOE4_ROLE_OUTPUT || role == MOE4_ROLE_TAP;
+    return index == MOE4_LAYER_Y || (index >= MOE4_LAYER_G && index <= MOE4_LAYER_D);
 }
 
 static double relative_error(const uint16_t *values, const double *exact, size_t count) {
@@ -30,7 +26,7 @@ static moe4_status run_reference(const moe4_layer *layer, const moe4_case *c, do
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++) {
         if (!is_stage(i))
             continue;
-        exact[i] = calloc(moe4_operand_elements(operand_at(i), c->dims) + 1, sizeof(double));
+        exact[i] = calloc(c->operands[i].elements + 1, sizeof(double));
         if (!exact[i])
             return MOE4_FAIL(MOE4_ERROR_MEMORY, "no host memory for the float64 reference");
     }
@@ -50,12 +46,12 @@ static moe4_status run_reference(const moe4_layer *layer, const moe4_case *c, do
 moe4_status moe4_measure_accuracy(const moe4_layer *layer, const moe4_case *c,
                                   const moe4_result *result, moe4_accuracy *accuracy) {
     double *exact[MOE4_MAX_OPERANDS] = {0};
-    moe4_status status = run_reference(layer, c, exact);
+    moe4_status status = c->op == MOE4_OP_FORWARD ? run_reference(layer, c, exact) : MOE4_OK;
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++) {
         accuracy->errors[i] = (double)NAN;
         if (status == MOE4_OK && exact[i] && result->outputs[i])
-            accuracy->errors[i] = relative_error(result->outputs[i], exact[i],
-                                                 moe4_operand_elements(operand_at(i), c->dims));
+            accuracy->errors[i] =
+                relative_error(result->outputs[i], exact[i], c->operands[i].elements);
         free(exact[i]);
     }
     return status;
@@ -65,7 +61,7 @@ json_t *moe4_accuracy_to_json(const moe4_accuracy *accuracy) {
     json_t *errors = json_object();
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++)
         if (is_stage(i))
-            json_object_set_new(errors, operand_at(i)->name,
+            json_object_set_new(errors, moe4_operators[MOE4_OP_FORWARD]->operands[i].name,
                                 isfinite(accuracy->errors[i]) ? json_real(accuracy->errors[i])
                                                               : json_null());
     return errors;

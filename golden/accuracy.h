@@ -10,7 +10,8 @@ typedef struct moe4_accuracy {
     double errors[MOE4_MAX_OPERANDS];
 } moe4_accuracy;
 
-/* `result` is of the forward case `c`, whose layer on the CPU device is `layer`. */
+/* `result` is of the case `c`, whose layer on the CPU device is `layer`. Only a forward call has a
+ * reference. */
 moe4_status moe4_measure_accuracy(const moe4_layer *layer, const moe4_case *c,
                                   const moe4_result *result, moe4_accuracy *accuracy);
 

@@ -6,142 +6,163 @@
 #include <stdlib.h>
 #include <string.h>
 
-size_t moe4_elements_per_token(const moe4_operand *operand, const int64_t *dims) {
-    if (operand->rank == 0 || operand->shape[0].fixed || operand->shape[0].dim != MOE4_DIM_TOKENS)
-        return 0;
-    int64_t one_token[MOE4_DIM_COUNT];
-    memcpy(one_token, dims, sizeof one_token);
-    one_token[MOE4_DIM_TOKENS] = 1;
-    return moe4_operand_elements(operand, one_token);
+moe4_status moe4_case_create_layer(const moe4_case *c, moe4_device *device, moe4_layer **layer) {
+    *layer = NULL;
+    if (moe4_op_takes(c->op, MOE4_TAKES_LINEAR))
+        return moe4_linear_create(device, c->desc.down, layer);
+    return moe4_operators[c->op]->takes_layer ? moe4_layer_create(device, &c->desc, layer)
+                                              : MOE4_OK;
 }
 
-static size_t bytes_per_token(const moe4_operand *operand, const int64_t *dims) {
-    return moe4_elements_per_token(operand, dims) * (size_t)moe4_dtypes[operand->dtype].bits / 8;
+moe4_call moe4_case_call(const moe4_case *c, const moe4_layer *layer) {
+    moe4_call call = {.op = c->op, .layer = moe4_operators[c->op]->takes_layer ? layer : NULL};
+    memcpy(call.dims, c->dims, sizeof call.dims);
+    memcpy(call.settings, c->settings, sizeof call.settings);
+    return call;
 }
 
-static moe4_status allocate_inputs(moe4_case *c) {
+static moe4_status resolve_on(moe4_case *c, const moe4_layer *layer) {
+    moe4_call call = moe4_case_call(c, layer);
+    moe4_signature signature;
+    MOE4_TRY(moe4_resolve(&call, &signature));
+    memcpy(c->dims, signature.dims, sizeof c->dims);
+    memcpy(c->operands, signature.operands, sizeof c->operands);
+    return MOE4_OK;
+}
+
+/* Operands depend on the layer, which the CPU builds without copying its weights. */
+static moe4_status resolve_operands(moe4_case *c) {
+    if (!moe4_operators[c->op]->takes_layer)
+        return resolve_on(c, NULL);
+    moe4_device *cpu;
+    moe4_layer *layer;
+    MOE4_TRY(moe4_cpu_open(NULL, &cpu));
+    moe4_status status = moe4_case_create_layer(c, cpu, &layer);
+    if (status == MOE4_OK)
+        status = resolve_on(c, layer);
+    moe4_layer_destroy(layer);
+    moe4_device_close(cpu);
+    return status;
+}
+
+/* `given` has the bit 1 << position of each optional input that is wanted. */
+static moe4_status allocate_inputs(moe4_case *c, uint32_t given) {
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++) {
-        const moe4_operand *operand = &moe4_operators[c->op]->operands[i];
-        if (moe4_operand_role(operand, NULL) != MOE4_ROLE_INPUT)
+        const moe4_resolved_operand *operand = &c->operands[i];
+        if (operand->role != MOE4_ROLE_INPUT || (operand->is_optional && !(given >> i & 1)))
             continue;
-        size_t bytes = moe4_operand_bytes(operand, c->dims);
-        c->inputs[i] = malloc(bytes ? bytes : 1);
-        if (!c->inputs[i]) {
-            moe4_case_free(c);
-            return MOE4_FAIL(MOE4_ERROR_MEMORY, "no host memory for the %zu bytes of %s", bytes,
-                             operand->name);
-        }
+        c->inputs[i] = malloc(operand->bytes ? operand->bytes : 1);
+        if (!c->inputs[i])
+            return MOE4_FAIL(MOE4_ERROR_MEMORY, "no host memory for the %zu bytes of %s",
+                             operand->bytes, operand->name);
     }
     return MOE4_OK;
 }
 
-/* An operand's name says what it holds, so a new operator's inputs need no code of their own. */
-static void generate_token(const moe4_case_spec *spec, const moe4_operand *operand, int64_t token,
-                           size_t count, void *out) {
-    bool is_ids = strcmp(operand->name, "ids") == 0;
-    moe4_extent last = operand->shape[operand->rank - 1];
-
-    if (is_ids || strcmp(operand->name, "weights") == 0) {
-        int32_t ids[MOE4_MAX_TOP_K];
-        uint32_t weights[MOE4_MAX_TOP_K];
-        moe4_generate_routes(spec, token, ids, weights);
-        memcpy(out, is_ids ? (void *)ids : (void *)weights, count * sizeof *ids);
-    } else if (operand->dtype == MOE4_BF16 && !last.fixed && last.dim == MOE4_DIM_HIDDEN) {
-        for (int32_t slot = 0; slot < (int64_t)count / spec->hidden; slot++)
-            moe4_generate_activations(spec, token, slot, (uint16_t *)out + slot * spec->hidden);
-    } else {
-        moe4_generate_elements(spec, operand, token, count, out);
-    }
-}
-
-static void generate_input(const moe4_case_spec *spec, const moe4_operand *operand,
-                           const int64_t *dims, uint8_t *out) {
-    size_t count = moe4_elements_per_token(operand, dims), bytes = bytes_per_token(operand, dims);
-    if (count == 0) {
-        moe4_generate_elements(spec, operand, 0, moe4_operand_elements(operand, dims), out);
-        return;
-    }
-#pragma omp parallel for if ((size_t)spec->tokens * bytes > MOE4_PARALLEL_BYTES)
-    for (int64_t t = 0; t < spec->tokens; t++)
-        generate_token(spec, operand, spec->first_token + t, count, out + (size_t)t * bytes);
-}
-
-static moe4_status generate_inputs(const moe4_case_spec *spec, moe4_case *out) {
-    *out = (moe4_case){.op = spec->op};
-    MOE4_TRY(moe4_spec_dims(spec, out->dims));
-    MOE4_TRY(allocate_inputs(out));
+static uint32_t given_inputs(const void *const *inputs) {
+    uint32_t given = 0;
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++)
-        if (out->inputs[i])
-            generate_input(spec, &moe4_operators[out->op]->operands[i], out->dims, out->inputs[i]);
+        given |= inputs[i] ? 1u << i : 0;
+    return given;
+}
+
+static moe4_status keep_if_whole(moe4_status status, moe4_case *c) {
+    if (status != MOE4_OK)
+        moe4_case_free(c);
+    return status;
+}
+
+/* With no `desc`, the layer is generated too. */
+static moe4_status generate(const moe4_case_spec *given, const moe4_layer_desc *desc,
+                            moe4_case *out) {
+    const moe4_case_spec spec = moe4_spec_settled(given);
+    *out = (moe4_case){.op = spec.op};
+    memcpy(out->settings, spec.settings, sizeof out->settings);
+    MOE4_TRY(moe4_spec_dims(&spec, out->dims));
+    if (desc)
+        out->desc = *desc;
+    else if (moe4_operators[spec.op]->takes_layer)
+        MOE4_TRY(moe4_generate_layer(&spec, out));
+    MOE4_TRY(resolve_operands(out));
+    MOE4_TRY(allocate_inputs(out, spec.optional_inputs));
+    for (int i = 0; i < MOE4_MAX_OPERANDS; i++)
+        if (out->inputs[i] && out->operands[i].bytes)
+            moe4_generate_input(&spec, i, &out->operands[i], out->inputs[i]);
     return MOE4_OK;
 }
 
 moe4_status moe4_case_generate(const moe4_case_spec *spec, moe4_case *out) {
-    MOE4_TRY(generate_inputs(spec, out));
-    if (!moe4_operators[spec->op]->takes_layer)
-        return MOE4_OK;
-    moe4_status status = moe4_generate_layer(spec, out);
-    if (status != MOE4_OK)
-        moe4_case_free(out);
-    return status;
-}
-
-static moe4_case_spec with_layer_sizes(moe4_case_spec spec, const moe4_layer_desc *desc) {
-    spec.experts = desc->down->experts;
-    spec.first_expert = desc->first_expert;
-    spec.hidden = desc->down->rows;
-    spec.intermediate = desc->down->columns;
-    return spec;
+    return keep_if_whole(generate(spec, NULL, out), out);
 }
 
 moe4_status moe4_case_generate_inputs(const moe4_case_spec *spec, const moe4_layer_desc *desc,
                                       moe4_case *out) {
-    moe4_case_spec sized = with_layer_sizes(*spec, desc);
-    MOE4_TRY(generate_inputs(&sized, out));
-    out->desc = *desc;
+    moe4_case_spec sized = *spec;
+    sized.experts = desc->down->experts;
+    sized.first_expert = desc->first_expert;
+    sized.hidden = desc->down->rows;
+    sized.intermediate = desc->down->columns;
+    return keep_if_whole(generate(&sized, desc, out), out);
+}
+
+static moe4_status copy_inputs(const void *const *inputs, moe4_case *out) {
+    MOE4_TRY(resolve_operands(out));
+    MOE4_TRY(allocate_inputs(out, given_inputs(inputs)));
+    for (int i = 0; i < MOE4_MAX_OPERANDS; i++)
+        if (out->inputs[i] && inputs[i])
+            memcpy(out->inputs[i], inputs[i], out->operands[i].bytes);
     return MOE4_OK;
+}
+
+moe4_status moe4_case_from_tensors(moe4_op op, const moe4_layer_desc *desc, int64_t tokens,
+                                   int32_t top_k, const void *const *inputs, moe4_case *out) {
+    *out = (moe4_case){
+        .op = op, .dims = {[MOE4_DIM_TOKENS] = tokens, [MOE4_DIM_TOP_K] = top_k}, .desc = *desc};
+    return keep_if_whole(copy_inputs(inputs, out), out);
 }
 
 moe4_status moe4_case_from_inputs(const moe4_layer_desc *desc, int64_t tokens, int32_t top_k,
                                   const void *x, const int32_t *ids, const float *weights,
                                   moe4_case *out) {
-    const void *given[MOE4_MAX_OPERANDS] = {
+    const void *inputs[MOE4_MAX_OPERANDS] = {
         [MOE4_LAYER_X] = x, [MOE4_LAYER_IDS] = ids, [MOE4_LAYER_WEIGHTS] = weights};
-    moe4_case_spec sizes = with_layer_sizes(
-        (moe4_case_spec){.op = MOE4_OP_FORWARD, .tokens = tokens, .top_k = top_k}, desc);
-
-    *out = (moe4_case){.op = MOE4_OP_FORWARD, .desc = *desc};
-    MOE4_TRY(moe4_spec_dims(&sizes, out->dims));
-    MOE4_TRY(allocate_inputs(out));
-    for (int i = 0; i < MOE4_MAX_OPERANDS; i++)
-        if (out->inputs[i] && given[i])
-            memcpy(out->inputs[i], given[i],
-                   moe4_operand_bytes(&moe4_operators[out->op]->operands[i], out->dims));
-    return MOE4_OK;
+    return moe4_case_from_tensors(MOE4_OP_FORWARD, desc, tokens, top_k, inputs, out);
 }
 
-moe4_status moe4_case_select(const moe4_case *from, const int64_t *tokens, int64_t count,
-                             moe4_case *out) {
-    *out = (moe4_case){.op = from->op, .desc = from->desc};
+static moe4_status select_tokens(const moe4_case *from, const int64_t *tokens, int64_t count,
+                                 moe4_case *out) {
     for (int64_t t = 0; t < count; t++)
         if (tokens[t] < 0 || tokens[t] >= from->dims[MOE4_DIM_TOKENS])
             return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "the case has no token %" PRId64, tokens[t]);
-    memcpy(out->dims, from->dims, sizeof out->dims);
     out->dims[MOE4_DIM_TOKENS] = count;
-    MOE4_TRY(allocate_inputs(out));
+    for (moe4_resolved_operand *o = out->operands; o < out->operands + MOE4_MAX_OPERANDS; o++) {
+        if (o->token_bytes) {
+            o->shape[0] = count;
+            o->elements = (size_t)count * o->token_elements;
+            o->bytes = (size_t)count * o->token_bytes;
+        }
+    }
+    MOE4_TRY(allocate_inputs(out, given_inputs((const void *const *)from->inputs)));
 
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++) {
-        if (!out->inputs[i])
+        size_t bytes = out->operands[i].token_bytes;
+        if (!out->inputs[i] || !from->inputs[i])
             continue;
-        const moe4_operand *operand = &moe4_operators[out->op]->operands[i];
-        size_t bytes = bytes_per_token(operand, out->dims);
         if (bytes == 0)
-            memcpy(out->inputs[i], from->inputs[i], moe4_operand_bytes(operand, out->dims));
+            memcpy(out->inputs[i], from->inputs[i], out->operands[i].bytes);
         for (int64_t t = 0; t < count; t++)
             memcpy((uint8_t *)out->inputs[i] + (size_t)t * bytes,
                    (const uint8_t *)from->inputs[i] + (size_t)tokens[t] * bytes, bytes);
     }
     return MOE4_OK;
+}
+
+moe4_status moe4_case_select(const moe4_case *from, const int64_t *tokens, int64_t count,
+                             moe4_case *out) {
+    *out = *from;
+    out->banks = NULL;
+    memset((void *)out->inputs, 0, sizeof out->inputs);
+    return keep_if_whole(select_tokens(from, tokens, count, out), out);
 }
 
 void moe4_case_free(moe4_case *c) {

@@ -10,8 +10,10 @@ typedef struct moe4_case_banks moe4_case_banks;
 typedef struct moe4_case {
     moe4_op op;
     int64_t dims[MOE4_DIM_COUNT];
-    void *inputs[MOE4_MAX_OPERANDS]; /* indexed like the operator's operands; owned */
-    moe4_layer_desc desc;            /* if the operator takes a layer */
+    double settings[MOE4_SETTING_COUNT];
+    moe4_resolved_operand operands[MOE4_MAX_OPERANDS];
+    void *inputs[MOE4_MAX_OPERANDS]; /* indexed like the operands; owned; NULL: not given */
+    moe4_layer_desc desc;            /* if the operator takes a layer; a linear is its down bank */
     moe4_case_banks *banks;          /* what `desc` points to; NULL if that is borrowed */
 } moe4_case;
 
@@ -27,14 +29,23 @@ moe4_status moe4_case_from_inputs(const moe4_layer_desc *desc, int64_t tokens, i
                                   const void *x, const int32_t *ids, const float *weights,
                                   moe4_case *out);
 
-/* Token i of `out` is token `tokens[i]` of `from`, whose layer it borrows. */
+/* A call of an operator on a borrowed layer, with copies of `inputs`, which are indexed like its
+ * operands. */
+moe4_status moe4_case_from_tensors(moe4_op op, const moe4_layer_desc *desc, int64_t tokens,
+                                   int32_t top_k, const void *const *inputs, moe4_case *out);
+
+/* Only for an operator that separates tokens, or for all the tokens in their order.
+ * Token i of `out` is token `tokens[i]` of `from`, whose layer it borrows. */
 moe4_status moe4_case_select(const moe4_case *from, const int64_t *tokens, int64_t count,
                              moe4_case *out);
 
 void moe4_case_free(moe4_case *c);
 
-/* How many elements of an operand belong to each token; 0 if its first extent is not the tokens. */
-size_t moe4_elements_per_token(const moe4_operand *operand, const int64_t *dims);
+/* NULL if the operator takes none. */
+moe4_status moe4_case_create_layer(const moe4_case *c, moe4_device *device, moe4_layer **layer);
+
+/* Its operator, sizes and settings. */
+moe4_call moe4_case_call(const moe4_case *c, const moe4_layer *layer);
 
 /* Writes up to `most` token numbers, ascending, and returns how many: all of them if they fit, or
  * else the first, the last and one from each equal span between. `most` is at least 2. */

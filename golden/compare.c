@@ -4,47 +4,43 @@
 #include <stdio.h>
 #include <string.h>
 
-static size_t element_bytes(const moe4_operand *operand) {
-    return ((size_t)moe4_dtypes[operand->dtype].bits + 7) / 8;
-}
-
-static void note_first(moe4_stage_comparison *stage, const int64_t *dims, size_t index,
+static void note_first(moe4_stage_comparison *stage, const int64_t *shape, size_t index,
                        const uint8_t *expected, const uint8_t *actual) {
-    int64_t shape[MOE4_MAX_OPERAND_RANK];
-    moe4_operand_shape(stage->operand, dims, shape);
     for (int axis = stage->operand->rank - 1; axis >= 0; axis--) {
         stage->first[axis] = (int64_t)(index % (size_t)shape[axis]);
         index /= (size_t)shape[axis];
     }
-    memcpy(&stage->expected, expected, element_bytes(stage->operand));
-    memcpy(&stage->actual, actual, element_bytes(stage->operand));
+    memcpy(&stage->expected, expected, stage->element_bytes);
+    memcpy(&stage->actual, actual, stage->element_bytes);
 }
 
 /* `count` elements of `expected` against those from `start` on in the whole tensor `actual`. */
-static void compare_run(moe4_stage_comparison *stage, const int64_t *dims, const uint8_t *expected,
+static void compare_run(moe4_stage_comparison *stage, const int64_t *shape, const uint8_t *expected,
                         const uint8_t *actual, size_t start, size_t count) {
-    size_t bytes = element_bytes(stage->operand);
+    size_t bytes = stage->element_bytes;
     actual += start * bytes;
     stage->compared += count;
     if (memcmp(expected, actual, count * bytes) == 0)
         return;
     for (size_t i = 0; i < count; i++, expected += bytes, actual += bytes)
         if (memcmp(expected, actual, bytes) != 0 && stage->differing++ == 0)
-            note_first(stage, dims, start + i, expected, actual);
+            note_first(stage, shape, start + i, expected, actual);
 }
 
 static void compare_stage(moe4_stage_comparison *stage, const moe4_result *expected,
                           const moe4_result *actual, int index, const int64_t *tokens) {
+    const moe4_resolved_operand *operand = &expected->operands[index];
+    const int64_t *shape = actual->operands[index].shape;
     const uint8_t *rows = expected->outputs[index];
-    size_t count = moe4_elements_per_token(stage->operand, expected->dims);
+    size_t count = operand->token_elements;
+    stage->element_bytes = ((size_t)moe4_dtypes[operand->dtype].bits + 7) / 8;
     if (!tokens || count == 0) {
-        compare_run(stage, actual->dims, rows, actual->outputs[index], 0,
-                    moe4_operand_elements(stage->operand, expected->dims));
+        compare_run(stage, shape, rows, actual->outputs[index], 0, operand->elements);
         return;
     }
     for (int64_t t = 0; t < expected->dims[MOE4_DIM_TOKENS]; t++)
-        compare_run(stage, actual->dims, rows + (size_t)t * count * element_bytes(stage->operand),
-                    actual->outputs[index], (size_t)tokens[t] * count, count);
+        compare_run(stage, shape, rows + (size_t)t * operand->token_bytes, actual->outputs[index],
+                    (size_t)tokens[t] * count, count);
 }
 
 bool moe4_compare(const moe4_result *expected, const moe4_result *actual, const int64_t *tokens,
@@ -77,7 +73,7 @@ typedef struct hex {
 
 static hex to_hex(const moe4_stage_comparison *stage, uint64_t bits) {
     hex out;
-    int digits = element_bytes(stage->operand) < 8 ? 2 * (int)element_bytes(stage->operand) : 16;
+    int digits = stage->element_bytes < 8 ? 2 * (int)stage->element_bytes : 16;
     snprintf(out.text, sizeof out.text, "0x%0*" PRIx64, digits, bits);
     return out;
 }

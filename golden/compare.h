@@ -6,6 +6,7 @@
 
 typedef struct moe4_stage_comparison {
     const moe4_operand *operand;
+    size_t element_bytes;
     size_t compared;
     size_t differing;
     int64_t first[MOE4_MAX_OPERAND_RANK]; /* where in `actual` the first difference is */

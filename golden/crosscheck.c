@@ -66,7 +66,8 @@ static moe4_status try_schedule(moe4_runner *device, const moe4_case *c, moe4_sc
     check->schedules[schedule].ran = true;
     MOE4_TRY(try_batch(device, c, tapped, check));
     MOE4_TRY(try_batch(device, c, untapped, check));
-    return c->dims[MOE4_DIM_TOKENS] > 1 ? try_token_alone(device, c, tapped, check) : MOE4_OK;
+    bool has_others = c->dims[MOE4_DIM_TOKENS] > 1 && moe4_op_separates_tokens(c->op);
+    return has_others ? try_token_alone(device, c, tapped, check) : MOE4_OK;
 }
 
 moe4_status moe4_crosscheck_run(moe4_runner *device, moe4_runner *oracle, const moe4_case *c,
@@ -75,7 +76,8 @@ moe4_status moe4_crosscheck_run(moe4_runner *device, moe4_runner *oracle, const 
     *check = (moe4_crosscheck){.tokens = calloc((size_t)tokens + 1, sizeof *check->tokens)};
     if (!check->tokens)
         return MOE4_FAIL(MOE4_ERROR_MEMORY, "no host memory for a sample of tokens");
-    int64_t sampled = moe4_sample_tokens(tokens, oracle_tokens, check->tokens);
+    int64_t sampled = moe4_sample_tokens(
+        tokens, moe4_op_separates_tokens(c->op) ? oracle_tokens : tokens, check->tokens);
     MOE4_TRY(moe4_case_select(c, check->tokens, sampled, &check->sample));
     MOE4_TRY(moe4_runner_run(oracle, &check->sample, (moe4_run_options){.taps = true},
                              &check->expected));

@@ -35,54 +35,117 @@ static void add_rows(XXH3_state_t *state, const uint8_t *first, int64_t rows, in
             XXH3_128bits_update(state, first + row * stride, (size_t)row_bytes);
 }
 
-static void add_expert(XXH3_state_t *state, const moe4_bank *bank, int32_t expert) {
-    const moe4_format_row *format = &moe4_formats[bank->format];
+static void add_expert(XXH3_state_t *state, const moe4_bank *bank, int32_t expert,
+                       bool with_input_scale) {
     float global_scale = bank->global_scales ? bank->global_scales[expert] : 1.0f;
-    add_rows(state, bank->weights[expert], bank->rows, bank->columns * format->weight_bits / 8,
+    int64_t scale_bytes = moe4_bank_scale_row_bytes(bank);
+    add_rows(state, bank->weights[expert], bank->rows, moe4_bank_weight_row_bytes(bank),
              bank->weight_stride);
-    if (format->scale_columns)
-        add_rows(state, bank->scales[expert], bank->rows, bank->columns / format->scale_columns,
-                 bank->scale_stride);
+    if (bank->scales)
+        add_rows(state, bank->scales[expert], bank->rows, scale_bytes, bank->scale_stride);
+    if (bank->offsets) {
+        add_rows(state, bank->offsets[expert], bank->rows, scale_bytes, bank->scale_stride);
+        XXH3_128bits_update(state, &(uint8_t){(uint8_t)bank->scale_dtype}, 1);
+    }
     XXH3_128bits_update(state, &global_scale, sizeof global_scale);
     if (bank->biases)
         XXH3_128bits_update(state, bank->biases[expert], (size_t)bank->rows * sizeof(float));
+    if (with_input_scale && bank->input_scales)
+        XXH3_128bits_update(state, &bank->input_scales[expert], sizeof(float));
 }
 
-static moe4_status put_bank(json_t *digests, const char *name, const moe4_bank *given) {
+/* A bank that is NULL has no digest. */
+static moe4_status put_bank(json_t *digests, const char *name, const moe4_bank *given,
+                            bool with_input_scales) {
     moe4_bank bank;
-    MOE4_TRY(moe4_bank_read(given, &bank));
+    if (!given)
+        return MOE4_OK;
+    MOE4_TRY((given->experts == 1 ? moe4_bank_read_matrix : moe4_bank_read)(given, &bank));
     XXH3_state_t *state = XXH3_createState();
     if (!state)
         return no_memory();
     XXH3_128bits_reset(state);
     for (int32_t expert = 0; expert < bank.experts; expert++)
-        add_expert(state, &bank, expert);
+        add_expert(state, &bank, expert, with_input_scales);
     moe4_digest digest = to_text(XXH3_128bits_digest(state));
     XXH3_freeState(state);
     return put(digests, name, digest);
 }
 
-static moe4_status put_layer(json_t *digests, const moe4_layer_desc *desc) {
-    char text[MOE4_SPEC_NAME_SIZE];
-    snprintf(text, sizeof text, "%d %d %" PRId64 " %" PRId64 " %s %s %s", desc->down->experts,
-             desc->first_expert, desc->down->rows, desc->down->columns,
-             moe4_formats[desc->up->format].name, moe4_formats[desc->down->format].name,
-             moe4_activation_names[desc->activation]);
-    MOE4_TRY(put(digests, "layer", moe4_digest_bytes(text, strlen(text))));
-    MOE4_TRY(put_bank(digests, "gate", desc->gate));
-    MOE4_TRY(put_bank(digests, "up", desc->up));
-    return put_bank(digests, "down", desc->down);
+static moe4_status put_text(json_t *digests, const char *name, const char *text) {
+    return put(digests, name, moe4_digest_bytes(text, strlen(text)));
 }
 
-static moe4_status put_tensors(json_t *digests, moe4_op op, const int64_t *dims,
+/* `names` are those of the description, gate, up and down. */
+static moe4_status put_layer(json_t *digests, const char *const *names,
+                             const moe4_layer_desc *desc) {
+    const moe4_bank *up = desc->up ? desc->up : desc->down;
+    const moe4_variant *variant;
+    char text[MOE4_SPEC_NAME_SIZE];
+    MOE4_TRY(moe4_find_variant(desc->variant, &variant));
+    snprintf(text, sizeof text, "%d %d %" PRId64 " %" PRId64 " %s %s %s", desc->down->experts,
+             desc->first_expert, desc->down->rows, desc->down->columns,
+             moe4_formats[up->format].name, moe4_formats[desc->down->format].name,
+             moe4_activation_names[desc->activation]);
+    if (!desc->gate || desc->gate->format != up->format)
+        moe4_append_to_name(text, " gate %s",
+                            desc->gate ? moe4_formats[desc->gate->format].name : "none");
+    if (desc->activation == MOE4_ACTIVATION_CLAMPED_SWIGLU)
+        moe4_append_to_name(text, " limit %.9g", (double)desc->activation_limit);
+    if (desc->weights_scale_input)
+        moe4_append_to_name(text, " weights_scale_input");
+    MOE4_TRY(put_text(digests, names[0], text));
+
+    bool quantizes = moe4_variant_uses_input_scales(variant);
+    MOE4_TRY(put_bank(digests, names[1], desc->gate, quantizes));
+    MOE4_TRY(put_bank(digests, names[2], desc->up, quantizes));
+    return put_bank(digests, names[3], desc->down, quantizes);
+}
+
+static void append_vector(char *text, const float *values, int64_t count) {
+    moe4_append_to_name(
+        text, " %s", values ? moe4_digest_bytes(values, (size_t)count * sizeof *values).text : "-");
+}
+
+static moe4_status put_router(json_t *digests, const moe4_router *router) {
+    char text[MOE4_SPEC_NAME_SIZE];
+    snprintf(text, sizeof text, "%d %d %d %d %d %.9g %.9g", (int)router->scoring, router->top_k,
+             router->normalize != 0, router->groups, router->top_groups, (double)router->scale,
+             (double)router->norm_epsilon);
+    append_vector(text, router->selection_bias, router->logits->rows);
+    append_vector(text, router->expert_scales, router->logits->rows);
+    append_vector(text, router->norm_scales, router->logits->columns);
+    MOE4_TRY(put_text(digests, "routing", text));
+    return put_bank(digests, "router", router->logits, false);
+}
+
+static moe4_status put_block(json_t *digests, const moe4_layer_desc *desc) {
+    static const char *const shared[] = {"shared.layer", "shared.gate", "shared.up", "shared.down"};
+    if (desc->router)
+        MOE4_TRY(put_router(digests, desc->router));
+    if (desc->shared)
+        MOE4_TRY(put_layer(digests, shared, desc->shared));
+    MOE4_TRY(put_bank(digests, "shared_gate", desc->shared_gate, false));
+    MOE4_TRY(put_bank(digests, "latent_in", desc->latent_in, false));
+    return put_bank(digests, "latent_out", desc->latent_out, false);
+}
+
+static moe4_status put_tensors(json_t *digests, const moe4_resolved_operand *operands,
                                void *const *tensors) {
-    for (int i = 0; i < MOE4_MAX_OPERANDS; i++) {
-        const moe4_operand *operand = &moe4_operators[op]->operands[i];
+    for (int i = 0; i < MOE4_MAX_OPERANDS; i++)
         if (tensors[i])
-            MOE4_TRY(put(digests, operand->name,
-                         moe4_digest_bytes(tensors[i], moe4_operand_bytes(operand, dims))));
-    }
+            MOE4_TRY(
+                put(digests, operands[i].name, moe4_digest_bytes(tensors[i], operands[i].bytes)));
     return MOE4_OK;
+}
+
+static moe4_status put_inputs(json_t *digests, const moe4_case *c) {
+    static const char *const routed[] = {"layer", "gate", "up", "down"};
+    if (moe4_operators[c->op]->takes_layer)
+        MOE4_TRY(put_layer(digests, routed, &c->desc));
+    if (moe4_op_takes(c->op, MOE4_TAKES_ROUTER))
+        MOE4_TRY(put_block(digests, &c->desc));
+    return put_tensors(digests, c->operands, c->inputs);
 }
 
 static moe4_status keep_if_whole(moe4_status status, json_t **digests) {
@@ -95,14 +158,10 @@ static moe4_status keep_if_whole(moe4_status status, json_t **digests) {
 
 moe4_status moe4_digest_inputs(const moe4_case *c, json_t **digests) {
     *digests = json_object();
-    moe4_status status =
-        moe4_operators[c->op]->takes_layer ? put_layer(*digests, &c->desc) : MOE4_OK;
-    if (status == MOE4_OK)
-        status = put_tensors(*digests, c->op, c->dims, c->inputs);
-    return keep_if_whole(status, digests);
+    return keep_if_whole(put_inputs(*digests, c), digests);
 }
 
 moe4_status moe4_digest_stages(const moe4_result *result, json_t **digests) {
     *digests = json_object();
-    return keep_if_whole(put_tensors(*digests, result->op, result->dims, result->outputs), digests);
+    return keep_if_whole(put_tensors(*digests, result->operands, result->outputs), digests);
 }

@@ -1,4 +1,4 @@
-/* Rows of x, made to meet the weights of the same kind, and rows of d for the combine alone. */
+/* Rows of x, made to meet the weights of the same kind, and rows of other values. */
 #include "golden/generators.h"
 
 #define BF16 MOE4_LAYOUT_BF16
@@ -10,23 +10,24 @@ typedef struct row_state {
     const moe4_case_spec *spec;
     moe4_stream stream;
     uint64_t number; /* of the row in its tensor */
-    bool rare;       /* true of one row in four */
-    int exponent;    /* from -6 to 1 */
+    int64_t columns;
+    bool rare;    /* true of one row in four */
+    int exponent; /* from -6 to 1 */
     bool is_x;
 } row_state;
 
-int64_t moe4_counting_columns(const moe4_case_spec *spec) {
-    int64_t columns = 128; /* at most the patterns that are not finite, of one sign */
+int64_t moe4_counting_columns(const moe4_case_spec *spec, int64_t columns) {
+    int64_t counting = 128; /* at most the patterns that are not finite, of one sign */
     bool has_layer = moe4_operators[spec->op]->takes_layer;
-    while (columns > spec->hidden || (has_layer && columns > spec->intermediate))
-        columns /= 2;
-    return columns;
+    while (counting > columns || (has_layer && counting > spec->intermediate))
+        counting /= 2;
+    return counting;
 }
 
 /* An infinity makes the row's other outputs NaN, so it shares its row with no finite pattern, and
  * the NaN patterns, which would hide it, are left out. */
 static uint32_t counting(row_state *row, int64_t column) {
-    int64_t columns = moe4_counting_columns(row->spec);
+    int64_t columns = moe4_counting_columns(row->spec, row->columns);
     if (column >= columns)
         return moe4_draw_positive(&row->stream, BF16, 0, 0);
     uint32_t bits = (uint16_t)(row->number * (uint64_t)columns + (uint64_t)column);
@@ -47,7 +48,7 @@ static uint32_t element(row_state *row, int64_t column) {
     case MOE4_VALUES_SCALES:
         if (!row->is_x)
             break;
-        return (uint64_t)column == row->number % (uint64_t)row->spec->hidden ? BF16_ONE : 0;
+        return (uint64_t)column == row->number % (uint64_t)row->columns ? BF16_ONE : 0;
     case MOE4_VALUES_TIES:
         return moe4_draw_positive(stream, BF16, 0, 0);
     case MOE4_VALUES_CANCELLATION:
@@ -96,20 +97,17 @@ static void plant_specials(moe4_stream *stream, int64_t columns, uint16_t *value
     }
 }
 
-void moe4_generate_activations(const moe4_case_spec *spec, int64_t token, int32_t slot,
-                               uint16_t *values) {
-    row_state row = {.spec = spec, .is_x = moe4_operators[spec->op]->takes_layer};
-    /* Only routes with equal rows can cancel in the combine. */
-    uint64_t route = spec->values == MOE4_VALUES_CANCELLATION ? 0 : (uint64_t)slot;
-    row.number = row.is_x ? (uint64_t)token : (uint64_t)token * (uint64_t)spec->top_k + route;
-    row.stream = moe4_stream_at(moe4_purpose_key(spec, "activations"), row.number);
+void moe4_generate_activations(const moe4_value_row *at, uint16_t *values) {
+    row_state row = {
+        .spec = at->spec, .number = at->number, .columns = at->columns, .is_x = at->is_x};
+    row.stream = moe4_stream_at(at->key, row.number);
     row.rare = moe4_one_in(&row.stream, 4);
     row.exponent = moe4_draw_between(&row.stream, -6, 1);
 
-    for (int64_t column = 0; column < spec->hidden; column++)
+    for (int64_t column = 0; column < row.columns; column++)
         values[column] = (uint16_t)element(&row, column);
-    if (spec->values == MOE4_VALUES_CANCELLATION)
-        mirror(&row.stream, spec->hidden, values);
-    if (spec->values == MOE4_VALUES_SPECIALS && row.rare)
-        plant_specials(&row.stream, spec->hidden, values);
+    if (row.spec->values == MOE4_VALUES_CANCELLATION)
+        mirror(&row.stream, row.columns, values);
+    if (row.spec->values == MOE4_VALUES_SPECIALS && row.rare)
+        plant_specials(&row.stream, row.columns, values);
 }

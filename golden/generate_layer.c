@@ -1,216 +1,188 @@
-/* The three banks of a seeded layer. */
+/* A seeded layer: its experts or its one matrix, and the rest of its block. */
 #include "common/numeric/bits.h"
 #include "golden/generators.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #define F32 MOE4_LAYOUT_F32
 
-enum { GAP_BYTE = 0xff /* a NaN, as a scale and as a bf16 */ };
-
-typedef struct bank_storage {
-    moe4_bank bank;
-    uint8_t *weights;
-    uint8_t *scales;
-    float *biases;
-    float *global_scales;
-    const void **weight_entries;
-    const void **scale_entries;
-    const float **bias_entries;
-} bank_storage;
-
-struct moe4_case_banks {
-    bank_storage projections[MOE4_PROJECTION_COUNT];
+/* The first three are the routed experts' projections. */
+enum {
+    SHARED = MOE4_PROJECTION_COUNT,
+    ROUTER = SHARED + MOE4_PROJECTION_COUNT,
+    SHARED_GATE,
+    LATENT_IN,
+    LATENT_OUT,
+    BANK_COUNT
 };
 
-/* The power of two by which a kind moves a projection's outputs away from 1. Experts take turns,
- * so that g, u, h and d each reach the end of the range in some of them. */
-static int output_exponent(const moe4_weight_row *at) {
-    static const int underflow[4][MOE4_PROJECTION_COUNT] = {
-        {-126, 0, 0}, {-63, -63, 0}, {0, 0, -127}, {0, -126, 0}};
-    static const int overflow[4][MOE4_PROJECTION_COUNT] = {
-        {127, 0, 0}, {63, 63, 0}, {0, 0, 127}, {-120, -120, 0}};
-    bool is_down = at->projection == MOE4_DOWN;
-    switch (at->spec->values) {
-    case MOE4_VALUES_UNDERFLOW:
-        return underflow[at->part % 4][at->projection];
-    case MOE4_VALUES_OVERFLOW:
-        return overflow[at->part % 4][at->projection];
-    case MOE4_VALUES_SUBNORMAL_INPUTS:
-        return is_down ? 0 : 125;
-    case MOE4_VALUES_WIDE:
-        return is_down ? 0 : -12;
-    case MOE4_VALUES_CANCELLATION:
-        return is_down ? 0 : 9;
-    default:
-        return 0;
+struct moe4_case_banks {
+    moe4_bank_storage banks[BANK_COUNT];
+    moe4_layer_desc shared;
+    moe4_router router;
+    float *vectors; /* the router's three */
+};
+
+static const struct {
+    moe4_scoring scoring;
+    float scale;
+    bool normalize, selection_bias, groups, norm;
+} routers[MOE4_ROUTER_KIND_COUNT] = {
+    [MOE4_ROUTER_SOFTMAX] = {.scoring = MOE4_SCORING_SOFTMAX},
+    [MOE4_ROUTER_SOFTMAX_NORMALIZED] = {.scoring = MOE4_SCORING_SOFTMAX, .normalize = true},
+    [MOE4_ROUTER_TOP_SOFTMAX] = {.scoring = MOE4_SCORING_TOP_SOFTMAX},
+    [MOE4_ROUTER_SIGMOID] = {.scoring = MOE4_SCORING_SIGMOID},
+    [MOE4_ROUTER_SIGMOID_BIASED] = {MOE4_SCORING_SIGMOID, 2.5f, .normalize = true,
+                                    .selection_bias = true},
+    [MOE4_ROUTER_SIGMOID_GROUPED] = {MOE4_SCORING_SIGMOID, 2.5f, .normalize = true,
+                                     .selection_bias = true, .groups = true},
+    [MOE4_ROUTER_RMS_SOFTMAX] = {.scoring = MOE4_SCORING_SOFTMAX, .normalize = true, .norm = true},
+};
+
+static moe4_status no_memory(void) {
+    return MOE4_FAIL(MOE4_ERROR_MEMORY, "no host memory for a case's layer");
+}
+
+static moe4_status generate_experts(const moe4_case_spec *spec, moe4_bank_storage *storage,
+                                    moe4_layer_desc *desc) {
+    bool has_gate = spec->gate != MOE4_GATE_NONE;
+    for (moe4_projection p = has_gate ? MOE4_GATE : MOE4_UP; p < MOE4_PROJECTION_COUNT; p++) {
+        moe4_bank_plan plan = {moe4_projection_names[p], p, moe4_spec_format(spec, p),
+                               .rows = p == MOE4_DOWN ? spec->hidden : spec->intermediate,
+                               .columns = p == MOE4_DOWN ? spec->intermediate : spec->hidden};
+        MOE4_TRY(moe4_generate_bank(spec, plan, &storage[p]));
     }
-}
-
-static uint32_t global_scale(const moe4_weight_row *at, moe4_format format, moe4_stream *stream) {
-    int unit = 127 - (int)(moe4_f32_bits(moe4_formats[format].alpha_factor) >> 23); /* alpha 1 */
-    int chain = 3 + (moe4_floor_log2((uint32_t)at->columns) + 1) / 2; /* an ordinary one's size */
-    int exponent = unit - chain + output_exponent(at);
-    uint32_t ordinary = moe4_draw_positive(stream, F32, exponent, exponent) | 1;
-    uint32_t sign = moe4_draw_zero(stream, F32);
-
-    switch (at->spec->values) {
-    case MOE4_VALUES_TIES: /* a g so large that act(g) = g, and h can tie too */
-        return moe4_pack_number(F32, 1, at->projection == MOE4_GATE ? unit + 4 : unit);
-    case MOE4_VALUES_EVERY_GATE: /* a chain is never -0, so that takes a negative alpha */
-        return moe4_pack_number(F32, at->part % 2 ? -1 : 1, unit);
-    case MOE4_VALUES_SIGNED_ZEROS:
-        return sign | (moe4_one_in(stream, 8) ? 0 : ordinary);
-    case MOE4_VALUES_ANY_BITS: /* any whose alpha is finite, since a layer refuses the others */
-        return sign | (moe4_one_in(stream, 4) ? moe4_draw_positive(stream, F32, -149, 127 + unit)
-                                              : ordinary);
-    default:
-        return ordinary;
-    }
-}
-
-static uint32_t bias(const moe4_weight_row *at, moe4_stream *stream) {
-    switch (at->spec->values) {
-    case MOE4_VALUES_TIES:
-        return moe4_pack_number(F32, moe4_draw_between(stream, -4, 4), -3);
-    case MOE4_VALUES_SCALES:
-    case MOE4_VALUES_SIGNED_ZEROS:
-        return moe4_draw_zero(stream, F32);
-    case MOE4_VALUES_EVERY_GATE: /* -0 changes no sum */
-        return moe4_sign_bit(F32);
-    case MOE4_VALUES_UNDERFLOW:
-    case MOE4_VALUES_OVERFLOW:
-        return moe4_draw_number(stream, F32, output_exponent(at) - 4, output_exponent(at) - 1);
-    case MOE4_VALUES_ANY_BITS:
-        return moe4_one_in(stream, 16) ? moe4_draw_finite(stream, F32) : 0;
-    default:
-        return moe4_draw_number(stream, F32, -5, -2);
-    }
-}
-
-static void fill_row(const moe4_weight_row *at, moe4_format format, uint8_t *weights,
-                     uint8_t *scales) {
-    switch (format) { /* no default, so that a new format without a generator does not compile */
-    case MOE4_FORMAT_NVFP4:
-        moe4_generate_nvfp4_row(at, weights, scales);
-        break;
-    default:
-        moe4_generate_bf16_row(at, weights);
-        break;
-    }
-}
-
-static void fill_expert(const moe4_case_spec *spec, moe4_projection projection, int32_t expert,
-                        bank_storage *storage) {
-    static const char *const purposes[MOE4_PROJECTION_COUNT] = {"gate", "up", "down"};
-    const moe4_bank *bank = &storage->bank;
-    uint64_t id = (uint64_t)spec->first_expert + (uint64_t)expert;
-    moe4_weight_row at = {.spec = spec,
-                          .projection = projection,
-                          .key = moe4_random_at(moe4_purpose_key(spec, purposes[projection]), id),
-                          .part = (uint32_t)(moe4_purpose_key(spec, "part") + id),
-                          .rows = bank->rows,
-                          .columns = bank->columns};
-    moe4_stream stream = moe4_stream_at(at.key, MOE4_MAX_WIDTH); /* past every row's */
-    int64_t first_row = expert * bank->rows;
-    uint8_t *weights = storage->weights + spec->strided + first_row * bank->weight_stride;
-    uint8_t *scales = storage->scales + spec->strided + first_row * bank->scale_stride;
-    float *biases = storage->biases + first_row;
-
-    storage->weight_entries[expert] = weights;
-    storage->scale_entries[expert] = scales;
-    storage->bias_entries[expert] = biases;
-    storage->global_scales[expert] = moe4_f32_from_bits(global_scale(&at, bank->format, &stream));
-    for (; at.row < at.rows; at.row++) {
-        fill_row(&at, bank->format, weights + at.row * bank->weight_stride,
-                 scales + at.row * bank->scale_stride);
-        if (spec->bias)
-            biases[at.row] = moe4_f32_from_bits(bias(&at, &stream));
-    }
-}
-
-static uint8_t *allocate_rows(const moe4_case_spec *spec, size_t rows, int64_t stride) {
-    size_t bytes = rows * (size_t)stride + spec->strided;
-    uint8_t *memory = malloc(bytes ? bytes : 1);
-    if (memory && spec->strided)
-        memset(memory, GAP_BYTE, bytes);
-    return memory;
-}
-
-static bool allocate_bank(const moe4_case_spec *spec, bank_storage *storage) {
-    moe4_bank *bank = &storage->bank;
-    const moe4_format_row *format = &moe4_formats[bank->format];
-    size_t experts = (size_t)bank->experts, rows = experts * (size_t)bank->rows;
-
-    bank->weight_stride = bank->columns * format->weight_bits / 8 + (spec->strided ? 5 : 0);
-    if (format->scale_columns)
-        bank->scale_stride = bank->columns / format->scale_columns + (spec->strided ? 3 : 0);
-    storage->weights = allocate_rows(spec, rows, bank->weight_stride);
-    storage->scales = allocate_rows(spec, rows, bank->scale_stride);
-    storage->biases = malloc(rows * sizeof(float));
-    storage->global_scales = malloc(experts * sizeof(float));
-    storage->weight_entries = malloc(experts * sizeof(void *));
-    storage->scale_entries = malloc(experts * sizeof(void *));
-    storage->bias_entries = malloc(experts * sizeof(float *));
-
-    bank->weights = storage->weight_entries;
-    bank->scales = format->scale_columns ? storage->scale_entries : NULL;
-    bank->global_scales = storage->global_scales;
-    bank->biases = spec->bias ? storage->bias_entries : NULL;
-    return storage->weights && storage->scales && storage->biases && storage->global_scales &&
-           storage->weight_entries && storage->scale_entries && storage->bias_entries;
-}
-
-static moe4_status generate_bank(const moe4_case_spec *spec, moe4_projection projection,
-                                 bank_storage *storage) {
-    bool is_down = projection == MOE4_DOWN;
-    moe4_bank *bank = &storage->bank;
-    *bank = (moe4_bank){.size = sizeof *bank,
-                        .format = is_down ? spec->down_format : spec->gate_up_format,
-                        .experts = spec->experts,
-                        .rows = is_down ? spec->hidden : spec->intermediate,
-                        .columns = is_down ? spec->intermediate : spec->hidden};
-    if (!allocate_bank(spec, storage))
-        return MOE4_FAIL(MOE4_ERROR_MEMORY, "no host memory for the weights of %d experts",
-                         spec->experts);
-
-#pragma omp parallel for if (bank->experts * bank->rows * bank->weight_stride > MOE4_PARALLEL_BYTES)
-    for (int32_t expert = 0; expert < spec->experts; expert++)
-        fill_expert(spec, projection, expert, storage);
-
-    if (!spec->strided)
-        bank->weight_stride = bank->scale_stride = 0;
+    *desc = (moe4_layer_desc){.size = sizeof *desc,
+                              .gate = has_gate ? &storage[MOE4_GATE].bank : NULL,
+                              .up = &storage[MOE4_UP].bank,
+                              .down = &storage[MOE4_DOWN].bank,
+                              .variant = spec->variant->name,
+                              .activation = spec->activation,
+                              .first_expert = spec->first_expert,
+                              .activation_limit = spec->activation_limit,
+                              .weights_scale_input = spec->weights_scale_input};
     return MOE4_OK;
+}
+
+/* A bank of one matrix, which meets its input as up meets x. */
+static moe4_status generate_matrix(const moe4_case_spec *spec, moe4_bank_plan plan,
+                                   moe4_bank_storage *storage, const moe4_bank **bank) {
+    moe4_case_spec one = *spec;
+    one.variant = &moe4_variants[0];
+    one.experts = 1;
+    one.first_expert = 0;
+    plan.projection = MOE4_UP;
+    *bank = &storage->bank;
+    return moe4_generate_bank(&one, plan, storage);
+}
+
+/* Finite, as a layer demands. With ties they are all equal. */
+static const float *fill_vector(const moe4_case_spec *spec, const char *purpose, int low, int high,
+                                int64_t count, float *values) {
+    moe4_stream stream = moe4_stream_at(moe4_purpose_key(spec, purpose), 0);
+    for (int64_t i = 0; i < count; i++) {
+        uint32_t bits = moe4_draw_positive(&stream, F32, low, high);
+        bits |= moe4_one_in(&stream, 4) ? moe4_sign_bit(F32) : 0;
+        values[i] =
+            i > 0 && spec->values == MOE4_VALUES_TIES ? values[0] : moe4_f32_from_bits(bits);
+    }
+    return values;
+}
+
+/* Returns the router's rows, which may grow to fill the groups. */
+static int32_t choose_groups(int32_t rows, moe4_router *router) {
+    router->groups = rows >= 32 ? 8 : 2 + 2 * (rows >= 8);
+    int32_t size = rows > router->groups ? (rows + router->groups - 1) / router->groups : 2;
+    int32_t needed = (router->top_k + size - 1) / size;
+    router->top_groups = needed > router->groups / 2 ? needed : router->groups / 2;
+    return size * router->groups;
+}
+
+static moe4_status generate_router(const moe4_case_spec *spec, int64_t width,
+                                   moe4_case_banks *out) {
+    moe4_router_kind kind = spec->block.router;
+    moe4_router *router = &out->router;
+    *router = (moe4_router){.size = sizeof *router,
+                            .scoring = routers[kind].scoring,
+                            .top_k = spec->top_k,
+                            .normalize = routers[kind].normalize,
+                            .scale = routers[kind].scale};
+    int64_t rows = spec->first_expert + spec->experts;
+    rows = rows > spec->top_k ? rows : spec->top_k;
+    if (routers[kind].groups)
+        rows = choose_groups((int32_t)rows, router);
+
+    float *vectors = out->vectors = malloc((size_t)(2 * rows + width) * sizeof(float));
+    if (!vectors)
+        return no_memory();
+    if (routers[kind].selection_bias)
+        router->selection_bias = fill_vector(spec, "selection_bias", -6, -1, rows, vectors);
+    if (routers[kind].norm) {
+        router->expert_scales = fill_vector(spec, "expert_scales", -1, 0, rows, vectors + rows);
+        router->norm_scales = fill_vector(spec, "norm_scales", 2, 4, width, vectors + 2 * rows);
+        router->norm_epsilon = 0x1.0c6f7ap-20f; /* 1e-6 */
+    }
+    moe4_bank_plan plan = {"router", .format = spec->block.format, .rows = rows, .columns = width,
+                           .distinct_rows = spec->values == MOE4_VALUES_TIES ? 3 : 0};
+    return generate_matrix(spec, plan, &out->banks[ROUTER], &router->logits);
+}
+
+static moe4_status generate_shared(const moe4_case_spec *spec, int64_t width, moe4_case *c) {
+    moe4_case_spec shared = *spec;
+    shared.seed = moe4_purpose_key(spec, "shared");
+    shared.experts = 1;
+    shared.first_expert = 0;
+    shared.weights_scale_input = false;
+    shared.hidden = width;
+    shared.intermediate += moe4_spec_limits(spec, MOE4_DIM_INTERMEDIATE).multiple;
+    c->desc.shared = &c->banks->shared;
+    MOE4_TRY(generate_experts(&shared, &c->banks->banks[SHARED], &c->banks->shared));
+    if (spec->block.shared != MOE4_SHARED_GATED)
+        return MOE4_OK;
+    moe4_bank_plan plan = {"shared_gate", .format = spec->block.format, .rows = 1,
+                           .columns = width};
+    return generate_matrix(spec, plan, &c->banks->banks[SHARED_GATE], &c->desc.shared_gate);
+}
+
+static moe4_status generate_latent(const moe4_case_spec *spec, int64_t width, moe4_case *c) {
+    moe4_format format = spec->block.format;
+    moe4_bank_plan in = {"latent_in", .format = format, .rows = spec->hidden, .columns = width};
+    moe4_bank_plan out = {"latent_out", .format = format, .rows = width, .columns = spec->hidden};
+    MOE4_TRY(generate_matrix(spec, in, &c->banks->banks[LATENT_IN], &c->desc.latent_in));
+    return generate_matrix(spec, out, &c->banks->banks[LATENT_OUT], &c->desc.latent_out);
+}
+
+static moe4_status generate_block(const moe4_case_spec *spec, moe4_case *c) {
+    int64_t width = spec->hidden;
+    if (spec->block.latent) {
+        width += moe4_spec_limits(spec, MOE4_DIM_HIDDEN).multiple;
+        MOE4_TRY(generate_latent(spec, width, c));
+    }
+    if (spec->block.shared != MOE4_SHARED_NONE)
+        MOE4_TRY(generate_shared(spec, width, c));
+    c->desc.router = &c->banks->router;
+    return generate_router(spec, width, c->banks);
 }
 
 moe4_status moe4_generate_layer(const moe4_case_spec *spec, moe4_case *c) {
     c->banks = calloc(1, sizeof *c->banks);
     if (!c->banks)
-        return MOE4_FAIL(MOE4_ERROR_MEMORY, "no host memory for a case's banks");
-    bank_storage *projections = c->banks->projections;
-    for (moe4_projection p = 0; p < MOE4_PROJECTION_COUNT; p++)
-        MOE4_TRY(generate_bank(spec, p, &projections[p]));
-    c->desc = (moe4_layer_desc){.size = sizeof c->desc,
-                                .gate = &projections[MOE4_GATE].bank,
-                                .up = &projections[MOE4_UP].bank,
-                                .down = &projections[MOE4_DOWN].bank,
-                                .variant = spec->variant ? spec->variant->name : NULL,
-                                .activation = spec->activation,
-                                .first_expert = spec->first_expert};
-    return MOE4_OK;
+        return no_memory();
+    if (moe4_op_takes(spec->op, MOE4_TAKES_LINEAR)) {
+        moe4_bank_plan plan = {"linear", .format = spec->down_format, .rows = spec->hidden,
+                               .columns = spec->intermediate};
+        c->desc.size = sizeof c->desc;
+        return generate_matrix(spec, plan, &c->banks->banks[MOE4_DOWN], &c->desc.down);
+    }
+    MOE4_TRY(generate_experts(spec, c->banks->banks, &c->desc));
+    return moe4_op_takes(spec->op, MOE4_TAKES_ROUTER) ? generate_block(spec, c) : MOE4_OK;
 }
 
 void moe4_case_banks_free(moe4_case_banks *banks) {
-    for (int p = 0; banks && p < MOE4_PROJECTION_COUNT; p++) {
-        bank_storage *storage = &banks->projections[p];
-        free(storage->weights);
-        free(storage->scales);
-        free(storage->biases);
-        free(storage->global_scales);
-        free(storage->weight_entries);
-        free(storage->scale_entries);
-        free(storage->bias_entries);
-    }
+    if (!banks)
+        return;
+    for (int i = 0; i < BANK_COUNT; i++)
+        moe4_bank_storage_free(&banks->banks[i]);
+    free(banks->vectors);
     free(banks);
 }

@@ -1,4 +1,4 @@
-/* The ids and weights of a token's routes. */
+/* The ids and weights of a token's routes, and the offsets and permutations that sort them. */
 #include "golden/generators.h"
 
 #define F32 MOE4_LAYOUT_F32
@@ -78,9 +78,16 @@ void moe4_generate_routes(const moe4_case_spec *spec, int64_t token, int32_t *id
                           uint32_t *weight_bits) {
     moe4_stream stream = moe4_stream_at(moe4_purpose_key(spec, "ids"), (uint64_t)token);
     moe4_stream weights = moe4_stream_at(moe4_purpose_key(spec, "weights"), (uint64_t)token);
-    int32_t first = moe4_operators[spec->op]->takes_layer ? spec->first_expert : 0;
+    int32_t first = spec->first_expert;
     uint32_t picks[MOE4_MAX_TOP_K];
 
+    if (spec->fixture) {
+        for (int32_t slot = 0; slot < spec->top_k; slot++) {
+            ids[slot] = first + slot % spec->experts;
+            weight_bits[slot] = moe4_pack_number(F32, 1, -3);
+        }
+        return;
+    }
     pick_experts(spec, &stream, picks);
     bool skips_all = moe4_one_in(&stream, 8);
     for (int32_t slot = 0; slot < spec->top_k; slot++) {
@@ -91,5 +98,48 @@ void moe4_generate_routes(const moe4_case_spec *spec, int64_t token, int32_t *id
             if (moe4_one_in(&stream, 2))
                 weight_bits[slot] = moe4_draw_special(&stream, F32);
         }
+    }
+}
+
+/* Unsound ones are out of range under MOE4_ROUTES_SKIPPED, and in range but out of order, with rows
+ * that no expert or several take, under MOE4_ROUTES_REPEATED. */
+void moe4_generate_offsets(const moe4_case_spec *spec, int64_t count, int32_t *offsets) {
+    moe4_stream stream = moe4_stream_at(moe4_purpose_key(spec, "offsets"), 0);
+    moe4_case_spec one_route = *spec;
+    one_route.top_k = 1;
+    memset(offsets, 0, (size_t)count * sizeof *offsets);
+    for (int64_t token = 0; token < spec->tokens; token++) {
+        uint32_t expert = (uint32_t)(token % spec->experts);
+        if (!spec->fixture)
+            pick_experts(&one_route, &stream, &expert);
+        if (expert + 1 < count)
+            offsets[expert + 1]++;
+    }
+    for (int64_t i = 1; i < count; i++)
+        offsets[i] += offsets[i - 1];
+
+    int32_t rows = (int32_t)spec->tokens + 1;
+    for (int64_t i = 0; i < count; i++) {
+        if (spec->routes == MOE4_ROUTES_SKIPPED && moe4_one_in(&stream, 3))
+            offsets[i] = absent_id(&stream, 0, rows, offsets[i]);
+        if (spec->routes == MOE4_ROUTES_REPEATED && moe4_one_in(&stream, 3))
+            offsets[i] = (int32_t)moe4_draw_below(&stream, (uint32_t)rows);
+    }
+}
+
+void moe4_generate_permutation(const moe4_case_spec *spec, int64_t count, int32_t *indices) {
+    moe4_stream stream = moe4_stream_at(moe4_purpose_key(spec, "permutation"), 0);
+    bool in_order = spec->fixture || spec->routes == MOE4_ROUTES_ONE_EXPERT;
+    for (int32_t i = 0; i < count; i++) {
+        uint32_t other = in_order ? (uint32_t)i : moe4_draw_below(&stream, (uint32_t)i + 1);
+        indices[i] = i;
+        indices[i] = indices[other];
+        indices[other] = i;
+    }
+    for (int64_t i = 0; i < count; i++) {
+        if (spec->routes == MOE4_ROUTES_SKIPPED && moe4_one_in(&stream, 3))
+            indices[i] = absent_id(&stream, 0, (int32_t)count, indices[i]);
+        if (spec->routes == MOE4_ROUTES_REPEATED && moe4_one_in(&stream, 3))
+            indices[i] = (int32_t)moe4_draw_below(&stream, (uint32_t)count);
     }
 }

@@ -10,7 +10,6 @@ enum {
     BLOCK_BYTES = BLOCK / 2,
     CODE_ONE = 2,
     CODE_SIGN = 8,
-    SCALE_128 = 0x70, /* with CODE_ONE, an operand of 1 */
     SCALE_NAN = 0x7f,
     SCALE_SIGN = 0x80,
     FINITE_SCALES = 254
@@ -71,13 +70,13 @@ static void clear_codes(coded_row *out) {
 
 static void set_unit(coded_row *out, int64_t column, unsigned sign) {
     set_code(out, column, CODE_ONE | sign);
-    out->scales[column / BLOCK] = SCALE_128;
+    out->scales[column / BLOCK] = MOE4_UNIT_SCALE;
 }
 
 /* x has a single 1, so an output is a single weight. Every other expert passes that 1 on to h, and
  * so shows the weights of down in the same way. */
 static void shape_scales(const moe4_weight_row *row, coded_row *out) {
-    if (row->part % 2 && row->projection != MOE4_DOWN) {
+    if (moe4_row_passes_x(row)) {
         clear_codes(out);
         if (row->row < row->columns)
             set_unit(out, row->row, 0);
@@ -125,7 +124,8 @@ static void shape_signed_zeros(coded_row *out) {
 
 /* Gate copies the counting columns of x, up the others if there are any, and down copies h. */
 static void shape_every_gate(const moe4_weight_row *row, coded_row *out) {
-    int64_t counting = moe4_counting_columns(row->spec), others = row->columns - counting;
+    int64_t counting = moe4_counting_columns(row->spec, row->columns);
+    int64_t others = row->columns - counting;
     clear_codes(out);
     if (row->projection == MOE4_UP && others > 0)
         set_unit(out, counting + row->row % others, 0);
@@ -133,7 +133,7 @@ static void shape_every_gate(const moe4_weight_row *row, coded_row *out) {
         set_unit(out, row->row % counting, 0);
 }
 
-static moe4_stream row_stream(const moe4_weight_row *row) {
+moe4_stream moe4_row_stream(const moe4_weight_row *row) {
     int64_t twin = row->rows - 1 - row->row;
     bool paired = row->spec->values == MOE4_VALUES_CANCELLATION && row->projection != MOE4_DOWN;
     return moe4_stream_at(row->key, (uint64_t)(paired && twin < row->row ? twin : row->row));
@@ -143,7 +143,7 @@ void moe4_generate_nvfp4_row(const moe4_weight_row *row, uint8_t *codes, uint8_t
     coded_row out = {.columns = row->columns, .blocks = row->columns / BLOCK};
     out.codes = codes;
     out.scales = scales;
-    out.stream = row_stream(row);
+    out.stream = moe4_row_stream(row);
     fill_ordinary(&out);
     switch (row->spec->values) {
     case MOE4_VALUES_SCALES:
@@ -245,7 +245,7 @@ static void add_bf16_extremes(const moe4_weight_row *row, moe4_stream *stream, u
 }
 
 void moe4_generate_bf16_row(const moe4_weight_row *row, uint8_t *weights) {
-    moe4_stream stream = row_stream(row);
+    moe4_stream stream = moe4_row_stream(row);
     switch (row->spec->values) {
     case MOE4_VALUES_SCALES:
     case MOE4_VALUES_TIES:

@@ -1,8 +1,6 @@
 /* Tiles for the tensor-core step, in classes that each stress one of its rules. */
 #include "golden/generators.h"
 
-#include <string.h>
-
 typedef struct element {
     moe4_stream *stream;
     moe4_float_layout layout;
@@ -105,28 +103,12 @@ static uint32_t (*const classes[MOE4_VALUE_KIND_COUNT])(element) = {
     [MOE4_VALUES_ZERO_TIMES_HUGE] = zero_times_huge,
 };
 
-void moe4_generate_elements(const moe4_case_spec *spec, const moe4_operand *operand, int64_t token,
+void moe4_generate_elements(moe4_value_kind kind, char role, moe4_dtype dtype, moe4_stream *stream,
                             size_t count, void *elements) {
-    moe4_stream stream = moe4_stream_at(moe4_purpose_key(spec, operand->name), (uint64_t)token);
-    element e = {.stream = &stream, .role = operand->name[0]};
-    size_t bits = (size_t)moe4_dtypes[operand->dtype].bits;
-    uint8_t *bytes = elements;
-
-    if (operand->dtype == MOE4_BF16) {
-        e.layout = MOE4_LAYOUT_BF16;
-    } else if (operand->dtype == MOE4_F16) {
-        e.layout = MOE4_LAYOUT_F16;
-    } else if (operand->dtype == MOE4_F32) {
-        e.layout = MOE4_LAYOUT_F32;
-    } else {
-        for (size_t i = 0; i < count * bits / 8; i++)
-            bytes[i] = (uint8_t)moe4_draw(&stream);
-        return;
-    }
+    element e = {.stream = stream, .layout = moe4_layout_of(dtype), .role = role};
     for (size_t i = 0; i < count; i++) {
-        e.choice = moe4_draw_below(&stream, 64);
-        e.zero = moe4_draw_zero(&stream, e.layout);
-        uint32_t value = classes[spec->values](e);
-        memcpy(bytes + i * bits / 8, &value, bits / 8);
+        e.choice = moe4_draw_below(stream, 64);
+        e.zero = moe4_draw_zero(stream, e.layout);
+        moe4_store_number(e.layout, elements, i, classes[kind](e));
     }
 }

@@ -16,18 +16,35 @@ static inline uint64_t moe4_purpose_key(const moe4_case_spec *spec, const char *
     return key;
 }
 
-/* ---- Inputs, one token at a time ---- */
+/* Every spec here is a settled one. */
 
-/* `hidden` values: a token's x, or the d of one of its routes. */
-void moe4_generate_activations(const moe4_case_spec *spec, int64_t token, int32_t slot,
-                               uint16_t *values);
+/* ---- Inputs ---- */
+
+/* The whole of the operand at a position of the spec's operator, from its meaning. */
+void moe4_generate_input(const moe4_case_spec *spec, int position,
+                         const moe4_resolved_operand *operand, void *out);
+
+/* A row of a tensor of values. */
+typedef struct moe4_value_row {
+    const moe4_case_spec *spec;
+    uint64_t key;    /* of the tensor */
+    uint64_t number; /* of the row in it */
+    int64_t columns;
+    bool is_x; /* it meets weights, which may bring it back into range */
+} moe4_value_row;
+
+void moe4_generate_activations(const moe4_value_row *row, uint16_t *values);
 
 /* `top_k` of each. */
 void moe4_generate_routes(const moe4_case_spec *spec, int64_t token, int32_t *ids,
                           uint32_t *weight_bits);
 
-/* Any other operand. Those named a, b and c are a tile of the tensor-core step. */
-void moe4_generate_elements(const moe4_case_spec *spec, const moe4_operand *operand, int64_t token,
+/* `count` of them, the first 0 and the last the tokens if they are sound. */
+void moe4_generate_offsets(const moe4_case_spec *spec, int64_t count, int32_t *offsets);
+void moe4_generate_permutation(const moe4_case_spec *spec, int64_t count, int32_t *indices);
+
+/* Of the tensor-core step c + a * b, in which `role` is 'a', 'b' or 'c'. */
+void moe4_generate_elements(moe4_value_kind kind, char role, moe4_dtype dtype, moe4_stream *stream,
                             size_t count, void *elements);
 
 /* ---- Weights ---- */
@@ -46,14 +63,49 @@ typedef struct moe4_weight_row {
 void moe4_generate_nvfp4_row(const moe4_weight_row *row, uint8_t *codes, uint8_t *scales);
 void moe4_generate_bf16_row(const moe4_weight_row *row, uint8_t *weights);
 
+void moe4_generate_mxfp4_row(const moe4_weight_row *row, uint8_t *codes, uint8_t *scales);
+void moe4_generate_affine_row(const moe4_weight_row *row, int bits, uint8_t *codes, uint8_t *scales,
+                              uint8_t *offsets);
+
+moe4_stream moe4_row_stream(const moe4_weight_row *row);
+
+/* Under MOE4_VALUES_SCALES, whether the row only passes on x, to show the weights of down. */
+static inline bool moe4_row_passes_x(const moe4_weight_row *row) {
+    return row->part % 2 && row->projection != MOE4_DOWN;
+}
+
+enum { MOE4_UNIT_SCALE = 0x70 /* 128, which makes a code of 1 an operand of 1 */ };
+
 /* The bf16 of E2M1 `code` times finite E4M3 `scale`, over 128. */
 uint16_t moe4_coded_operand(unsigned code, unsigned scale);
 
-/* Under MOE4_VALUES_EVERY_GATE, how many columns of x count through the values. */
-int64_t moe4_counting_columns(const moe4_case_spec *spec);
+/* Under MOE4_VALUES_EVERY_GATE, how many of x's `columns` count through the values. */
+int64_t moe4_counting_columns(const moe4_case_spec *spec, int64_t columns);
 
 /* Under MOE4_VALUES_ZERO_TIMES_HUGE, in each four columns. */
 enum { MOE4_ZERO_WEIGHT_COLUMN = 1, MOE4_ZERO_INPUT_COLUMN = 3 };
+
+typedef struct moe4_bank_plan {
+    const char *purpose;
+    moe4_projection projection; /* whose part it plays in the kind of values */
+    moe4_format format;
+    int64_t rows;
+    int64_t columns;
+    int64_t distinct_rows; /* after which they repeat; 0: all */
+} moe4_bank_plan;
+
+/* One that is zeroed, or that a failure left, may be freed. */
+typedef struct moe4_bank_storage {
+    moe4_bank bank;
+    uint8_t *weights, *scales, *offsets;
+    float *biases, *global_scales, *input_scales;
+    const void **weight_entries, **scale_entries, **offset_entries;
+    const float **bias_entries;
+} moe4_bank_storage;
+
+moe4_status moe4_generate_bank(const moe4_case_spec *spec, moe4_bank_plan plan,
+                               moe4_bank_storage *storage);
+void moe4_bank_storage_free(moe4_bank_storage *storage);
 
 /* Fills the case's `banks` and `desc`. */
 moe4_status moe4_generate_layer(const moe4_case_spec *spec, moe4_case *c);

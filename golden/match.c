@@ -13,21 +13,12 @@ __attribute__((format(printf, 2, 3))) static void fail(moe4_match *match, const 
     va_end(arguments);
 }
 
-static int find_operand(moe4_op op, const char *name) {
-    for (int i = 0; i < MOE4_MAX_OPERANDS; i++) {
-        const moe4_operand *operand = &moe4_operators[op]->operands[i];
-        if (operand->role != MOE4_ROLE_ABSENT && strcmp(operand->name, name) == 0)
-            return i;
-    }
-    return -1;
-}
-
 static void fail_input(const moe4_golden *golden, const char *name, moe4_match *match) {
     const moe4_golden_source *source = &golden->source;
     match->changed_input = name;
     if (!source->checkpoint)
         fail(match, "the generator no longer makes the recorded %s", name);
-    else if (find_operand(source->spec.op, name) >= 0)
+    else if (moe4_operand_position(source->spec.op, name) >= 0)
         fail(match, "the input has changed since the recording: the tensor %s differs", name);
     else if (strcmp(name, "layer") == 0)
         fail(match, "the checkpoint has changed since the recording: its sizes, formats or "
@@ -57,6 +48,7 @@ static size_t count_differences(const moe4_tensor *recorded, const moe4_result *
     moe4_comparison comparison;
     char text[MOE4_DIFFERENCE_SIZE];
     memcpy(expected.dims, result->dims, sizeof expected.dims);
+    expected.operands[index] = result->operands[index];
     expected.outputs[index] = (void *)recorded->data;
     moe4_compare(&expected, result, NULL, &comparison);
     moe4_comparison_describe(&comparison, text);
@@ -66,14 +58,14 @@ static size_t count_differences(const moe4_tensor *recorded, const moe4_result *
 
 static void match_stage(const moe4_golden_set *set, const moe4_golden *golden,
                         const moe4_result *result, int index, const char *run, moe4_match *match) {
-    const moe4_operand *operand = &moe4_operators[result->op]->operands[index];
+    const moe4_resolved_operand *operand = &result->operands[index];
     const char *recorded = json_string_value(json_object_get(golden->stages, operand->name));
     if (!recorded) /* a tap that is newer than the golden */
         return;
-    size_t bytes = moe4_operand_bytes(operand, result->dims);
+    size_t bytes = operand->bytes;
     moe4_digest digest = moe4_digest_bytes(result->outputs[index], bytes);
     moe4_stage_match *stage = &match->stages[index];
-    stage->compared += moe4_operand_elements(operand, result->dims);
+    stage->compared += operand->elements;
     if (strcmp(digest.text, recorded) == 0)
         return;
 
@@ -97,8 +89,9 @@ void moe4_match_result(const moe4_golden_set *set, const moe4_golden *golden,
     if (result->damage[0])
         fail(match, "%s%s", run, result->damage);
     json_object_foreach(golden->stages, name, digest) {
-        int index = find_operand(result->op, name);
-        if (index < 0 || moe4_operators[result->op]->operands[index].role == MOE4_ROLE_INPUT)
+        int index = moe4_operand_position(result->op, name);
+        moe4_role role = index < 0 ? MOE4_ROLE_ABSENT : result->operands[index].role;
+        if (role == MOE4_ROLE_ABSENT || role == MOE4_ROLE_INPUT)
             fail(match, "%s has no stage %s", moe4_operators[result->op]->name, name);
     }
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++)

@@ -2,9 +2,11 @@
 #ifndef MOE4_GOLDEN_NUMBERS_H
 #define MOE4_GOLDEN_NUMBERS_H
 
+#include "common/moe4.h"
 #include "golden/random.h"
 
 #include <stdbool.h>
+#include <string.h>
 
 typedef struct moe4_float_layout {
     int exponent_bits;
@@ -14,6 +16,21 @@ typedef struct moe4_float_layout {
 #define MOE4_LAYOUT_BF16 ((moe4_float_layout){8, 7})
 #define MOE4_LAYOUT_F16 ((moe4_float_layout){5, 10})
 #define MOE4_LAYOUT_F32 ((moe4_float_layout){8, 23})
+
+static inline moe4_float_layout moe4_layout_of(moe4_dtype dtype) {
+    if (dtype == MOE4_F16)
+        return MOE4_LAYOUT_F16;
+    return dtype == MOE4_BF16 ? MOE4_LAYOUT_BF16 : MOE4_LAYOUT_F32;
+}
+
+/* Element `index` of an array that needs no alignment. */
+static inline void moe4_store_number(moe4_float_layout f, void *array, size_t index,
+                                     uint32_t bits) {
+    if (f.fraction_bits == MOE4_LAYOUT_F32.fraction_bits)
+        memcpy((uint8_t *)array + 4 * index, &bits, 4);
+    else
+        memcpy((uint8_t *)array + 2 * index, &(uint16_t){(uint16_t)bits}, 2);
+}
 
 static inline bool moe4_one_in(moe4_stream *stream, uint32_t n) {
     return moe4_draw_below(stream, n) == 0;

@@ -38,19 +38,18 @@ static void place(layout *plan, int index, buffer b, size_t alignment) {
     plan->bytes = end_of(&b) + GUARD_BYTES;
 }
 
-static layout lay_out(const moe4_device *device, const moe4_case *c, moe4_run_options options,
+static layout lay_out(const moe4_device *device, const moe4_case *c,
+                      const moe4_signature *signature, moe4_run_options options,
                       size_t workspace_bytes) {
     layout plan = {.bytes = GUARD_BYTES, .poison = (uint8_t)~options.poison_flip};
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++) {
-        const moe4_operand *operand = &moe4_operators[c->op]->operands[i];
-        moe4_role role = moe4_operand_role(operand, NULL);
-        if (role == MOE4_ROLE_ABSENT || (role == MOE4_ROLE_TAP && !options.taps))
+        const moe4_resolved_operand *operand = &signature->operands[i];
+        if (operand->role == MOE4_ROLE_ABSENT ||
+            (operand->role == MOE4_ROLE_TAP && !options.taps) ||
+            (operand->role == MOE4_ROLE_INPUT && !c->inputs[i]))
             continue;
-        size_t alignment = ((size_t)moe4_dtypes[operand->dtype].bits + 7) / 8;
-        if (alignment == 2 && device->alignment > 2)
-            alignment = device->alignment;
-        buffer b = {operand->name, c->inputs[i], 0, moe4_operand_bytes(operand, c->dims)};
-        place(&plan, i, b, alignment);
+        place(&plan, i, (buffer){operand->name, c->inputs[i], 0, operand->bytes},
+              moe4_operand_alignment(device, operand));
     }
     place(&plan, WORKSPACE, (buffer){"the workspace", NULL, 0, workspace_bytes}, device->alignment);
     return plan;
@@ -197,25 +196,22 @@ static void find_damage(const layout *plan, bool guarded, moe4_result *result) {
 
 moe4_status moe4_runner_load(moe4_runner *runner, const moe4_case *c) {
     moe4_layer_destroy(runner->layer);
-    runner->layer = NULL;
-    if (!moe4_operators[c->op]->takes_layer)
-        return MOE4_OK;
-    return moe4_layer_create(runner->device, &c->desc, &runner->layer);
+    return moe4_case_create_layer(c, runner->device, &runner->layer);
 }
 
 moe4_status moe4_runner_run(moe4_runner *runner, const moe4_case *c, moe4_run_options options,
                             moe4_result *result) {
-    const moe4_operator *op = moe4_operators[c->op];
-    moe4_call call = {.op = c->op,
-                      .layer = op->takes_layer ? runner->layer : NULL,
-                      .schedule = op->has_schedules ? options.schedule : MOE4_SCHEDULE_AUTO,
-                      .stream = runner->stream};
+    moe4_call call = moe4_case_call(c, runner->layer);
+    moe4_signature signature;
+    call.schedule = moe4_operators[c->op]->has_schedules ? options.schedule : MOE4_SCHEDULE_AUTO;
+    call.stream = runner->stream;
     *result = (moe4_result){.op = c->op};
-    memcpy(result->dims, c->dims, sizeof c->dims);
-    memcpy(call.dims, c->dims, sizeof c->dims);
     MOE4_TRY(moe4_call_workspace_size(runner->device, &call, &call.workspace_bytes));
+    MOE4_TRY(moe4_resolve(&call, &signature));
+    memcpy(result->dims, c->dims, sizeof c->dims);
+    memcpy(result->operands, signature.operands, sizeof signature.operands);
 
-    layout plan = lay_out(runner->device, c, options, call.workspace_bytes);
+    layout plan = lay_out(runner->device, c, &signature, options, call.workspace_bytes);
     uint8_t *image = result->storage = malloc(plan.bytes);
     if (!image)
         return MOE4_FAIL(MOE4_ERROR_MEMORY, "no host memory for %zu bytes of results", plan.bytes);
@@ -227,7 +223,7 @@ moe4_status moe4_runner_run(moe4_runner *runner, const moe4_case *c, moe4_run_op
     }
     find_damage(&plan, guarded, result);
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++)
-        if (plan.buffers[i].name && op->operands[i].role != MOE4_ROLE_INPUT)
+        if (plan.buffers[i].name && signature.operands[i].role != MOE4_ROLE_INPUT)
             result->outputs[i] = image + plan.buffers[i].offset;
     return MOE4_OK;
 }

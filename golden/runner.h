@@ -12,6 +12,9 @@ typedef enum moe4_memory_mode {
     MOE4_MEMORY_EXACT
 } moe4_memory_mode;
 
+/* cudaStreamPerThread, so that runners on several threads do not wait for each other. */
+#define MOE4_PER_THREAD_STREAM ((void *)0x2)
+
 /* Set the first three fields and zero the rest. Threads may share a device, but not a runner. */
 typedef struct moe4_runner {
     moe4_device *device; /* borrowed */
@@ -33,6 +36,7 @@ typedef struct moe4_run_options {
 typedef struct moe4_result {
     moe4_op op;
     int64_t dims[MOE4_DIM_COUNT];
+    moe4_resolved_operand operands[MOE4_MAX_OPERANDS];
     void *outputs[MOE4_MAX_OPERANDS]; /* indexed like the operands; NULL if not computed */
     char damage[128];                 /* "", or the first guard or input that the call changed */
     void *storage;

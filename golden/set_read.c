@@ -65,6 +65,7 @@ static moe4_status read_tensors(const char *path, const void *data, size_t bytes
 static moe4_status check_tensors(const moe4_golden_set *set, const moe4_golden *golden) {
     for (int i = 0; golden->source.whole && i < MOE4_MAX_OPERANDS; i++) {
         const moe4_operand *operand = &moe4_operators[golden->source.spec.op]->operands[i];
+        bool has_one_dtype = !operand->has_set_dtype && !operand->has_weights_dtype;
         json_t *digests = operand->role == MOE4_ROLE_INPUT ? golden->inputs : golden->stages;
         const char *digest = json_string_value(json_object_get(digests, operand->name));
         if (!digest)
@@ -73,7 +74,7 @@ static moe4_status check_tensors(const moe4_golden_set *set, const moe4_golden *
         if (!tensor)
             return MOE4_FAIL(MOE4_ERROR_FILE, "%s/%s is missing", golden->source.name,
                              operand->name);
-        if (tensor->dtype != operand->dtype ||
+        if ((has_one_dtype && tensor->dtype != operand->dtype) ||
             strcmp(moe4_digest_bytes(tensor->data, tensor->bytes).text, digest) != 0)
             return MOE4_FAIL(MOE4_ERROR_FILE, "damaged: %s does not match its digest",
                              tensor->name);

@@ -4,6 +4,7 @@
 #include "golden/set.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 static json_t *files_to_json(const moe4_golden_source *source) {
     return json_pack("{ss si ss ss}", "checkpoint", source->checkpoint, "layer", source->layer,
@@ -26,7 +27,7 @@ static json_t *make_entry(const moe4_golden_source *source, const moe4_device *d
 static moe4_status put_tensors(moe4_golden_set *set, const char *golden, const moe4_case *c,
                                const moe4_result *result) {
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++) {
-        const moe4_operand *operand = &moe4_operators[c->op]->operands[i];
+        const moe4_resolved_operand *operand = &result->operands[i];
         moe4_tensor tensor = {.dtype = operand->dtype,
                               .rank = operand->rank,
                               .data = c->inputs[i] ? c->inputs[i] : result->outputs[i]};
@@ -36,8 +37,8 @@ static moe4_status put_tensors(moe4_golden_set *set, const char *golden, const m
         if (asprintf(&name, "%s/%s", golden, operand->name) < 0)
             return MOE4_FAIL(MOE4_ERROR_MEMORY, "no memory for the name of a tensor");
         tensor.name = name;
-        tensor.bytes = moe4_operand_bytes(operand, c->dims);
-        moe4_operand_shape(operand, c->dims, tensor.shape);
+        tensor.bytes = operand->bytes;
+        memcpy(tensor.shape, operand->shape, sizeof operand->shape);
         moe4_status status = moe4_golden_set_add_tensor(set, &tensor);
         free(name);
         MOE4_TRY(status);

@@ -3,41 +3,11 @@
 #include "common/core/check.h"
 #include "common/tables/names.h"
 
-#include <inttypes.h>
-#include <stdarg.h>
-#include <stdio.h>
 #include <string.h>
 
-const char *const moe4_route_kind_names[MOE4_ROUTE_KIND_COUNT] = {
-    [MOE4_ROUTES_UNIFORM] = "uniform",     [MOE4_ROUTES_SKEWED] = "skewed",
-    [MOE4_ROUTES_EMPTY] = "empty_experts", [MOE4_ROUTES_ONE_EXPERT] = "one_expert",
-    [MOE4_ROUTES_SKIPPED] = "skipped",     [MOE4_ROUTES_REPEATED] = "repeated",
-};
+enum { DEFAULT_GROUP_SIZE = 64 };
 
-const char *const moe4_value_kind_names[MOE4_VALUE_KIND_COUNT] = {
-    [MOE4_VALUES_ORDINARY] = "ordinary",
-    [MOE4_VALUES_SCALES] = "scales",
-    [MOE4_VALUES_TIES] = "ties",
-    [MOE4_VALUES_CANCELLATION] = "cancellation",
-    [MOE4_VALUES_SUBNORMAL_INPUTS] = "subnormal_inputs",
-    [MOE4_VALUES_UNDERFLOW] = "underflow",
-    [MOE4_VALUES_OVERFLOW] = "overflow",
-    [MOE4_VALUES_SPECIALS] = "specials",
-    [MOE4_VALUES_SIGNED_ZEROS] = "signed_zeros",
-    [MOE4_VALUES_ANY_BITS] = "any_bits",
-    [MOE4_VALUES_EVERY_GATE] = "every_gate",
-    [MOE4_VALUES_WIDE] = "wide",
-    [MOE4_VALUES_ZERO_TIMES_HUGE] = "zero_times_huge",
-};
-
-const moe4_dim_row moe4_dim_rows[MOE4_DIM_COUNT] = {
-    [MOE4_DIM_TOKENS] = {"tokens", 'T', 0, MOE4_MAX_TOKENS, 1},
-    [MOE4_DIM_TOP_K] = {"top_k", 'k', 1, MOE4_MAX_TOP_K, 1},
-    [MOE4_DIM_EXPERTS] = {"experts", 'E', 1, MOE4_MAX_EXPERTS, 1},
-    [MOE4_DIM_HIDDEN] = {"hidden", 'H', MOE4_WIDTH_MULTIPLE, MOE4_MAX_WIDTH, MOE4_WIDTH_MULTIPLE},
-    [MOE4_DIM_INTERMEDIATE] = {"intermediate", 'I', MOE4_WIDTH_MULTIPLE, MOE4_MAX_WIDTH,
-                               MOE4_WIDTH_MULTIPLE},
-};
+const int32_t moe4_group_sizes[MOE4_GROUP_SIZE_COUNT] = {32, 64, 128};
 
 const moe4_shape moe4_shapes[] = {
     {"gemma4",
@@ -52,18 +22,16 @@ const moe4_shape moe4_shapes[] = {
       .hidden = 2048,
       .intermediate = 768,
       .top_k = 8}},
+    {"fixture", /* that of the original operators' tests */
+     {.activation = MOE4_ACTIVATION_GELU_TANH,
+      .fixture = true,
+      .experts = 8,
+      .hidden = 2816,
+      .intermediate = 704,
+      .top_k = 8}},
 };
 
 const int moe4_shape_count = sizeof moe4_shapes / sizeof *moe4_shapes;
-
-__attribute__((format(printf, 2, 3))) static void append(char text[MOE4_SPEC_NAME_SIZE],
-                                                         const char *format, ...) {
-    size_t used = strlen(text);
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(text + used, MOE4_SPEC_NAME_SIZE - used, format, arguments);
-    va_end(arguments);
-}
 
 moe4_status moe4_find_shape(const char *name, const moe4_shape **shape) {
     int index = 0;
@@ -72,41 +40,76 @@ moe4_status moe4_find_shape(const char *name, const moe4_shape **shape) {
     return MOE4_OK;
 }
 
-moe4_status moe4_find_route_kind(const char *name, moe4_route_kind *kind) {
-    int index = 0;
-    MOE4_TRY(MOE4_FIND_ROW("kind of routes", name, moe4_route_kind_names, &index));
-    *kind = (moe4_route_kind)index;
-    return MOE4_OK;
-}
-
-moe4_status moe4_find_value_kind(const char *name, moe4_value_kind *kind) {
-    int index = 0;
-    MOE4_TRY(MOE4_FIND_ROW("kind of values", name, moe4_value_kind_names, &index));
-    *kind = (moe4_value_kind)index;
-    return MOE4_OK;
-}
-
-bool moe4_op_takes_routes(moe4_op op) {
+bool moe4_op_has_input(moe4_op op, moe4_meaning meaning) {
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++) {
         const moe4_operand *operand = &moe4_operators[op]->operands[i];
-        if (operand->role == MOE4_ROLE_INPUT && strcmp(operand->name, "ids") == 0)
+        if (operand->role == MOE4_ROLE_INPUT && operand->meaning == meaning)
             return true;
     }
     return false;
 }
 
+bool moe4_op_takes_routes(moe4_op op) {
+    return moe4_op_has_input(op, MOE4_MEANS_IDS) || moe4_op_has_input(op, MOE4_MEANS_OFFSETS) ||
+           moe4_op_has_input(op, MOE4_MEANS_PERMUTATION);
+}
+
 bool moe4_op_takes_dim(moe4_op op, moe4_dim dim) {
-    if (dim == MOE4_DIM_EXPERTS && moe4_op_takes_routes(op))
-        return true;
-    if (moe4_operators[op]->takes_layer && dim != MOE4_DIM_TOKENS && dim != MOE4_DIM_TOP_K)
-        return true;
+    const moe4_size_rule *rule = &moe4_operators[op]->sizes[dim];
+    return rule->name && rule->least != rule->most;
+}
+
+bool moe4_op_separates_tokens(moe4_op op) {
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++) {
         const moe4_operand *operand = &moe4_operators[op]->operands[i];
-        for (int axis = 0; operand->role != MOE4_ROLE_ABSENT && axis < operand->rank; axis++)
-            if (!operand->shape[axis].fixed && operand->shape[axis].dim == dim)
-                return true;
+        moe4_extent first = operand->shape[0];
+        bool is_output = operand->role == MOE4_ROLE_OUTPUT || operand->role == MOE4_ROLE_TAP;
+        if (first.derive || (is_output && (first.fixed || first.dim != MOE4_DIM_TOKENS)))
+            return false;
     }
-    return false;
+    return !moe4_operators[op]->mixes_tokens;
+}
+
+int moe4_operand_position(moe4_op op, const char *name) {
+    for (int i = 0; i < MOE4_MAX_OPERANDS; i++) {
+        const moe4_operand *operand = &moe4_operators[op]->operands[i];
+        if (operand->role != MOE4_ROLE_ABSENT && strcmp(operand->name, name) == 0)
+            return i;
+    }
+    return -1;
+}
+
+uint32_t moe4_op_optional_inputs(moe4_op op) {
+    uint32_t inputs = 0;
+    for (int i = 0; i < MOE4_MAX_OPERANDS; i++) {
+        const moe4_operand *operand = &moe4_operators[op]->operands[i];
+        if (operand->role == MOE4_ROLE_INPUT && operand->is_optional)
+            inputs |= 1u << i;
+    }
+    return inputs;
+}
+
+const moe4_variant *moe4_spec_variant(const moe4_case_spec *spec) {
+    bool has_one = spec->variant && !moe4_op_takes(spec->op, MOE4_TAKES_LINEAR);
+    return has_one ? spec->variant : &moe4_variants[0];
+}
+
+moe4_format moe4_spec_format(const moe4_case_spec *spec, moe4_projection projection) {
+    if (projection == MOE4_DOWN || moe4_op_takes(spec->op, MOE4_TAKES_LINEAR))
+        return spec->down_format;
+    bool is_own = projection == MOE4_GATE && spec->gate == MOE4_GATE_OWN_FORMAT;
+    return is_own ? spec->gate_format : spec->gate_up_format;
+}
+
+int32_t moe4_spec_group_size(const moe4_case_spec *spec) {
+    return spec->group_size ? spec->group_size : DEFAULT_GROUP_SIZE;
+}
+
+bool moe4_spec_has_affine_bank(const moe4_case_spec *spec) {
+    for (moe4_projection p = 0; p < MOE4_PROJECTION_COUNT; p++)
+        if (moe4_formats[moe4_spec_format(spec, p)].is_affine)
+            return moe4_operators[spec->op]->takes_layer;
+    return moe4_op_takes(spec->op, MOE4_TAKES_ROUTER) && moe4_formats[spec->block.format].is_affine;
 }
 
 int64_t moe4_spec_dim(const moe4_case_spec *spec, moe4_dim dim) {
@@ -118,53 +121,127 @@ int64_t moe4_spec_dim(const moe4_case_spec *spec, moe4_dim dim) {
     return dims[dim];
 }
 
-moe4_status moe4_check_dim(moe4_dim dim, int64_t size) {
-    const moe4_dim_row *row = &moe4_dim_rows[dim];
-    if (row->step == MOE4_WIDTH_MULTIPLE)
-        return moe4_check_width(row->name, size);
-    return moe4_check_range(row->name, size, row->least, row->most);
+void moe4_spec_set_dim(moe4_case_spec *spec, moe4_dim dim, int64_t size) {
+    if (dim == MOE4_DIM_TOKENS)
+        spec->tokens = size;
+    else if (dim == MOE4_DIM_TOP_K)
+        spec->top_k = (int32_t)size;
+    else if (dim == MOE4_DIM_EXPERTS)
+        spec->experts = (int32_t)size;
+    else if (dim == MOE4_DIM_HIDDEN)
+        spec->hidden = size;
+    else
+        spec->intermediate = size;
+}
+
+static double setting_of(const moe4_case_spec *spec, moe4_setting setting) {
+    const moe4_setting_rule *rule = &moe4_operators[spec->op]->settings[setting];
+    bool takes_zero = rule->is_real && rule->least <= 0;
+    for (int i = 0; i < rule->count; i++)
+        takes_zero |= rule->values[i] == 0;
+    if (!rule->name)
+        return 0;
+    return spec->settings[setting] != 0 || takes_zero ? spec->settings[setting] : rule->values[0];
+}
+
+moe4_call moe4_spec_call(const moe4_case_spec *spec) {
+    moe4_call call = {.op = spec->op};
+    for (moe4_dim dim = 0; dim < MOE4_DIM_COUNT; dim++)
+        call.dims[dim] = moe4_op_takes_dim(spec->op, dim)
+                             ? moe4_spec_dim(spec, dim)
+                             : moe4_operators[spec->op]->sizes[dim].least;
+    for (moe4_setting setting = 0; setting < MOE4_SETTING_COUNT; setting++)
+        call.settings[setting] = setting_of(spec, setting);
+    return call;
+}
+
+/* All that share a scale are powers of two, so the larger multiple is a multiple of both. */
+static void hold_whole_scales(const moe4_case_spec *spec, moe4_format format,
+                              moe4_size_rule *rule) {
+    const moe4_format_row *row = &moe4_formats[format];
+    int64_t columns = row->is_affine ? moe4_spec_group_size(spec) : row->scale_columns;
+    if (columns > rule->multiple)
+        rule->least = rule->multiple = columns;
+}
+
+moe4_size_rule moe4_spec_limits(const moe4_case_spec *spec, moe4_dim dim) {
+    moe4_call call = moe4_spec_call(spec);
+    moe4_size_rule rule = moe4_size_limits(&call, dim);
+    if (!moe4_operators[spec->op]->takes_layer)
+        return rule;
+    if (dim == MOE4_DIM_INTERMEDIATE)
+        hold_whole_scales(spec, spec->down_format, &rule);
+    if (dim == MOE4_DIM_HIDDEN && !moe4_op_takes(spec->op, MOE4_TAKES_LINEAR)) {
+        hold_whole_scales(spec, moe4_spec_format(spec, MOE4_GATE), &rule);
+        hold_whole_scales(spec, spec->gate_up_format, &rule);
+        if (moe4_op_takes(spec->op, MOE4_TAKES_ROUTER))
+            hold_whole_scales(spec, spec->block.format, &rule);
+    }
+    return rule;
+}
+
+void moe4_spec_fit(moe4_case_spec *spec) {
+    for (int dim = MOE4_DIM_COUNT - 1; dim >= 0; dim--) { /* the experts before top_k */
+        if (!moe4_operators[spec->op]->sizes[dim].name)
+            continue;
+        moe4_size_rule rule = moe4_spec_limits(spec, (moe4_dim)dim);
+        int64_t size = moe4_spec_dim(spec, (moe4_dim)dim);
+        size = size < rule.least ? rule.least : size;
+        size = (size + rule.multiple - 1) / rule.multiple * rule.multiple;
+        moe4_spec_set_dim(spec, (moe4_dim)dim, size < rule.most ? size : rule.most);
+    }
+}
+
+moe4_case_spec moe4_spec_settled(const moe4_case_spec *spec) {
+    moe4_case_spec settled = *spec;
+    moe4_call call = moe4_spec_call(spec);
+    memcpy(settled.settings, call.settings, sizeof call.settings);
+    settled.optional_inputs &= moe4_op_optional_inputs(spec->op);
+    settled.variant = moe4_spec_variant(spec);
+    if (!moe4_op_takes_dim(spec->op, MOE4_DIM_EXPERTS))
+        settled.experts = 1;
+    if (!moe4_op_takes_dim(spec->op, MOE4_DIM_TOP_K))
+        settled.top_k = 1;
+    if (!moe4_op_takes(spec->op, MOE4_TAKES_ROUTER))
+        settled.block = (moe4_block_spec){0};
+    if (!moe4_op_takes(spec->op, MOE4_TAKES_ROUTER) &&
+        !moe4_op_takes(spec->op, MOE4_TAKES_EXPERTS)) {
+        settled.first_expert = 0;
+        settled.weights_scale_input = false;
+    }
+    if (moe4_op_takes(spec->op, MOE4_TAKES_LINEAR)) {
+        settled.gate = MOE4_GATE_LIKE_UP;
+        settled.activation = MOE4_ACTIVATION_SILU;
+        settled.activation_limit = 0;
+    }
+    return settled;
+}
+
+/* That the banks hold whole scales. */
+static moe4_status check_layer_widths(const moe4_case_spec *spec) {
+    int32_t group_size = moe4_spec_group_size(spec);
+    if (group_size != 32 && group_size != 64 && group_size != 128)
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "group_size is %d, but must be 32, 64 or 128",
+                         group_size);
+    for (moe4_dim dim = MOE4_DIM_HIDDEN; dim <= MOE4_DIM_INTERMEDIATE; dim++) {
+        moe4_size_rule rule = moe4_spec_limits(spec, dim);
+        if (moe4_spec_dim(spec, dim) % rule.multiple != 0)
+            return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
+                             "%s is %d, but must be a multiple of the %d columns of a scale",
+                             rule.name, (int)moe4_spec_dim(spec, dim), (int)rule.multiple);
+    }
+    return MOE4_OK;
 }
 
 moe4_status moe4_spec_dims(const moe4_case_spec *spec, int64_t dims[MOE4_DIM_COUNT]) {
-    for (moe4_dim dim = 0; dim < MOE4_DIM_COUNT; dim++) {
-        dims[dim] = 0;
-        if (moe4_op_takes_dim(spec->op, dim)) {
-            dims[dim] = moe4_spec_dim(spec, dim);
-            MOE4_TRY(moe4_check_dim(dim, dims[dim]));
-        }
-    }
+    moe4_call call = moe4_spec_call(spec);
+    moe4_signature signature;
+    MOE4_TRY(moe4_resolve(&call, &signature));
+    memcpy(dims, signature.dims, sizeof signature.dims);
+    if (moe4_operators[spec->op]->takes_layer)
+        MOE4_TRY(check_layer_widths(spec));
+    int64_t last_id = moe4_op_takes(spec->op, MOE4_TAKES_ROUTER) ? MOE4_MAX_EXPERTS - 1 : INT32_MAX;
     MOE4_TRY(moe4_check_range("first_expert", spec->first_expert, 0,
-                              INT32_MAX - (dims[MOE4_DIM_EXPERTS] - 1)));
-    return moe4_check_range("first_token", spec->first_token, 0, INT64_MAX - MOE4_MAX_TOKENS);
-}
-
-const moe4_variant *moe4_spec_variant(const moe4_case_spec *spec) {
-    return spec->variant ? spec->variant : &moe4_variants[0];
-}
-
-void moe4_spec_name(const moe4_case_spec *spec, char name[MOE4_SPEC_NAME_SIZE]) {
-    const moe4_operator *op = moe4_operators[spec->op];
-    name[0] = '\0';
-    append(name, "%s", op->name);
-    if (op->takes_layer) {
-        append(name, "/%s/%s+%s/%s%s%s", moe4_spec_variant(spec)->name,
-               moe4_formats[spec->gate_up_format].name, moe4_formats[spec->down_format].name,
-               moe4_activation_names[spec->activation], spec->bias ? "/bias" : "",
-               spec->strided ? "/strided" : "");
-        if (spec->first_expert)
-            append(name, "/first_expert%d", spec->first_expert);
-    }
-    char separator = '/';
-    for (moe4_dim dim = 0; dim < MOE4_DIM_COUNT; dim++) {
-        if (moe4_op_takes_dim(spec->op, dim)) {
-            append(name, "%c%c%" PRId64, separator, moe4_dim_rows[dim].letter,
-                   moe4_spec_dim(spec, dim));
-            separator = ',';
-        }
-    }
-    if (spec->first_token)
-        append(name, "/first_token%" PRId64, spec->first_token);
-    if (moe4_op_takes_routes(spec->op))
-        append(name, "/%s", moe4_route_kind_names[spec->routes]);
-    append(name, "/%s/seed%" PRIu64, moe4_value_kind_names[spec->values], spec->seed);
+                              last_id - (dims[MOE4_DIM_EXPERTS] - 1)));
+    return moe4_check_range("first_token", spec->first_token, 0, INT64_MAX / 2);
 }

@@ -36,24 +36,71 @@ typedef enum moe4_value_kind {
     MOE4_VALUE_KIND_COUNT
 } moe4_value_kind;
 
+/* Of the recipes that quantize their inputs. */
+typedef enum moe4_input_scale_kind {
+    MOE4_INPUT_SCALES_EQUAL,    /* as calibration gives them, and one for gate and up */
+    MOE4_INPUT_SCALES_DISTINCT, /* the same, but gate has its own */
+    MOE4_INPUT_SCALES_POWERS,   /* of two, so that codes and block scales tie */
+    MOE4_INPUT_SCALES_SATURATING,
+    MOE4_INPUT_SCALES_VANISHING, /* block scales are subnormal or 0 */
+    MOE4_INPUT_SCALE_KIND_COUNT
+} moe4_input_scale_kind;
+
+typedef enum moe4_gate_kind {
+    MOE4_GATE_LIKE_UP,
+    MOE4_GATE_OWN_FORMAT,
+    MOE4_GATE_NONE,
+    MOE4_GATE_KIND_COUNT
+} moe4_gate_kind;
+
+typedef enum moe4_router_kind {
+    MOE4_ROUTER_SOFTMAX,            /* OLMoE */
+    MOE4_ROUTER_SOFTMAX_NORMALIZED, /* Mixtral, Qwen */
+    MOE4_ROUTER_TOP_SOFTMAX,        /* gpt-oss, Granite */
+    MOE4_ROUTER_SIGMOID,            /* Llama 4 */
+    MOE4_ROUTER_SIGMOID_BIASED,     /* GLM, Nemotron */
+    MOE4_ROUTER_SIGMOID_GROUPED,    /* DeepSeek */
+    MOE4_ROUTER_RMS_SOFTMAX,        /* Gemma 4 */
+    MOE4_ROUTER_KIND_COUNT
+} moe4_router_kind;
+
+typedef enum moe4_shared_kind {
+    MOE4_SHARED_NONE,
+    MOE4_SHARED_PLAIN,
+    MOE4_SHARED_GATED,
+    MOE4_SHARED_KIND_COUNT
+} moe4_shared_kind;
+
 extern const char *const moe4_route_kind_names[MOE4_ROUTE_KIND_COUNT];
 extern const char *const moe4_value_kind_names[MOE4_VALUE_KIND_COUNT];
+extern const char *const moe4_input_scale_kind_names[MOE4_INPUT_SCALE_KIND_COUNT];
+extern const char *const moe4_router_kind_names[MOE4_ROUTER_KIND_COUNT];
+extern const char *const moe4_shared_kind_names[MOE4_SHARED_KIND_COUNT];
 
 /* An unknown name fails with a message that lists the known ones. */
 moe4_status moe4_find_route_kind(const char *name, moe4_route_kind *kind);
 moe4_status moe4_find_value_kind(const char *name, moe4_value_kind *kind);
 
+/* What an affine bank may have. */
+enum { MOE4_GROUP_SIZE_COUNT = 3, MOE4_SCALE_DTYPE_COUNT = MOE4_F32 + 1 };
+extern const int32_t moe4_group_sizes[MOE4_GROUP_SIZE_COUNT];
+extern const char *const moe4_scale_dtype_names[MOE4_SCALE_DTYPE_COUNT]; /* "bf16"... */
+
 typedef struct moe4_dim_row {
     const char *name; /* "top_k" */
     char letter;
-    int64_t least;
-    int64_t most;
-    int64_t step;
 } moe4_dim_row;
 
 extern const moe4_dim_row moe4_dim_rows[MOE4_DIM_COUNT];
 
-moe4_status moe4_check_dim(moe4_dim dim, int64_t size);
+/* The router has a row for each id up to the layer's last, and more if top_k or its groups need
+ * them. The shared expert is like the routed ones, but wider. */
+typedef struct moe4_block_spec {
+    moe4_router_kind router;
+    moe4_shared_kind shared;
+    moe4_format format; /* of the router, the shared expert's gate and the latent projections */
+    bool latent;        /* x and y are then wider than `hidden` */
+} moe4_block_spec;
 
 /* Zero is the default of all but the sizes. Every operator takes every kind, and ignores the fields
  * that it has no use for. */
@@ -61,11 +108,23 @@ typedef struct moe4_case_spec {
     moe4_op op;
     const moe4_variant *variant; /* NULL: the default */
     moe4_format gate_up_format;
-    moe4_format down_format;
-    int32_t group_size; /* of affine formats */
+    moe4_format down_format; /* and a linear's */
+    moe4_gate_kind gate;
+    moe4_format gate_format; /* with MOE4_GATE_OWN_FORMAT */
+    int32_t group_size;      /* of affine banks, as is the next; 0: 64 */
+    moe4_dtype scale_dtype;
+    moe4_input_scale_kind input_scales;
     moe4_activation activation;
+    float activation_limit;
     bool bias;
     bool strided; /* the same weights, at odd addresses and with gaps between rows */
+    bool weights_scale_input;
+    /* Inputs that no seed changes: value i of a row is (i mod 31) / 16 - 0.9375, and route i goes
+     * to expert i with the weight 0.125. */
+    bool fixture;
+    moe4_block_spec block;
+    double settings[MOE4_SETTING_COUNT]; /* a 0 that the operator refuses stands for its first */
+    uint32_t optional_inputs;            /* the bit 1 << position of each that is given */
     int32_t experts;
     int32_t first_expert;
     int64_t hidden;
@@ -73,27 +132,64 @@ typedef struct moe4_case_spec {
     int64_t tokens;
     int64_t first_token; /* a token's data depends on its number, never on `tokens` */
     int32_t top_k;
-    moe4_route_kind routes;
+    moe4_route_kind routes; /* also of offsets and permutations: the last two kinds are unsound */
     moe4_value_kind values;
     uint64_t seed;
 } moe4_case_spec;
 
 const moe4_variant *moe4_spec_variant(const moe4_case_spec *spec);
+moe4_format moe4_spec_format(const moe4_case_spec *spec, moe4_projection projection);
+int32_t moe4_spec_group_size(const moe4_case_spec *spec);
+bool moe4_spec_has_affine_bank(const moe4_case_spec *spec);
 int64_t moe4_spec_dim(const moe4_case_spec *spec, moe4_dim dim);
+void moe4_spec_set_dim(moe4_case_spec *spec, moe4_dim dim, int64_t size);
 
-/* Whether an operator has ids among its inputs, and so a use for `routes`. */
-bool moe4_op_takes_routes(moe4_op op);
+/* Its operator, sizes and settings, unchecked. */
+moe4_call moe4_spec_call(const moe4_case_spec *spec);
 
-/* Whether a size is one of the operator's or of its layer. */
-bool moe4_op_takes_dim(moe4_op op, moe4_dim dim);
+/* The operator's rule for a size, narrowed by the spec's settings, formats and experts. */
+moe4_size_rule moe4_spec_limits(const moe4_case_spec *spec, moe4_dim dim);
+
+/* Raises each size to the next that its rule allows, or lowers it to the most. */
+void moe4_spec_fit(moe4_case_spec *spec);
+
+/* With the default in each field that it has no use for, and 1 for such experts and top_k. */
+moe4_case_spec moe4_spec_settled(const moe4_case_spec *spec);
 
 /* The spec's sizes, with 0 for those not in use. Fails, by name, for one past its limits. */
 moe4_status moe4_spec_dims(const moe4_case_spec *spec, int64_t dims[MOE4_DIM_COUNT]);
 
+bool moe4_op_has_input(moe4_op op, moe4_meaning meaning);
+
+/* Whether an operator has ids, offsets or a permutation among its inputs, and so uses `routes`. */
+bool moe4_op_takes_routes(moe4_op op);
+
+/* Whether a size is one of the operator's or of its layer, and can vary. */
+bool moe4_op_takes_dim(moe4_op op, moe4_dim dim);
+
+static inline bool moe4_op_takes(moe4_op op, moe4_layer_kind kind) {
+    return moe4_operators[op]->takes_layer && moe4_operators[op]->layer_kind == kind;
+}
+
+/* Whether some tokens of a call can be run alone, and must give their part of every output. */
+bool moe4_op_separates_tokens(moe4_op op);
+
+/* -1 if it has no operand of that name. */
+int moe4_operand_position(moe4_op op, const char *name);
+
+/* The bit 1 << position of each. */
+uint32_t moe4_op_optional_inputs(moe4_op op);
+
 /* One line without spaces that names the fields in use, such as
  * "forward/w4a16/nvfp4+nvfp4/silu/T5,k2,E4,H64,I32/uniform/ordinary/seed1". */
-enum { MOE4_SPEC_NAME_SIZE = 256 };
+enum { MOE4_SPEC_NAME_SIZE = 320 };
 void moe4_spec_name(const moe4_case_spec *spec, char name[MOE4_SPEC_NAME_SIZE]);
+
+/* Adds "bf16" for a dtype, or else such as "bits4", to a name. */
+void moe4_append_setting(char name[MOE4_SPEC_NAME_SIZE], moe4_op op, moe4_setting setting,
+                         double value);
+void moe4_append_to_name(char name[MOE4_SPEC_NAME_SIZE], const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
 
 /* An object with the generator's version and the fields in use; NULL if memory runs out. */
 json_t *moe4_spec_to_json(const moe4_case_spec *spec);
@@ -101,7 +197,7 @@ moe4_status moe4_spec_from_json(const json_t *object, moe4_case_spec *spec);
 
 /* The layers of well-known models, in NVFP4. The default comes first. */
 typedef struct moe4_shape {
-    const char *name;    /* "gemma4", "qwen3" */
+    const char *name;    /* "gemma4", "qwen3", "fixture" */
     moe4_case_spec spec; /* a forward call of no tokens */
 } moe4_shape;
 

@@ -89,7 +89,8 @@ static moe4_status open_files(request *r) {
         return moe4_input_read(r->input, info.hidden, &r->tensors);
     }
     if (!r->top_k && info.top_k) {
-        MOE4_TRY(moe4_in_context(r->checkpoint, moe4_check_dim(MOE4_DIM_TOP_K, info.top_k)));
+        MOE4_TRY(moe4_in_context(r->checkpoint,
+                                 moe4_check_range("top_k", info.top_k, 1, MOE4_MAX_TOP_K)));
         plan->spec.top_k = (int32_t)info.top_k;
     }
     return MOE4_OK;

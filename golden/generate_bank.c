@@ -1,0 +1,232 @@
+/* One bank of a seeded layer. */
+#include "common/core/bank.h"
+#include "common/core/check.h"
+#include "common/numeric/bits.h"
+#include "golden/generators.h"
+
+#include <stdlib.h>
+
+#define F32 MOE4_LAYOUT_F32
+
+enum { GAP_BYTE = 0xff /* a NaN, as a scale and as a bf16 */ };
+
+/* The power of two by which a kind moves a projection's outputs away from 1. Experts take turns,
+ * so that g, u, h and d each reach the end of the range in some of them. */
+static int output_exponent(const moe4_weight_row *at) {
+    static const int underflow[4][MOE4_PROJECTION_COUNT] = {
+        {-126, 0, 0}, {-63, -63, 0}, {0, 0, -127}, {0, -126, 0}};
+    static const int overflow[4][MOE4_PROJECTION_COUNT] = {
+        {127, 0, 0}, {63, 63, 0}, {0, 0, 127}, {-120, -120, 0}};
+    bool is_down = at->projection == MOE4_DOWN;
+    switch (at->spec->values) {
+    case MOE4_VALUES_UNDERFLOW:
+        return underflow[at->part % 4][at->projection];
+    case MOE4_VALUES_OVERFLOW:
+        return overflow[at->part % 4][at->projection];
+    case MOE4_VALUES_SUBNORMAL_INPUTS:
+        return is_down ? 0 : 125;
+    case MOE4_VALUES_WIDE:
+        return is_down ? 0 : -12;
+    case MOE4_VALUES_CANCELLATION:
+        return is_down ? 0 : 9;
+    default:
+        return 0;
+    }
+}
+
+static uint32_t global_scale(const moe4_weight_row *at, moe4_format format, moe4_stream *stream) {
+    int unit = 127 - (int)(moe4_f32_bits(moe4_formats[format].alpha_factor) >> 23); /* alpha 1 */
+    int chain = 3 + (moe4_floor_log2((uint32_t)at->columns) + 1) / 2; /* an ordinary one's size */
+    int exponent = unit - chain + output_exponent(at);
+    uint32_t ordinary = moe4_draw_positive(stream, F32, exponent, exponent) | 1;
+    uint32_t sign = moe4_draw_zero(stream, F32);
+
+    switch (at->spec->values) {
+    case MOE4_VALUES_TIES: /* a g so large that act(g) = g, and h can tie too */
+        return moe4_pack_number(F32, 1, at->projection == MOE4_GATE ? unit + 4 : unit);
+    case MOE4_VALUES_EVERY_GATE: /* a chain is never -0, so that takes a negative alpha */
+        return moe4_pack_number(F32, at->part % 2 ? -1 : 1, unit);
+    case MOE4_VALUES_SIGNED_ZEROS:
+        return sign | (moe4_one_in(stream, 8) ? 0 : ordinary);
+    case MOE4_VALUES_ANY_BITS: /* any whose alpha is finite, since a layer refuses the others */
+        return sign | (moe4_one_in(stream, 4) ? moe4_draw_positive(stream, F32, -149, 127 + unit)
+                                              : ordinary);
+    default:
+        return ordinary;
+    }
+}
+
+static uint32_t bias(const moe4_weight_row *at, moe4_stream *stream) {
+    switch (at->spec->values) {
+    case MOE4_VALUES_TIES:
+        return moe4_pack_number(F32, moe4_draw_between(stream, -4, 4), -3);
+    case MOE4_VALUES_SCALES:
+    case MOE4_VALUES_SIGNED_ZEROS:
+        return moe4_draw_zero(stream, F32);
+    case MOE4_VALUES_EVERY_GATE: /* -0 changes no sum */
+        return moe4_sign_bit(F32);
+    case MOE4_VALUES_UNDERFLOW:
+    case MOE4_VALUES_OVERFLOW:
+        return moe4_draw_number(stream, F32, output_exponent(at) - 4, output_exponent(at) - 1);
+    case MOE4_VALUES_ANY_BITS:
+        return moe4_one_in(stream, 16) ? moe4_draw_finite(stream, F32) : 0;
+    default:
+        return moe4_draw_number(stream, F32, -5, -2);
+    }
+}
+
+/* What calibration would find: the largest input, over 6 x 448. */
+static int calibrated_exponent(const moe4_weight_row *at) {
+    if (at->projection != MOE4_DOWN && at->spec->values == MOE4_VALUES_WIDE)
+        return 3;
+    if (at->projection != MOE4_DOWN && at->spec->values == MOE4_VALUES_SUBNORMAL_INPUTS)
+        return at->part % 2 ? -9 : -134;
+    return -9;
+}
+
+static uint32_t input_scale(const moe4_weight_row *at, uint64_t id) {
+    moe4_input_scale_kind kind = at->spec->input_scales;
+    moe4_value_kind values = at->spec->values;
+    bool are_equal = kind == MOE4_INPUT_SCALES_EQUAL ||
+                     (kind != MOE4_INPUT_SCALES_DISTINCT && at->spec->seed % 2);
+    bool follows_up = at->projection == MOE4_GATE && are_equal;
+    moe4_stream stream = moe4_stream_at(moe4_purpose_key(at->spec, "input scales"),
+                                        3 * id + (follows_up ? MOE4_UP : at->projection));
+    int exponent = calibrated_exponent(at) + moe4_draw_between(&stream, -1, 1);
+    if (kind == MOE4_INPUT_SCALES_SATURATING)
+        exponent -= moe4_draw_between(&stream, 2, 12);
+    if (kind == MOE4_INPUT_SCALES_VANISHING)
+        exponent += moe4_draw_between(&stream, 14, 19);
+    /* These have global scales that leave alpha no room. */
+    if (exponent > -2 && (values == MOE4_VALUES_OVERFLOW || values == MOE4_VALUES_ANY_BITS ||
+                          values == MOE4_VALUES_SUBNORMAL_INPUTS))
+        exponent = -2;
+    if (kind == MOE4_INPUT_SCALES_POWERS)
+        return moe4_pack_number(F32, 1, exponent);
+    return moe4_draw_positive(&stream, F32, exponent, exponent);
+}
+
+static void fill_row(const moe4_weight_row *at, moe4_format format, uint8_t *weights,
+                     uint8_t *scales, uint8_t *offsets) {
+    if (moe4_formats[format].is_affine)
+        moe4_generate_affine_row(at, moe4_formats[format].weight_bits, weights, scales, offsets);
+    else if (format == MOE4_FORMAT_NVFP4)
+        moe4_generate_nvfp4_row(at, weights, scales);
+    else if (format == MOE4_FORMAT_MXFP4)
+        moe4_generate_mxfp4_row(at, weights, scales);
+    else
+        moe4_generate_bf16_row(at, weights);
+}
+
+_Static_assert(MOE4_FORMAT_COUNT == 9, "a new format needs its rows generated above");
+
+static void fill_expert(const moe4_case_spec *spec, const moe4_bank_plan *plan, int32_t expert,
+                        moe4_bank_storage *storage) {
+    const moe4_bank *bank = &storage->bank;
+    uint64_t id = (uint64_t)spec->first_expert + (uint64_t)expert;
+    moe4_weight_row at = {.spec = spec,
+                          .projection = plan->projection,
+                          .key = moe4_random_at(moe4_purpose_key(spec, plan->purpose), id),
+                          .part = (uint32_t)(moe4_purpose_key(spec, "part") + id),
+                          .rows = bank->rows,
+                          .columns = bank->columns};
+    moe4_stream stream = moe4_stream_at(at.key, MOE4_MAX_WIDTH); /* past every row's */
+    int64_t first_row = expert * bank->rows;
+    uint8_t *weights = storage->weights + spec->strided + first_row * bank->weight_stride;
+    uint8_t *scales = storage->scales + spec->strided + first_row * bank->scale_stride;
+    uint8_t *offsets = storage->offsets + spec->strided + first_row * bank->scale_stride;
+    float *biases = storage->biases + first_row;
+
+    storage->weight_entries[expert] = weights;
+    storage->scale_entries[expert] = scales;
+    storage->offset_entries[expert] = offsets;
+    storage->bias_entries[expert] = biases;
+    storage->global_scales[expert] = moe4_f32_from_bits(global_scale(&at, bank->format, &stream));
+    if (bank->input_scales)
+        storage->input_scales[expert] = moe4_f32_from_bits(input_scale(&at, id));
+    for (int64_t row = 0; row < at.rows; row++) {
+        at.row = plan->distinct_rows ? row % plan->distinct_rows : row;
+        fill_row(&at, bank->format, weights + row * bank->weight_stride,
+                 scales + row * bank->scale_stride, offsets + row * bank->scale_stride);
+        if (spec->bias)
+            biases[row] = moe4_f32_from_bits(bias(&at, &stream));
+    }
+}
+
+static uint8_t *allocate_rows(const moe4_case_spec *spec, size_t rows, int64_t stride) {
+    size_t bytes = rows * (size_t)stride + spec->strided;
+    uint8_t *memory = malloc(bytes ? bytes : 1);
+    if (memory && spec->strided)
+        memset(memory, GAP_BYTE, bytes);
+    return memory;
+}
+
+static bool allocate_bank(const moe4_case_spec *spec, moe4_bank_storage *storage) {
+    moe4_bank *bank = &storage->bank;
+    size_t experts = (size_t)bank->experts, rows = experts * (size_t)bank->rows;
+    bool has_scales = moe4_bank_scale_columns(bank) != 0;
+
+    bank->weight_stride = moe4_bank_weight_row_bytes(bank) + (spec->strided ? 5 : 0);
+    if (has_scales)
+        bank->scale_stride = moe4_bank_scale_row_bytes(bank) + (spec->strided ? 3 : 0);
+    storage->weights = allocate_rows(spec, rows, bank->weight_stride);
+    storage->scales = allocate_rows(spec, rows, bank->scale_stride);
+    storage->offsets = allocate_rows(spec, rows, bank->scale_stride);
+    storage->biases = malloc(rows * sizeof(float));
+    storage->global_scales = malloc(experts * sizeof(float));
+    storage->input_scales = malloc(experts * sizeof(float));
+    storage->weight_entries = malloc(experts * sizeof(void *));
+    storage->scale_entries = malloc(experts * sizeof(void *));
+    storage->offset_entries = malloc(experts * sizeof(void *));
+    storage->bias_entries = malloc(experts * sizeof(float *));
+
+    bank->weights = storage->weight_entries;
+    bank->scales = has_scales ? storage->scale_entries : NULL;
+    bank->offsets = moe4_formats[bank->format].is_affine ? storage->offset_entries : NULL;
+    bank->global_scales = storage->global_scales;
+    bank->input_scales =
+        moe4_variant_uses_input_scales(spec->variant) ? storage->input_scales : NULL;
+    bank->biases = spec->bias ? storage->bias_entries : NULL;
+    return storage->weights && storage->scales && storage->offsets && storage->biases &&
+           storage->global_scales && storage->input_scales && storage->weight_entries &&
+           storage->scale_entries && storage->offset_entries && storage->bias_entries;
+}
+
+moe4_status moe4_generate_bank(const moe4_case_spec *spec, moe4_bank_plan plan,
+                               moe4_bank_storage *storage) {
+    moe4_bank *bank = &storage->bank;
+    *bank = (moe4_bank){.size = sizeof *bank,
+                        .format = plan.format,
+                        .experts = spec->experts,
+                        .rows = plan.rows,
+                        .columns = plan.columns};
+    if (moe4_formats[plan.format].is_affine) {
+        bank->group_size = moe4_spec_group_size(spec);
+        bank->scale_dtype = spec->scale_dtype;
+    }
+    MOE4_TRY(moe4_check_width("the columns of a bank", plan.columns));
+    if (!allocate_bank(spec, storage))
+        return MOE4_FAIL(MOE4_ERROR_MEMORY, "no host memory for the weights of %d experts",
+                         spec->experts);
+
+#pragma omp parallel for if (bank->experts * bank->rows * bank->weight_stride > MOE4_PARALLEL_BYTES)
+    for (int32_t expert = 0; expert < spec->experts; expert++)
+        fill_expert(spec, &plan, expert, storage);
+
+    if (!spec->strided)
+        bank->weight_stride = bank->scale_stride = 0;
+    return MOE4_OK;
+}
+
+void moe4_bank_storage_free(moe4_bank_storage *storage) {
+    free(storage->weights);
+    free(storage->scales);
+    free(storage->offsets);
+    free(storage->biases);
+    free(storage->global_scales);
+    free(storage->input_scales);
+    free(storage->weight_entries);
+    free(storage->scale_entries);
+    free(storage->offset_entries);
+    free(storage->bias_entries);
+}
