@@ -95,6 +95,17 @@ TEST(bench, shows_variants_side_by_side_with_their_errors) {
     CHECK_THAT(0 < reference && reference < w4a16 && w4a16 < 0.01, "%g and %g", reference, w4a16);
 }
 
+TEST(bench, takes_every_format_and_variant) {
+    sink *out = bench_small_layers("all", "all");
+    size_t layers = (size_t)(moe4_variant_count + MOE4_FORMAT_COUNT - 1);
+    CHECK_EQUAL(out->report.counts[MOE4_PASSED], 2 * layers);
+    CHECK_CONTAINS(out->text, "\naffine3,g32/w4a16 ");
+    for (size_t check = 0; check < 2 * layers; check++) {
+        double error = json_real_value(detail(out, check, "error"));
+        CHECK_THAT(0 < error && error < 0.5, "check %zu has an error of %g", check, error);
+    }
+}
+
 static moe4_operator_trial shrink(moe4_operator_trial trial) {
     const int64_t most[MOE4_DIM_COUNT] = {24, 8, 16, 32, 24};
     for (int dim = 0; dim < MOE4_DIM_COUNT; dim++)

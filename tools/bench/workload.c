@@ -3,10 +3,6 @@
 #include "common/core/bank.h"
 #include "golden/accuracy.h"
 
-static const moe4_operand *operand_at(int index) {
-    return &moe4_operators[MOE4_OP_FORWARD]->operands[index];
-}
-
 moe4_status moe4_bench_layers_open(moe4_bench_layers *layers, moe4_device *gpu,
                                    const moe4_case_spec *spec) {
     layers->gpu = gpu;
@@ -89,11 +85,12 @@ static moe4_status predict(moe4_workload *work, moe4_runner *oracle, const moe4_
 static moe4_status upload(moe4_workload *work, const moe4_case *inputs) {
     moe4_device *gpu = work->layers->gpu;
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++) {
-        size_t bytes = moe4_operand_bytes(operand_at(i), inputs->dims);
-        if (operand_at(i)->role != MOE4_ROLE_TAP)
-            MOE4_TRY(moe4_device_alloc(gpu, bytes, &work->tensors[i]));
-        if (operand_at(i)->role == MOE4_ROLE_INPUT)
-            MOE4_TRY(moe4_device_upload(gpu, work->tensors[i], inputs->inputs[i], bytes));
+        const moe4_resolved_operand *operand = &inputs->operands[i];
+        work->token_bytes[i] = operand->token_bytes;
+        if (!operand->is_optional)
+            MOE4_TRY(moe4_device_alloc(gpu, operand->bytes, &work->tensors[i]));
+        if (!operand->is_optional && operand->role == MOE4_ROLE_INPUT)
+            MOE4_TRY(moe4_device_upload(gpu, work->tensors[i], inputs->inputs[i], operand->bytes));
     }
     MOE4_TRY(moe4_layer_workspace_size(work->layers->copies[0], work->tokens,
                                        work->layers->spec.top_k, &work->workspace_bytes));
@@ -130,11 +127,7 @@ void moe4_workload_close(moe4_workload *work) {
 
 /* Where a token's part of a tensor starts. */
 static void *token_at(const moe4_workload *work, int tensor, int64_t token) {
-    const moe4_case_spec *spec = &work->layers->spec;
-    int64_t dims[MOE4_DIM_COUNT] = {[MOE4_DIM_TOKENS] = token,
-                                    [MOE4_DIM_TOP_K] = spec->top_k,
-                                    [MOE4_DIM_HIDDEN] = spec->hidden};
-    return (uint8_t *)work->tensors[tensor] + moe4_operand_bytes(operand_at(tensor), dims);
+    return (uint8_t *)work->tensors[tensor] + (size_t)token * work->token_bytes[tensor];
 }
 
 typedef struct graph_calls {

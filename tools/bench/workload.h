@@ -23,6 +23,7 @@ typedef struct moe4_workload {
     int64_t calls;
     double touched_bytes; /* of the experts that a call uses, as a checkpoint stores them */
     void *tensors[MOE4_MAX_OPERANDS]; /* on the GPU: all the calls' tokens, one after another */
+    size_t token_bytes[MOE4_MAX_OPERANDS];
     void *workspace;
     size_t workspace_bytes;
     int64_t checked[MOE4_BENCH_CHECKED_TOKENS], checked_count;
