@@ -5,72 +5,116 @@
 #include <inttypes.h>
 #include <omp.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 
-enum { MAX_DRAWS_A_CASE = 1 << 23 };
+enum { MAX_DRAWS_A_CASE = 1 << 23, FEW_DRAWS = 1 << 10, MANY_DRAWS = 1 << 22 };
 
-/* The filter only passes over keys, so a key gives the same case with it and without. */
-static moe4_status draw_case(const moe4_campaign *campaign, int64_t number, moe4_drawn *drawn) {
-    moe4_stream keys = moe4_stream_at(campaign->seed, (uint64_t)number);
-    for (int i = 0; i < MAX_DRAWS_A_CASE; i++) {
-        *drawn = moe4_fuzz_draw(moe4_draw(&keys));
-        if (moe4_fuzz_filter_allows(&campaign->filter, campaign->devices, drawn))
-            return MOE4_OK;
-    }
-    return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "no case on this device has all the rows asked for");
-}
-
-/* What the threads share, inside the critical section `campaign`. */
+/* What the threads share. They change it inside the critical section `campaign`. */
 typedef struct progress {
     const moe4_campaign *campaign;
-    moe4_campaign_outcome *outcome;
+    int turns[MOE4_MAX_COMBINATIONS]; /* the combinations that the filter leaves */
+    int turn_count;
+    int64_t cases; /* 0: no limit */
     double start;
     int64_t next;
-    int64_t stopped_at; /* the lowest case with a finding or a failure; INT64_MAX: none */
+    bool stopped;
+    int failed_turns;
+    moe4_fuzz_failure *failures; /* for each turn its lowest; the number INT64_MAX: none */
     moe4_status status;
     char error[512]; /* the message is the failed thread's own, so it is copied */
 } progress;
 
+/* The filter only passes over keys, so a key gives the same case with it and without. */
+static bool find_case(const moe4_campaign *campaign, int combination, uint64_t number, int draws,
+                      moe4_drawn *drawn) {
+    moe4_stream keys = moe4_stream_at(campaign->seed, number);
+    for (int i = 0; i < draws; i++) {
+        *drawn = moe4_fuzz_draw(moe4_fuzz_key(moe4_draw(&keys), combination));
+        if (moe4_fuzz_filter_allows(&campaign->filter, campaign->devices, drawn))
+            return true;
+    }
+    return false;
+}
+
+static moe4_status no_case(void) {
+    return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "no case on this device has all the rows asked for");
+}
+
+static void list_turns(progress *p, int draws) {
+    const moe4_fuzz_filter *filter = &p->campaign->filter;
+    for (int c = 0; c < moe4_combination_count(); c++) {
+        moe4_op op = moe4_combination_at(c)->spec.op;
+        moe4_drawn drawn;
+        if (moe4_fuzz_filter_allows_row(filter, MOE4_TABLE_COMBINATION, c) &&
+            moe4_fuzz_filter_allows_row(filter, MOE4_TABLE_OPERATOR, (int)op) &&
+            find_case(p->campaign, c, UINT64_MAX, draws, &drawn))
+            p->turns[p->turn_count++] = c;
+    }
+}
+
+static moe4_status draw_case(const progress *p, int64_t number, moe4_drawn *drawn) {
+    int combination = p->turns[number % p->turn_count];
+    return find_case(p->campaign, combination, (uint64_t)number, MAX_DRAWS_A_CASE, drawn)
+               ? MOE4_OK
+               : no_case();
+}
+
+static bool is_past_failure(const progress *p, int64_t number) {
+    return number > p->failures[number % p->turn_count].number;
+}
+
 /* Numbers go out in order, so all below a failure are finished by the time the threads are. */
 static int64_t take_number(progress *p) {
-    const moe4_campaign *campaign = p->campaign;
-    bool out_of_time = campaign->seconds > 0 && omp_get_wtime() - p->start >= campaign->seconds;
+    double limit = p->campaign->seconds;
+    bool out_of_time = limit > 0 && omp_get_wtime() - p->start >= limit;
     int64_t number = -1;
 #pragma omp critical(campaign)
-    {
-        bool out_of_cases = campaign->cases > 0 && p->next >= campaign->cases;
-        if (p->next == 0 || (p->stopped_at == INT64_MAX && !out_of_time && !out_of_cases))
+    if (p->next == 0 || (!p->stopped && !out_of_time)) {
+        while (is_past_failure(p, p->next))
+            p->next++;
+        if (p->cases == 0 || p->next < p->cases)
             number = p->next++;
     }
     return number;
 }
 
-static moe4_status check_case(progress *p, moe4_fuzz_worker *worker, int64_t number,
-                              moe4_finding *finding) {
+static moe4_status check_case(progress *p, moe4_fuzz_worker *worker, moe4_fuzz_failure *attempt) {
     const moe4_campaign *campaign = p->campaign;
-    moe4_drawn drawn;
-    MOE4_TRY(draw_case(campaign, number, &drawn));
+    MOE4_TRY(draw_case(p, attempt->number, &attempt->drawn));
     if (campaign->on_case) {
+        moe4_campaign_progress now = {attempt->number, p->cases, omp_get_wtime() - p->start};
 #pragma omp critical(campaign)
-        campaign->on_case(campaign->context, number, &drawn, omp_get_wtime() - p->start);
+        campaign->on_case(campaign->context, &now, &attempt->drawn);
     }
-    moe4_status status = moe4_fuzz_check_trial(worker, &drawn.trial, finding);
+    moe4_status status = moe4_fuzz_check_trial(worker, &attempt->drawn.trial, &attempt->finding);
     if (status != MOE4_OK)
-        return MOE4_FAIL(status, "key 0x%016" PRIx64 ": %s", drawn.key, moe4_last_error());
+        return MOE4_FAIL(status, "key 0x%016" PRIx64 ": %s", attempt->drawn.key, moe4_last_error());
     return MOE4_OK;
+}
+
+static void note_failure(progress *p, const moe4_fuzz_failure *failure) {
+    moe4_fuzz_failure *lowest = &p->failures[failure->number % p->turn_count];
+    p->failed_turns += lowest->number == INT64_MAX;
+    if (failure->number < lowest->number)
+        *lowest = *failure;
+    p->stopped |=
+        !p->campaign->keep_going || failure->finding.is_lasting || p->failed_turns == p->turn_count;
 }
 
 static void work(progress *p) {
     moe4_fuzz_worker worker = {.devices = p->campaign->devices};
     for (int64_t number = take_number(p); number >= 0; number = take_number(p)) {
-        moe4_finding finding = {0};
-        moe4_status status = check_case(p, &worker, number, &finding);
-        if (status == MOE4_OK && finding.kind == MOE4_FOUND_NOTHING)
+        moe4_fuzz_failure attempt = {.number = number};
+        moe4_status status = check_case(p, &worker, &attempt);
+        if (status == MOE4_OK && attempt.finding.kind == MOE4_FOUND_NOTHING)
             continue;
 #pragma omp critical(campaign)
-        if (number < p->stopped_at) {
-            p->stopped_at = number;
+        if (status == MOE4_OK) {
+            note_failure(p, &attempt);
+        } else {
+            p->stopped = true;
             p->status = status;
-            p->outcome->finding = finding;
             snprintf(p->error, sizeof p->error, "%s", moe4_last_error());
         }
     }
@@ -89,26 +133,52 @@ static void count_case(const moe4_fuzz_devices *devices, const moe4_drawn *drawn
             outcome->check_cases[check]++;
 }
 
+/* Drawing again is cheap, and leaves out what other threads began after a failure. */
+static moe4_status count_cases(const progress *p, moe4_campaign_outcome *outcome) {
+    int64_t end = p->cases && p->cases < p->next ? p->cases : p->next;
+    for (int64_t number = 0; number < end; number++) {
+        const moe4_fuzz_failure *failure = &p->failures[number % p->turn_count];
+        bool failed = number == failure->number;
+        moe4_drawn drawn;
+        if (is_past_failure(p, number))
+            continue;
+        MOE4_TRY(draw_case(p, number, &drawn));
+        count_case(p->campaign->devices, &drawn,
+                   failed ? (int)failure->finding.check + 1 : MOE4_FUZZ_CHECK_COUNT, outcome);
+        outcome->cases++;
+        if (failed && !p->campaign->keep_going)
+            break;
+    }
+    return MOE4_OK;
+}
+
+static int by_number(const void *a, const void *b) {
+    int64_t left = ((const moe4_fuzz_failure *)a)->number;
+    int64_t right = ((const moe4_fuzz_failure *)b)->number;
+    return (left > right) - (left < right);
+}
+
 moe4_status moe4_campaign_run(const moe4_campaign *campaign, moe4_campaign_outcome *outcome) {
-    *outcome = (moe4_campaign_outcome){0};
-    progress p = {campaign, outcome, omp_get_wtime(), .stopped_at = INT64_MAX};
+    memset(outcome, 0, sizeof *outcome);
+    progress p = {.campaign = campaign, .failures = outcome->failures};
+    list_turns(&p, FEW_DRAWS);
+    if (p.turn_count == 0)
+        list_turns(&p, MANY_DRAWS / moe4_combination_count());
+    if (p.turn_count == 0)
+        return no_case();
+    for (int turn = 0; turn < p.turn_count; turn++)
+        p.failures[turn].number = INT64_MAX;
+    p.cases = campaign->cases_each ? campaign->cases_each * p.turn_count : campaign->cases;
+
+    p.start = omp_get_wtime();
 #pragma omp parallel num_threads(campaign->jobs)
     work(&p);
     outcome->seconds = omp_get_wtime() - p.start;
-    if (p.status != MOE4_OK)
+    if (p.status != MOE4_OK && p.failed_turns == 0)
         return MOE4_FAIL(p.status, "%s", p.error);
 
-    /* Drawing again is cheap, and leaves out what other threads began after a failure. */
-    outcome->cases = p.stopped_at < p.next ? p.stopped_at + 1 : p.next;
-    for (int64_t number = 0; number < outcome->cases; number++) {
-        moe4_drawn drawn;
-        MOE4_TRY(draw_case(campaign, number, &drawn));
-        int checks_run = MOE4_FUZZ_CHECK_COUNT;
-        if (number == p.stopped_at) {
-            outcome->failure = drawn;
-            checks_run = (int)outcome->finding.check + 1;
-        }
-        count_case(campaign->devices, &drawn, checks_run, outcome);
-    }
+    MOE4_TRY(count_cases(&p, outcome));
+    qsort(p.failures, (size_t)p.turn_count, sizeof *p.failures, by_number);
+    outcome->failure_count = campaign->keep_going ? p.failed_turns : p.failed_turns > 0;
     return MOE4_OK;
 }

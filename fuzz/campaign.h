@@ -1,30 +1,46 @@
-/* Draws and checks cases on several threads until a budget ends or one fails. */
+/* Draws and checks cases on several threads until a budget ends or one fails. The combinations
+ * take turns. */
 #ifndef MOE4_FUZZ_CAMPAIGN_H
 #define MOE4_FUZZ_CAMPAIGN_H
 
 #include "fuzz/rows.h"
 
+typedef struct moe4_campaign_progress {
+    int64_t number;
+    int64_t cases; /* 0: no limit */
+    double seconds;
+} moe4_campaign_progress;
+
 typedef struct moe4_campaign {
     const moe4_fuzz_devices *devices;
     moe4_fuzz_filter filter;
     uint64_t seed;
-    int64_t cases;  /* 0: no limit */
-    double seconds; /* 0: no limit */
+    int64_t cases;      /* 0: no limit */
+    int64_t cases_each; /* of each combination that the filter leaves, in place of `cases` */
+    double seconds;     /* 0: no limit */
+    bool keep_going;    /* a failure ends only its own combination, unless the device is lost */
     int jobs;
     /* Called before each case, by one thread at a time. May be NULL. */
-    void (*on_case)(void *context, int64_t number, const moe4_drawn *drawn, double seconds);
+    void (*on_case)(void *context, const moe4_campaign_progress *progress, const moe4_drawn *drawn);
     void *context;
 } moe4_campaign;
 
+typedef struct moe4_fuzz_failure {
+    int64_t number;
+    moe4_drawn drawn;
+    moe4_finding finding;
+} moe4_fuzz_failure;
+
 /* Cases are numbered from 0, and the outcome is that of checking them in turn: whatever the number
- * of threads, the failure is the lowest-numbered one, and it is the last case counted. */
+ * of threads, a failure is the lowest-numbered one, and the last case counted, of all or with
+ * `keep_going` of its combination. A lost device fails the cases of every thread. */
 typedef struct moe4_campaign_outcome {
     int64_t cases;
     double seconds;
     int64_t row_cases[MOE4_TABLE_COUNT][MOE4_MAX_TABLE_ROWS];
     int64_t check_cases[MOE4_FUZZ_CHECK_COUNT];
-    moe4_finding finding;
-    moe4_drawn failure; /* if something was found */
+    int failure_count;
+    moe4_fuzz_failure failures[MOE4_MAX_COMBINATIONS]; /* in the order of their numbers */
 } moe4_campaign_outcome;
 
 moe4_status moe4_campaign_run(const moe4_campaign *campaign, moe4_campaign_outcome *outcome);

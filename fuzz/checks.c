@@ -9,9 +9,6 @@
 enum { POISON_ONES = 0x00, POISON_SMALL = 0xfe, POISON_ZEROS = 0xff, POISON_HUGE = 0x80 };
 enum { MAX_BATCH = 40 };
 
-/* cudaStreamPerThread, so that workers do not wait for each other. */
-#define PER_THREAD_STREAM ((void *)0x2)
-
 static moe4_status open_cpu(moe4_profile profile, moe4_cpu_path path, moe4_device **device) {
     moe4_cpu_options options = {sizeof options, profile, path, .threads = 1};
     return moe4_cpu_open(&options, device);
@@ -59,6 +56,8 @@ static moe4_status blame_subject(examination *e, moe4_status status) {
         return status;
     e->finding->kind = MOE4_FOUND_ERROR;
     snprintf(e->finding->text, sizeof e->finding->text, "%s", moe4_last_error());
+    e->finding->is_lasting =
+        moe4_device_synchronize(e->subject->device, e->subject->stream) != MOE4_OK;
     return MOE4_OK;
 }
 
@@ -174,40 +173,41 @@ bool moe4_fuzz_check_applies(const moe4_fuzz_devices *devices, const moe4_trial 
     case MOE4_FUZZ_SCHEDULES:
         return devices->gpu && op->has_schedules;
     case MOE4_FUZZ_BATCH:
-        return trial->spec.tokens > 1;
+        return trial->spec.tokens > 1 && moe4_op_separates_tokens(trial->spec.op);
     default:
         return true;
     }
 }
 
 /* The oracle goes first, so that a case that is not valid is never blamed on the subject. */
-static moe4_status run_both(examination *e, moe4_runner *oracle) {
+static moe4_status run_both(examination *e, moe4_runner *oracle, bool taps) {
     moe4_run_options options = {e->trial->schedule, .taps = true, .poison_flip = POISON_SMALL};
     MOE4_TRY(moe4_case_generate(&e->trial->spec, &e->inputs));
     MOE4_TRY(moe4_runner_load(oracle, &e->inputs));
     MOE4_TRY(moe4_runner_run(oracle, &e->inputs, options, &e->expected));
 
     options.poison_flip = POISON_ONES;
+    options.taps = taps;
     moe4_status status = moe4_runner_load(e->subject, &e->inputs);
     if (status == MOE4_OK)
         status = moe4_runner_run(e->subject, &e->inputs, options, &e->first);
     return blame_subject(e, status);
 }
 
-moe4_status moe4_fuzz_check_trial(moe4_fuzz_worker *worker, const moe4_trial *trial,
-                                  moe4_finding *finding) {
+static moe4_status examine(moe4_fuzz_worker *worker, const moe4_trial *trial, bool taps,
+                           int check_count, moe4_finding *finding) {
     const moe4_fuzz_devices *devices = worker->devices;
     moe4_profile profile = moe4_fuzz_profile(devices, trial);
     moe4_runner *subject = &worker->subjects[profile], *oracle = &worker->oracles[profile];
     subject->device = devices->subjects[profile];
     subject->memory = worker->memory;
-    subject->stream = PER_THREAD_STREAM;
+    subject->stream = MOE4_PER_THREAD_STREAM;
     oracle->device = devices->oracles[profile];
 
     *finding = (moe4_finding){0};
     examination e = {trial, subject, .finding = finding};
-    moe4_status status = run_both(&e, oracle);
-    for (int c = 0; c < MOE4_FUZZ_CHECK_COUNT; c++) {
+    moe4_status status = run_both(&e, oracle, taps);
+    for (int c = 0; c < check_count; c++) {
         if (status != MOE4_OK || finding->kind != MOE4_FOUND_NOTHING)
             break;
         finding->check = (moe4_fuzz_check)c;
@@ -218,6 +218,16 @@ moe4_status moe4_fuzz_check_trial(moe4_fuzz_worker *worker, const moe4_trial *tr
     moe4_result_free(&e.expected);
     moe4_case_free(&e.inputs);
     return status;
+}
+
+moe4_status moe4_fuzz_check_trial(moe4_fuzz_worker *worker, const moe4_trial *trial,
+                                  moe4_finding *finding) {
+    return examine(worker, trial, true, MOE4_FUZZ_CHECK_COUNT, finding);
+}
+
+moe4_status moe4_fuzz_check_once(moe4_fuzz_worker *worker, const moe4_trial *trial, bool taps,
+                                 moe4_finding *finding) {
+    return examine(worker, trial, taps, MOE4_FUZZ_ORACLE + 1, finding);
 }
 
 void moe4_fuzz_worker_release(moe4_fuzz_worker *worker) {

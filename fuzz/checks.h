@@ -38,12 +38,13 @@ bool moe4_fuzz_check_applies(const moe4_fuzz_devices *devices, const moe4_trial 
 typedef enum moe4_finding_kind {
     MOE4_FOUND_NOTHING,
     MOE4_FOUND_DIFFERENCE, /* other bits, or damage to a guard or an input */
-    MOE4_FOUND_ERROR       /* the subject failed a call, and may be unusable from now on */
+    MOE4_FOUND_ERROR       /* the subject failed a call */
 } moe4_finding_kind;
 
 typedef struct moe4_finding {
     moe4_finding_kind kind;
     moe4_fuzz_check check;
+    bool is_lasting; /* an error after which the device fails every call */
     char text[MOE4_DIFFERENCE_SIZE + 128];
 } moe4_finding;
 
@@ -59,6 +60,10 @@ typedef struct moe4_fuzz_worker {
  * is not a valid one, or memory ran out. */
 moe4_status moe4_fuzz_check_trial(moe4_fuzz_worker *worker, const moe4_trial *trial,
                                   moe4_finding *finding);
+
+/* A single call of the subject, against the oracle. */
+moe4_status moe4_fuzz_check_once(moe4_fuzz_worker *worker, const moe4_trial *trial, bool taps,
+                                 moe4_finding *finding);
 
 void moe4_fuzz_worker_release(moe4_fuzz_worker *worker);
 

@@ -1,208 +1,116 @@
 #include "fuzz/draw.h"
 
-#include "common/core/check.h"
-#include "golden/random.h"
-
-/* The most products in a case, which bounds the oracle's time. */
-enum { MAX_PRODUCTS = 1 << 24, BLOCK = MOE4_WIDTH_MULTIPLE };
-
-static bool one_in(moe4_stream *s, uint32_t n) {
-    return moe4_draw_below(s, n) == 0;
-}
-
-/* Each octave from `low` to `high` is as likely as the next. */
-static int log_uniform(moe4_stream *s, int low, int high) {
-    int octaves = 0;
-    while (low << (octaves + 1) < high)
-        octaves++;
-    int from = low << moe4_draw_between(s, 0, octaves);
-    return moe4_draw_between(s, from, 2 * from < high ? 2 * from : high);
-}
-
-static int round_about(moe4_stream *s, int edge) {
-    return edge + moe4_draw_between(s, -1, 1);
-}
+#include "fuzz/sizes.h"
 
 /* Any row of a table, but most often the first, which is the default. */
 static int favour_first(moe4_stream *s, int rows) {
-    return one_in(s, 4) ? 0 : moe4_draw_between(s, 0, rows - 1);
+    return moe4_one_in(s, 4) ? 0 : moe4_draw_between(s, 0, rows - 1);
 }
 
-static int width(moe4_stream *s, int low, int high) {
-    return BLOCK * moe4_draw_between(s, low / BLOCK, high / BLOCK);
+static moe4_format draw_format(moe4_stream *s) {
+    return (moe4_format)favour_first(s, MOE4_FORMAT_COUNT);
 }
 
-/* One or two whole tiles, a block short or with a tail. Kernels take K and rows in 64, 128 and 256,
- * and gate and up are interleaved, which halves those for I. */
-static int edge_width(moe4_stream *s) {
-    int tile = 32 << moe4_draw_between(s, 0, 3);
-    int whole = tile * moe4_draw_between(s, 1, 2);
-    return whole + BLOCK * moe4_draw_between(s, -1, 3);
-}
-
-static void small_widths(moe4_stream *s, moe4_case_spec *spec, int most) {
-    spec->hidden = width(s, BLOCK, most);
-    spec->intermediate = width(s, BLOCK, most);
-}
-
-static void widen_one(moe4_stream *s, moe4_case_spec *spec, int to) {
-    *(one_in(s, 2) ? &spec->hidden : &spec->intermediate) = to;
-}
-
-static void set_routes(moe4_stream *s, moe4_case_spec *spec, int routes, int most_top_k) {
-    spec->top_k = log_uniform(s, 1, most_top_k);
-    spec->tokens = (routes + spec->top_k - 1) / spec->top_k;
-}
-
-/* With k = E every expert gets exactly one route a token, unless the kind of routes says other. */
-static void set_routes_an_expert(moe4_stream *s, moe4_case_spec *spec, int routes) {
-    small_widths(s, spec, 32);
-    if (one_in(s, 6))
-        widen_one(s, spec, edge_width(s));
-    spec->experts = one_in(s, 2) ? 1 : moe4_draw_between(s, 2, 3);
-    spec->top_k = one_in(s, 2) ? 1 : spec->experts;
-    spec->tokens = routes;
-}
-
-static void aim_tiny(moe4_stream *s, moe4_case_spec *spec) {
-    small_widths(s, spec, 64);
-    spec->experts = moe4_draw_between(s, 1, 8);
-    spec->top_k = moe4_draw_between(s, 1, 4);
-    spec->tokens = one_in(s, 50) ? 0 : log_uniform(s, 1, 9);
-}
-
-static void aim_widths(moe4_stream *s, moe4_case_spec *spec) {
-    small_widths(s, spec, 48);
-    widen_one(s, spec, edge_width(s));
-    if (one_in(s, 4))
-        widen_one(s, spec, edge_width(s));
-    spec->experts = moe4_draw_between(s, 1, 3);
-    set_routes(s, spec, moe4_draw_between(s, 1, 5), 2);
-}
-
-static void aim_decode_groups(moe4_stream *s, moe4_case_spec *spec) {
-    set_routes_an_expert(s, spec, round_about(s, 8 << moe4_draw_between(s, 0, 3)));
-}
-
-static void aim_prefill_chunks(moe4_stream *s, moe4_case_spec *spec) {
-    int eights = one_in(s, 5) ? moe4_draw_between(s, 19, 75) : moe4_draw_between(s, 1, 18);
-    set_routes_an_expert(s, spec, round_about(s, 8 * eights));
-}
-
-/* No bucketing, one block of it, or several. */
-static void aim_buckets(moe4_stream *s, moe4_case_spec *spec) {
-    spec->hidden = spec->intermediate = BLOCK;
-    spec->experts = log_uniform(s, 2, 300);
-    int routes =
-        one_in(s, 2) ? round_about(s, 64 << moe4_draw_between(s, 0, 7)) : log_uniform(s, 80, 20000);
-    set_routes(s, spec, routes, one_in(s, 2) ? 1 : MOE4_MAX_TOP_K);
-}
-
-/* A K that takes the rings of shared memory round, and as many rows in the other projection. */
-static void aim_long_rows(moe4_stream *s, moe4_case_spec *spec) {
-    spec->hidden = spec->intermediate = BLOCK;
-    widen_one(s, spec, BLOCK * log_uniform(s, 62, one_in(s, 50) ? MOE4_MAX_WIDTH / BLOCK : 260));
-    spec->experts = moe4_draw_between(s, 1, 2);
-    set_routes(s, spec, log_uniform(s, 1, one_in(s, 4) ? 48 : 4), 2);
-}
-
-/* More tiles than a GPU has multiprocessors, so that a persistent block takes several. */
-static void aim_many_tiles(moe4_stream *s, moe4_case_spec *spec) {
-    small_widths(s, spec, 32);
-    if (one_in(s, 4))
-        widen_one(s, spec, width(s, 48, 144));
-    spec->experts = moe4_draw_between(s, 130, 400);
-    set_routes(s, spec, moe4_draw_between(s, spec->experts, 2 * spec->experts), 16);
-}
-
-static void aim_many_experts(moe4_stream *s, moe4_case_spec *spec) {
-    spec->hidden = spec->intermediate = BLOCK;
-    int experts = one_in(s, 2) ? round_about(s, 32 << moe4_draw_between(s, 0, 7))
-                               : log_uniform(s, 16, MOE4_MAX_EXPERTS);
-    spec->experts = experts < MOE4_MAX_EXPERTS ? experts : MOE4_MAX_EXPERTS;
-    set_routes(s, spec, log_uniform(s, 1, one_in(s, 8) ? 8192 : 512), MOE4_MAX_TOP_K);
-}
-
-static void aim_all_at_once(moe4_stream *s, moe4_case_spec *spec) {
-    spec->hidden = edge_width(s);
-    spec->intermediate = edge_width(s);
-    spec->experts = log_uniform(s, 1, 16);
-    set_routes(s, spec, log_uniform(s, 8, 400), 8);
-}
-
-static const struct {
-    const char *name;
-    int percent;
-    void (*draw)(moe4_stream *s, moe4_case_spec *spec);
-} aims[MOE4_AIM_COUNT] = {
-    [MOE4_AIM_TINY] = {"tiny", 52, aim_tiny},
-    [MOE4_AIM_WIDTHS] = {"widths", 16, aim_widths},
-    [MOE4_AIM_DECODE_GROUPS] = {"decode_groups", 10, aim_decode_groups},
-    [MOE4_AIM_PREFILL_CHUNKS] = {"prefill_chunks", 9, aim_prefill_chunks},
-    [MOE4_AIM_BUCKETS] = {"buckets", 3, aim_buckets},
-    [MOE4_AIM_LONG_ROWS] = {"long_rows", 5, aim_long_rows},
-    [MOE4_AIM_MANY_TILES] = {"many_tiles", 2, aim_many_tiles},
-    [MOE4_AIM_MANY_EXPERTS] = {"many_experts", 2, aim_many_experts},
-    [MOE4_AIM_ALL_AT_ONCE] = {"all_at_once", 1, aim_all_at_once},
-};
-
-const char *moe4_aim_name(moe4_aim aim) {
-    return aims[aim].name;
-}
-
-static moe4_aim draw_aim(moe4_stream *s) {
-    int left = moe4_draw_between(s, 0, 99);
-    int aim = 0;
-    while (aim < MOE4_AIM_COUNT - 1 && left >= aims[aim].percent)
-        left -= aims[aim++].percent;
-    return (moe4_aim)aim;
-}
-
-/* Operators with a layer have the most code behind them. */
-static moe4_op draw_operator(moe4_stream *s) {
-    for (;;) {
-        moe4_op op = (moe4_op)moe4_draw_below(s, MOE4_OP_COUNT);
-        if (moe4_operators[op]->takes_layer || one_in(s, 8))
-            return op;
+static void draw_storage(moe4_stream *s, bool mixed, moe4_case_spec *spec) {
+    spec->group_size = moe4_group_sizes[favour_first(s, MOE4_GROUP_SIZE_COUNT)];
+    spec->scale_dtype = (moe4_dtype)moe4_draw_below(s, MOE4_SCALE_DTYPE_COUNT);
+    if (!mixed && !moe4_op_takes(spec->op, MOE4_TAKES_LINEAR) && moe4_one_in(s, 3)) {
+        spec->variant = &moe4_variants[moe4_draw_between(s, 0, moe4_variant_count - 1)];
+        return;
+    }
+    spec->gate_up_format = spec->down_format = draw_format(s);
+    if (mixed || moe4_one_in(s, 4)) {
+        spec->gate = moe4_one_in(s, 2) ? MOE4_GATE_OWN_FORMAT : MOE4_GATE_LIKE_UP;
+        spec->gate_format = draw_format(s);
+        spec->down_format = draw_format(s);
     }
 }
 
-static void draw_layer(moe4_stream *s, moe4_case_spec *spec) {
-    spec->variant = &moe4_variants[favour_first(s, moe4_variant_count)];
-    spec->gate_up_format = (moe4_format)favour_first(s, MOE4_FORMAT_COUNT);
-    spec->down_format =
-        one_in(s, 2) ? spec->gate_up_format : (moe4_format)favour_first(s, MOE4_FORMAT_COUNT);
+static void draw_layer(moe4_stream *s, const moe4_combination_row *row, moe4_case_spec *spec) {
+    static const float limits[] = {0, 0.75f, 1.3f, 30};
+    if (!row->fixes_storage)
+        draw_storage(s, row->mixes_formats, spec);
+    spec->input_scales = (moe4_input_scale_kind)favour_first(s, MOE4_INPUT_SCALE_KIND_COUNT);
     spec->activation = (moe4_activation)moe4_draw_below(s, MOE4_ACTIVATION_COUNT);
-    spec->bias = one_in(s, 3);
-    spec->strided = one_in(s, 4);
-    if (one_in(s, 4))
-        spec->first_expert =
-            one_in(s, 8) ? INT32_MAX - spec->experts + 1 : log_uniform(s, 1, MOE4_MAX_EXPERTS);
+    if (moe4_activation_needs_gate(spec->activation))
+        spec->activation_limit = limits[moe4_draw_below(s, sizeof limits / sizeof *limits)];
+    else if (moe4_one_in(s, 4))
+        spec->gate = MOE4_GATE_NONE;
+    spec->bias = moe4_one_in(s, 3);
+    spec->strided = moe4_one_in(s, 4);
+    spec->weights_scale_input = moe4_one_in(s, 6);
+    if (!moe4_op_takes(spec->op, MOE4_TAKES_ROUTER))
+        return;
+    if (!row->fixes_router)
+        spec->block.router = (moe4_router_kind)moe4_draw_below(s, MOE4_ROUTER_KIND_COUNT);
+    spec->block.shared = (moe4_shared_kind)moe4_draw_below(s, MOE4_SHARED_KIND_COUNT);
+    spec->block.format = moe4_one_in(s, 2) ? MOE4_FORMAT_BF16 : draw_format(s);
+    spec->block.latent = moe4_one_in(s, 4);
+}
 
-    int64_t a_token = 3 * spec->hidden * spec->intermediate * spec->top_k;
-    if (spec->tokens * a_token > MAX_PRODUCTS)
-        spec->tokens = MAX_PRODUCTS / a_token;
+/* A router has a row for every id below the layer's too. */
+static void draw_expert_range(moe4_stream *s, moe4_case_spec *spec) {
+    bool has_router = moe4_op_takes(spec->op, MOE4_TAKES_ROUTER);
+    int first = moe4_draw_log_uniform(s, 1, has_router ? 64 : MOE4_MAX_EXPERTS);
+    if (has_router)
+        spec->first_expert = first + spec->experts <= MOE4_MAX_EXPERTS ? first : 0;
+    else
+        spec->first_expert = moe4_one_in(s, 8) ? INT32_MAX - spec->experts + 1 : first;
+}
+
+static void draw_settings(moe4_stream *s, unsigned fixed, moe4_case_spec *spec) {
+    for (moe4_setting setting = 0; setting < MOE4_SETTING_COUNT; setting++) {
+        const moe4_setting_rule *rule = &moe4_operators[spec->op]->settings[setting];
+        if (!rule->name || fixed >> setting & 1)
+            continue;
+        float value = (float)rule->values[favour_first(s, rule->count)];
+        if (rule->is_real && moe4_one_in(s, 4))
+            value *= 1 + (float)moe4_draw_below(s, 1 << 23) * 0x1p-23f;
+        spec->settings[setting] = (double)value;
+    }
+}
+
+/* Groups of at least two experts, enough of which are kept for the top k. */
+static void draw_groups(moe4_stream *s, moe4_case_spec *spec) {
+    int groups = moe4_draw_log_uniform(s, 1, (spec->experts + 1) / 2);
+    int size = spec->experts / groups < 2 ? 2 : spec->experts / groups;
+    spec->experts = groups * size;
+    moe4_spec_fit(spec);
+    spec->settings[MOE4_SETTING_GROUPS] = groups;
+    spec->settings[MOE4_SETTING_TOP_GROUPS] =
+        moe4_draw_between(s, (spec->top_k + size - 1) / size, groups);
 }
 
 moe4_drawn moe4_fuzz_draw(uint64_t key) {
     moe4_stream s = {key, 0};
-    moe4_drawn drawn = {.key = key};
-    moe4_case_spec *spec = &drawn.trial.spec;
-    spec->op = draw_operator(&s);
-    spec->seed = moe4_draw(&s) >> 32;
-    spec->values = (moe4_value_kind)favour_first(&s, MOE4_VALUE_KIND_COUNT);
-    drawn.trial.profile = (moe4_profile)moe4_draw_below(&s, MOE4_PROFILE_COUNT);
+    moe4_drawn drawn = {key, .combination =
+                                 (int)(key % MOE4_MAX_COMBINATIONS) % moe4_combination_count()};
+    const moe4_combination_row *row = moe4_combination_at(drawn.combination);
+    const moe4_operator *op = moe4_operators[row->spec.op];
+    moe4_case_spec spec = row->spec;
+    spec.seed = moe4_draw(&s) >> 32;
+    spec.values = (moe4_value_kind)favour_first(&s, MOE4_VALUE_KIND_COUNT);
+    spec.optional_inputs = (uint32_t)moe4_draw(&s);
+    if (moe4_op_takes_routes(spec.op))
+        spec.routes = (moe4_route_kind)favour_first(&s, MOE4_ROUTE_KIND_COUNT);
+    draw_settings(&s, row->fixed_settings, &spec);
+    if (op->takes_layer)
+        draw_layer(&s, row, &spec);
 
-    if (moe4_op_takes_routes(spec->op)) {
-        spec->routes = (moe4_route_kind)favour_first(&s, MOE4_ROUTE_KIND_COUNT);
-        drawn.aim = draw_aim(&s);
-        aims[drawn.aim].draw(&s, spec);
-    } else {
-        spec->tokens = log_uniform(&s, 1, one_in(&s, 20) ? 300 : 8);
-    }
-    if (moe4_operators[spec->op]->takes_layer)
-        draw_layer(&s, spec);
-    if (moe4_operators[spec->op]->has_schedules)
+    drawn.aim = moe4_draw_sizes(&s, &spec);
+    spec.block.latent &= spec.hidden < MOE4_MAX_WIDTH / 2; /* they are wider than the experts */
+    if (spec.intermediate >= MOE4_MAX_WIDTH / 2)
+        spec.block.shared = MOE4_SHARED_NONE;
+    if (op->takes_layer && moe4_one_in(&s, 4))
+        draw_expert_range(&s, &spec);
+    if (op->settings[MOE4_SETTING_GROUPS].name && moe4_one_in(&s, 3))
+        draw_groups(&s, &spec);
+    if (spec.values == MOE4_VALUES_EVERY_GATE) /* or small cases would count only subnormals */
+        spec.first_token = moe4_draw_below(&s, 1 << 16);
+
+    drawn.trial.spec = moe4_spec_settled(&spec);
+    drawn.trial.profile = (moe4_profile)moe4_draw_below(&s, MOE4_PROFILE_COUNT);
+    if (op->has_schedules)
         drawn.trial.schedule = (moe4_schedule)moe4_draw_below(&s, MOE4_SCHEDULE_COUNT);
     return drawn;
 }

@@ -2,6 +2,7 @@
 #ifndef MOE4_FUZZ_DRAW_H
 #define MOE4_FUZZ_DRAW_H
 
+#include "fuzz/combinations.h"
 #include "fuzz/trial.h"
 
 /* The edge of the kernels that a case's sizes are drawn round. */
@@ -22,11 +23,20 @@ const char *moe4_aim_name(moe4_aim aim);
 
 typedef struct moe4_drawn {
     uint64_t key;
-    moe4_aim aim; /* of an operator that takes routes */
+    int combination;
+    moe4_aim aim; /* of an operator that has one */
     moe4_trial trial;
 } moe4_drawn;
 
-/* Takes well under a microsecond: no tensor is made. */
+/* Whether it has any size but its tokens. */
+bool moe4_op_has_aim(moe4_op op);
+
+/* The key that has the high bits of `random`, and draws this combination. */
+static inline uint64_t moe4_fuzz_key(uint64_t random, int combination) {
+    return random - random % MOE4_MAX_COMBINATIONS + (uint64_t)combination;
+}
+
+/* Takes about a microsecond: no tensor is made. */
 moe4_drawn moe4_fuzz_draw(uint64_t key);
 
 #endif

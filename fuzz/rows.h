@@ -6,15 +6,25 @@
 #include "fuzz/draw.h"
 
 typedef enum moe4_fuzz_table {
+    MOE4_TABLE_COMBINATION,
     MOE4_TABLE_OPERATOR,
     MOE4_TABLE_VARIANT,
     MOE4_TABLE_FORMAT,
     MOE4_TABLE_DOWN_FORMAT,
     MOE4_TABLE_FORMATS,
+    MOE4_TABLE_GROUP_SIZE,
+    MOE4_TABLE_SCALE_DTYPE,
+    MOE4_TABLE_INPUT_SCALES,
+    MOE4_TABLE_GATE,
+    MOE4_TABLE_WEIGHTS_SCALE,
     MOE4_TABLE_ACTIVATION,
     MOE4_TABLE_BIAS,
     MOE4_TABLE_LAYOUT,
     MOE4_TABLE_EXPERT_RANGE,
+    MOE4_TABLE_ROUTER,
+    MOE4_TABLE_ROUTER_FORMAT,
+    MOE4_TABLE_SHARED,
+    MOE4_TABLE_LATENT,
     MOE4_TABLE_SCHEDULE,
     MOE4_TABLE_PROFILE,
     MOE4_TABLE_ROUTES,
@@ -23,7 +33,7 @@ typedef enum moe4_fuzz_table {
     MOE4_TABLE_COUNT
 } moe4_fuzz_table;
 
-enum { MOE4_MAX_TABLE_ROWS = 64 };
+enum { MOE4_MAX_TABLE_ROWS = MOE4_MAX_COMBINATIONS };
 
 extern const char *const moe4_fuzz_table_names[MOE4_TABLE_COUNT];
 
@@ -34,13 +44,19 @@ const char *moe4_fuzz_row_name(moe4_fuzz_table table, int row);
 int moe4_fuzz_row_of(const moe4_fuzz_devices *devices, const moe4_drawn *drawn,
                      moe4_fuzz_table table);
 
-/* For each table a set of rows, one of which a case must have. An empty set allows all. */
+/* A case must have one of the wanted rows of each table that has any, and no refused row. */
 typedef struct moe4_fuzz_filter {
-    uint64_t rows[MOE4_TABLE_COUNT];
+    bool narrowed[MOE4_TABLE_COUNT];
+    bool wanted[MOE4_TABLE_COUNT][MOE4_MAX_TABLE_ROWS];
+    bool refused[MOE4_TABLE_COUNT][MOE4_MAX_TABLE_ROWS];
 } moe4_fuzz_filter;
 
-/* Adds the rows of "format=bf16,schedule=decode". */
+/* Each takes the rows of "format=bf16,operator=affine_*". */
 moe4_status moe4_fuzz_filter_add(moe4_fuzz_filter *filter, const char *text);
+moe4_status moe4_fuzz_filter_refuse(moe4_fuzz_filter *filter, const char *text);
+
+/* `row` is -1 if the table has no bearing on the case. */
+bool moe4_fuzz_filter_allows_row(const moe4_fuzz_filter *filter, moe4_fuzz_table table, int row);
 
 bool moe4_fuzz_filter_allows(const moe4_fuzz_filter *filter, const moe4_fuzz_devices *devices,
                              const moe4_drawn *drawn);

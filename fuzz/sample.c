@@ -1,47 +1,113 @@
 #include "fuzz/sample.h"
 
-/* Each is run in every format. The checks add the other schedules and the runs without taps. */
-static const struct {
-    int32_t experts, hidden, intermediate, tokens, top_k;
-    moe4_route_kind routes;
-} layers[] = {
-    {3, 80, 48, 3, 2, MOE4_ROUTES_SKIPPED},      /* no bucketing; tails of K and of rows */
-    {2, 1104, 144, 2, 1, MOE4_ROUTES_UNIFORM},   /* rings that wrap, several blocks of rows */
-    {2, 48, 16, 12, 2, MOE4_ROUTES_UNIFORM},     /* decode's middle group */
-    {40, 16, 16, 40, 4, MOE4_ROUTES_UNIFORM},    /* one block of bucketing, few routes an expert */
-    {12, 16, 32, 70, 2, MOE4_ROUTES_UNIFORM},    /* the same with a dozen */
-    {4, 32, 16, 170, 2, MOE4_ROUTES_ONE_EXPERT}, /* several chunks an expert, and empty experts */
-    {140, 16, 16, 300, 32, MOE4_ROUTES_SKIPPED}, /* several blocks of bucketing; many tiles */
-};
+#include <assert.h>
+#include <pthread.h>
 
-enum { LAYER_COUNT = sizeof layers / sizeof *layers };
+enum { MAX_CALLS = 256 };
 
-static moe4_case_spec layer_spec(moe4_op op, int index) {
-    int layer = index % LAYER_COUNT;
-    moe4_format format = (moe4_format)(index / LAYER_COUNT % MOE4_FORMAT_COUNT);
-    return (moe4_case_spec){
-        .op = op,
-        .variant = &moe4_variants[index / (LAYER_COUNT * MOE4_FORMAT_COUNT)],
-        .gate_up_format = format,
-        .down_format = layer == 2 ? (moe4_format)((format + 1) % MOE4_FORMAT_COUNT) : format,
-        .activation = (moe4_activation)(index % MOE4_ACTIVATION_COUNT),
-        .bias = index % 3 == 0,
-        .experts = layers[layer].experts,
-        .hidden = layers[layer].hidden,
-        .intermediate = layers[layer].intermediate,
-        .tokens = layers[layer].tokens,
-        .top_k = layers[layer].top_k,
-        .routes = layers[layer].routes,
-    };
+static moe4_sample_call calls[MAX_CALLS];
+static int call_count;
+
+/* Tails of rows and of columns, and ids that the layer lacks. */
+static const moe4_case_spec ragged = {.group_size = 32,
+                                      .experts = 3,
+                                      .hidden = 80,
+                                      .intermediate = 48,
+                                      .tokens = 3,
+                                      .top_k = 2,
+                                      .routes = MOE4_ROUTES_SKIPPED};
+
+static void add(moe4_case_spec spec, moe4_schedule schedule, bool taps) {
+    assert(call_count < MAX_CALLS);
+    spec.seed = (uint64_t)call_count;
+    moe4_spec_fit(&spec);
+    calls[call_count++] = (moe4_sample_call){{.spec = spec, .schedule = schedule}, taps};
 }
 
-bool moe4_fuzz_sample(int index, moe4_trial *trial) {
-    int forwards = moe4_variant_count * MOE4_FORMAT_COUNT * LAYER_COUNT;
-    int other_op = MOE4_OP_FORWARD + 1 + index - forwards;
-    if (other_op >= MOE4_OP_COUNT)
-        return false;
-    *trial = (moe4_trial){.spec = index < forwards ? layer_spec(MOE4_OP_FORWARD, index)
-                                                   : layer_spec((moe4_op)other_op, 0)};
-    trial->spec.seed = (uint64_t)index;
-    return true;
+/* One for each product kernel of a decoder, which the schedule and the routes choose. */
+static void add_products(moe4_format format, moe4_dtype scale_dtype) {
+    static const struct {
+        int32_t tokens, top_k;
+        moe4_schedule schedule;
+    } batches[] = {{3, 2, MOE4_SCHEDULE_DECODE},
+                   {6, 3, MOE4_SCHEDULE_DECODE},
+                   {36, 2, MOE4_SCHEDULE_DECODE},
+                   {12, 2, MOE4_SCHEDULE_PREFILL}};
+    moe4_case_spec spec = ragged;
+    spec.gate_up_format = spec.down_format = format;
+    spec.scale_dtype = scale_dtype;
+    spec.experts = 2;
+    for (size_t i = 0; i < sizeof batches / sizeof *batches; i++) {
+        int turn = (int)i + call_count / 4;
+        spec.tokens = batches[i].tokens;
+        spec.top_k = batches[i].top_k;
+        spec.activation = (moe4_activation)(turn % MOE4_ACTIVATION_COUNT);
+        spec.gate = spec.activation == MOE4_ACTIVATION_RELU2 ? MOE4_GATE_NONE : MOE4_GATE_LIKE_UP;
+        spec.bias = turn % 3 == 0;
+        add(spec, batches[i].schedule, turn % 2);
+    }
+}
+
+/* What the kernels do only on larger calls. */
+static void add_loops(void) {
+    moe4_case_spec long_chain = ragged, many_routes = ragged, chunks = ragged;
+    long_chain.op = chunks.op = MOE4_OP_LINEAR; /* a single launch */
+    long_chain.intermediate = 2064;             /* every ring of shared memory wraps */
+    add(long_chain, MOE4_SCHEDULE_DECODE, false);
+    add(long_chain, MOE4_SCHEDULE_PREFILL, false);
+    chunks.tokens = 300;
+    add(chunks, MOE4_SCHEDULE_PREFILL, false);
+    many_routes.hidden = many_routes.intermediate = 16;
+    many_routes.tokens = 2100; /* several blocks sort them */
+    add(many_routes, MOE4_SCHEDULE_DECODE, false);
+}
+
+static void add_variants(void) {
+    moe4_case_spec spec = ragged;
+    for (int variant = 1; variant < moe4_variant_count; variant++) {
+        spec.variant = &moe4_variants[variant];
+        spec.input_scales = variant % 2 ? MOE4_INPUT_SCALES_DISTINCT : MOE4_INPUT_SCALES_EQUAL;
+        spec.weights_scale_input = variant % 3 == 0;
+        add(spec, MOE4_SCHEDULE_DECODE, variant % 4 < 2);
+    }
+}
+
+/* In each dtype, and without a layer in each schedule, since those may be kernels of their own. */
+static void add_operator(moe4_op op) {
+    const moe4_operator *row = moe4_operators[op];
+    const moe4_setting_rule *dtypes = &row->settings[MOE4_SETTING_DTYPE];
+    moe4_case_spec spec = ragged;
+    spec.op = op;
+    spec.optional_inputs = moe4_op_optional_inputs(op);
+    spec.block = (moe4_block_spec){MOE4_ROUTER_RMS_SOFTMAX, MOE4_SHARED_GATED, MOE4_FORMAT_BF16,
+                                   .latent = true};
+    for (int i = 0; i < (dtypes->name ? dtypes->count : 1); i++) {
+        spec.settings[MOE4_SETTING_DTYPE] = dtypes->values[i];
+        spec.routes = i % 2 ? MOE4_ROUTES_UNIFORM : MOE4_ROUTES_SKIPPED;
+        add(spec, row->has_schedules ? MOE4_SCHEDULE_DECODE : MOE4_SCHEDULE_AUTO,
+            !row->takes_layer);
+        spec.routes = i % 2 ? MOE4_ROUTES_SKIPPED : MOE4_ROUTES_UNIFORM;
+        if (row->has_schedules && !row->takes_layer)
+            add(spec, MOE4_SCHEDULE_PREFILL, true);
+    }
+}
+
+static void list_calls(void) {
+    add_products(MOE4_FORMAT_NVFP4, MOE4_BF16);
+    add_products(MOE4_FORMAT_BF16, MOE4_BF16);
+    add_products(MOE4_FORMAT_MXFP4, MOE4_BF16);
+    add_products(MOE4_FORMAT_AFFINE4, MOE4_BF16);
+    add_products(MOE4_FORMAT_AFFINE8, MOE4_BF16);
+    add_products(MOE4_FORMAT_AFFINE3, MOE4_F16); /* other widths share those two's decoders */
+    add_products(MOE4_FORMAT_AFFINE6, MOE4_F32);
+    add_loops();
+    add_variants();
+    for (moe4_op op = MOE4_OP_FORWARD + 1; op < MOE4_OP_COUNT; op++)
+        add_operator(op);
+}
+
+const moe4_sample_call *moe4_fuzz_sample(int index) {
+    static pthread_once_t listed = PTHREAD_ONCE_INIT;
+    (void)pthread_once(&listed, list_calls);
+    return index < call_count ? &calls[index] : NULL;
 }

@@ -4,7 +4,13 @@
 
 #include "fuzz/trial.h"
 
-/* False past the last one. */
-bool moe4_fuzz_sample(int index, moe4_trial *trial);
+/* Each is called once: racecheck takes long over every launch. */
+typedef struct moe4_sample_call {
+    moe4_trial trial;
+    bool taps;
+} moe4_sample_call;
+
+/* NULL past the last one. */
+const moe4_sample_call *moe4_fuzz_sample(int index);
 
 #endif

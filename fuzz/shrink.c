@@ -1,10 +1,8 @@
 #include "fuzz/shrink.h"
 
-#include "common/core/check.h"
-
 #include <string.h>
 
-enum { MAX_ATTEMPTS = 1500, SEEDS_A_CANDIDATE = 6, BLOCK = MOE4_WIDTH_MULTIPLE };
+enum { SEEDS_A_CANDIDATE = 6 };
 
 typedef struct shrinker {
     moe4_fuzz_worker *worker;
@@ -17,6 +15,9 @@ typedef struct shrinker {
  * seeds also give a race more chances. */
 static bool accept(shrinker *s, moe4_case_spec spec) {
     moe4_trial candidate = *s->best;
+    int64_t dims[MOE4_DIM_COUNT];
+    if (moe4_spec_dims(&spec, dims) != MOE4_OK)
+        return false;
     candidate.spec = spec;
     for (int i = 0; i < SEEDS_A_CANDIDATE && s->attempts_left > 0; i++, candidate.spec.seed++) {
         s->attempts_left--;
@@ -48,12 +49,12 @@ static bool cut_first_tokens(moe4_case_spec *spec, int64_t n) {
 }
 
 static bool cut_hidden(moe4_case_spec *spec, int64_t n) {
-    spec->hidden -= n * BLOCK;
+    spec->hidden -= n;
     return spec->hidden > 0;
 }
 
 static bool cut_intermediate(moe4_case_spec *spec, int64_t n) {
-    spec->intermediate -= n * BLOCK;
+    spec->intermediate -= n;
     return spec->intermediate > 0;
 }
 
@@ -67,8 +68,12 @@ static bool cut_top_k(moe4_case_spec *spec, int64_t n) {
     return spec->top_k > 0;
 }
 
-static cut_fn *const cuts[] = {cut_last_tokens,  cut_first_tokens, cut_hidden,
-                               cut_intermediate, cut_experts,      cut_top_k};
+static const struct {
+    moe4_dim dim;
+    cut_fn *cut;
+} cuts[] = {{MOE4_DIM_TOKENS, cut_last_tokens}, {MOE4_DIM_TOKENS, cut_first_tokens},
+            {MOE4_DIM_HIDDEN, cut_hidden},      {MOE4_DIM_INTERMEDIATE, cut_intermediate},
+            {MOE4_DIM_EXPERTS, cut_experts},    {MOE4_DIM_TOP_K, cut_top_k}};
 
 /* Powers of two, downward: a bisection if the fault needs a least size, and they keep the
  * remainders that a fault in a tail needs. */
@@ -96,17 +101,33 @@ static bool reset(shrinker *s, size_t offset, size_t bytes) {
 static const struct {
     size_t offset, bytes;
 } options[] = {
-    OPTION(strided),     OPTION(bias),   OPTION(first_expert), OPTION(gate_up_format),
-    OPTION(down_format), OPTION(routes), OPTION(activation),   OPTION(values),
+    OPTION(strided),
+    OPTION(bias),
+    OPTION(first_expert),
+    OPTION(weights_scale_input),
+    OPTION(gate),
+    OPTION(gate_up_format),
+    OPTION(down_format),
+    OPTION(input_scales),
+    OPTION(block.shared),
+    OPTION(block.latent),
+    OPTION(block.format),
+    OPTION(block.router),
+    OPTION(optional_inputs),
+    OPTION(routes),
+    OPTION(activation_limit),
+    OPTION(activation),
+    OPTION(values),
 };
 
-void moe4_fuzz_shrink(moe4_fuzz_worker *worker, moe4_trial *trial, moe4_finding *finding) {
-    shrinker s = {worker, trial, finding, MAX_ATTEMPTS};
+void moe4_fuzz_shrink(moe4_fuzz_worker *worker, moe4_trial *trial, moe4_finding *finding,
+                      int attempts) {
+    shrinker s = {worker, trial, finding, attempts};
     bool shrunk = finding->kind == MOE4_FOUND_DIFFERENCE;
     while (shrunk) {
         shrunk = false;
         for (size_t i = 0; i < sizeof cuts / sizeof *cuts; i++)
-            shrunk |= cut_size(&s, cuts[i]);
+            shrunk |= moe4_op_takes_dim(trial->spec.op, cuts[i].dim) && cut_size(&s, cuts[i].cut);
         for (size_t i = 0; i < sizeof options / sizeof *options; i++)
             shrunk |= reset(&s, options[i].offset, options[i].bytes);
     }

@@ -16,13 +16,14 @@ static const char about[] =
 
 static const char examples[] = "moe4 fuzz --seconds 60 --seed 7\n"
                                "moe4 fuzz --cases 1000 --only format=bf16,values=overflow\n"
+                               "moe4 fuzz --cases-each 1000 --keep-going\n"
                                "moe4 fuzz --replay fuzz/cases\n"
                                "compute-sanitizer --tool racecheck moe4 fuzz --sample";
 
 typedef struct arguments {
     moe4_fuzz_request request;
     moe4_device_choice device;
-    const char *only;
+    const char *only, *except;
     int64_t jobs;
     bool has_key, sample, has_campaign_option;
 } arguments;
@@ -35,10 +36,16 @@ static bool parse(int argc, char **argv, arguments *a, moe4_parsed *parsed) {
          .real = &r->campaign.seconds, .min = 0, .max = MAX_SECONDS, .given = campaign},
         {"cases", "N", "stop after this many cases", .integer = &r->campaign.cases, .min = 1,
          .max = INT64_MAX, .given = campaign},
+        {"cases-each", "N", "or after this many of each combination",
+         .integer = &r->campaign.cases_each, .min = 1, .max = INT32_MAX, .given = campaign},
+        {"keep-going", NULL, "report the first failure of every combination, not only the first",
+         .flag = &r->campaign.keep_going, .given = campaign},
         {"seed", "SEED", "chooses the cases (default: 0)", .key = &r->campaign.seed,
          .given = campaign},
         {"only", "TABLE=ROW,...", "only cases with these rows, named as in the results",
          .text = &a->only, .given = campaign},
+        {"except", "TABLE=ROW,...", "no case with one of these; in both, * is a wildcard",
+         .text = &a->except, .given = campaign},
         {"jobs", "N", "threads (default: one a processor); they change no result",
          .integer = &a->jobs, .min = 1, .max = MAX_JOBS, .given = campaign},
         {"key", "KEY", "run the one case that this key draws", .key = &r->key,
@@ -66,15 +73,20 @@ static bool parse(int argc, char **argv, arguments *a, moe4_parsed *parsed) {
 static int complete_request(arguments *a) {
     moe4_fuzz_request *r = &a->request;
     if (a->has_campaign_option + a->has_key + a->sample + (r->replay != NULL) > 1)
-        return moe4_usage_error("fuzz", "--key, --replay and --sample go neither with each other "
-                                        "nor with --seconds, --cases, --seed, --only or --jobs");
+        return moe4_usage_error("fuzz",
+                                "--key, --replay and --sample go neither with each other "
+                                "nor with the options that choose, limit or share out cases");
     if (r->campaign.seconds == 0)
         return moe4_usage_error("fuzz", "--seconds must be more than 0");
     if (a->only && moe4_fuzz_filter_add(&r->campaign.filter, a->only) != MOE4_OK)
         return moe4_usage_error("fuzz", "--only: %s", moe4_last_error());
+    if (a->except && moe4_fuzz_filter_refuse(&r->campaign.filter, a->except) != MOE4_OK)
+        return moe4_usage_error("fuzz", "--except: %s", moe4_last_error());
+    if (r->campaign.cases && r->campaign.cases_each)
+        return moe4_usage_error("fuzz", "--cases and --cases-each do not go together");
 
     if (r->campaign.seconds < 0)
-        r->campaign.seconds = r->campaign.cases ? 0 : DEFAULT_SECONDS;
+        r->campaign.seconds = r->campaign.cases || r->campaign.cases_each ? 0 : DEFAULT_SECONDS;
     r->campaign.jobs = (int)a->jobs;
     if (a->has_key)
         r->mode = MOE4_FUZZ_KEY;

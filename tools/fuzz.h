@@ -43,8 +43,7 @@ void moe4_fuzz_say(const moe4_fuzz_job *job, const char *format, ...)
 /* Prints and reports the count of each row and check. */
 void moe4_fuzz_report_rows(moe4_fuzz_job *job, const moe4_campaign_outcome *outcome);
 
-/* Shrinks and saves a drawn case that failed, and prints and reports how to replay it. */
-void moe4_fuzz_report_failure(moe4_fuzz_job *job, const moe4_drawn *drawn,
-                              const moe4_finding *finding);
+/* Shrinks and saves drawn cases that failed, and prints and reports how to replay them. */
+void moe4_fuzz_report_failures(moe4_fuzz_job *job, const moe4_fuzz_failure *failures, int count);
 
 #endif

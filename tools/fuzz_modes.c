@@ -15,7 +15,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static void show_case(void *context, int64_t number, const moe4_drawn *drawn, double seconds) {
+static void show_case(void *context, const moe4_campaign_progress *now, const moe4_drawn *drawn) {
     const moe4_fuzz_request *request = ((const moe4_fuzz_job *)context)->request;
     const moe4_campaign *budget = &request->campaign;
     if (request->verbose) {
@@ -24,9 +24,9 @@ static void show_case(void *context, int64_t number, const moe4_drawn *drawn, do
         moe4_note("key 0x%016" PRIx64 " %s", drawn->key, name);
         return;
     }
-    double of_cases = budget->cases ? (double)number / (double)budget->cases : 0;
-    double of_time = budget->seconds > 0 ? seconds / budget->seconds : 0;
-    moe4_progress(fmax(of_cases, of_time), "%" PRId64 " cases, %.0f s", number, seconds);
+    double of_cases = now->cases ? (double)now->number / (double)now->cases : 0;
+    double of_time = budget->seconds > 0 ? now->seconds / budget->seconds : 0;
+    moe4_progress(fmax(of_cases, of_time), "%" PRId64 " cases, %.0f s", now->number, now->seconds);
 }
 
 static moe4_status run_campaign(moe4_fuzz_job *job) {
@@ -44,12 +44,15 @@ static moe4_status run_campaign(moe4_fuzz_job *job) {
     moe4_report_set(&job->report, "seconds", json_real(outcome.seconds));
     moe4_fuzz_report_rows(job, &outcome);
 
-    bool failed = outcome.finding.kind != MOE4_FOUND_NOTHING;
+    char verdict[64] = "no difference";
+    if (outcome.failure_count && campaign.keep_going)
+        snprintf(verdict, sizeof verdict, "%d FAILED, each ending its combination",
+                 outcome.failure_count);
+    else if (outcome.failure_count)
+        snprintf(verdict, sizeof verdict, "the last one FAILED");
     moe4_fuzz_say(job, "%" PRId64 " case%s in %.1f s: %s.", outcome.cases,
-                  outcome.cases == 1 ? "" : "s", outcome.seconds,
-                  failed ? "the last one FAILED" : "no difference");
-    if (failed)
-        moe4_fuzz_report_failure(job, &outcome.failure, &outcome.finding);
+                  outcome.cases == 1 ? "" : "s", outcome.seconds, verdict);
+    moe4_fuzz_report_failures(job, outcome.failures, outcome.failure_count);
     return MOE4_OK;
 }
 
@@ -60,9 +63,9 @@ static void report_verdict(moe4_fuzz_job *job, moe4_check check) {
     moe4_report_add(&job->report, check);
 }
 
-/* `path` is NULL for a trial that has no file. */
+/* `path` is NULL for a trial that has no file, and `once` for one that gets every check. */
 static moe4_status run_trial(moe4_fuzz_job *job, const char *path, const moe4_trial *trial,
-                             moe4_finding *finding) {
+                             const moe4_sample_call *once, moe4_finding *finding) {
     char trial_name[MOE4_TRIAL_NAME_SIZE];
     moe4_trial_name(trial, trial_name);
     const char *name = path ? path : trial_name;
@@ -70,7 +73,9 @@ static moe4_status run_trial(moe4_fuzz_job *job, const char *path, const moe4_tr
         moe4_note("%s", trial_name);
 
     double start = moe4_seconds();
-    MOE4_TRY(moe4_in_context(name, moe4_fuzz_check_trial(&job->worker, trial, finding)));
+    MOE4_TRY(
+        moe4_in_context(name, once ? moe4_fuzz_check_once(&job->worker, trial, once->taps, finding)
+                                   : moe4_fuzz_check_trial(&job->worker, trial, finding)));
     bool failed = finding->kind != MOE4_FOUND_NOTHING;
     report_verdict(job, (moe4_check){name, failed ? MOE4_FAILED : MOE4_PASSED,
                                      failed ? finding->text : NULL, moe4_seconds() - start,
@@ -79,11 +84,9 @@ static moe4_status run_trial(moe4_fuzz_job *job, const char *path, const moe4_tr
 }
 
 static moe4_status run_key(moe4_fuzz_job *job) {
-    moe4_drawn drawn = moe4_fuzz_draw(job->request->key);
-    moe4_finding finding;
-    MOE4_TRY(run_trial(job, NULL, &drawn.trial, &finding));
-    if (finding.kind != MOE4_FOUND_NOTHING)
-        moe4_fuzz_report_failure(job, &drawn, &finding);
+    moe4_fuzz_failure attempt = {.drawn = moe4_fuzz_draw(job->request->key)};
+    MOE4_TRY(run_trial(job, NULL, &attempt.drawn.trial, NULL, &attempt.finding));
+    moe4_fuzz_report_failures(job, &attempt, attempt.finding.kind != MOE4_FOUND_NOTHING);
     return MOE4_OK;
 }
 
@@ -91,7 +94,7 @@ static moe4_status replay_file(moe4_fuzz_job *job, const char *path) {
     moe4_trial trial;
     moe4_finding finding;
     MOE4_TRY(moe4_trial_load(path, &trial));
-    return run_trial(job, path, &trial, &finding);
+    return run_trial(job, path, &trial, NULL, &finding);
 }
 
 static int is_saved_case(const struct dirent *entry) {
@@ -139,11 +142,11 @@ static void report_kernels(moe4_fuzz_job *job) {
 
 static moe4_status run_sample(moe4_fuzz_job *job) {
     job->worker.memory = MOE4_MEMORY_EXACT;
-    moe4_trial trial;
-    for (int i = 0; moe4_fuzz_sample(i, &trial); i++) {
+    for (int i = 0; moe4_fuzz_sample(i); i++) {
+        const moe4_sample_call *call = moe4_fuzz_sample(i);
         moe4_finding finding;
-        MOE4_TRY(run_trial(job, NULL, &trial, &finding));
-        if (finding.kind == MOE4_FOUND_ERROR)
+        MOE4_TRY(run_trial(job, NULL, &call->trial, call, &finding));
+        if (finding.is_lasting)
             return MOE4_OK;
     }
     if (job->devices.gpu && job->devices.gpu->is_gpu)

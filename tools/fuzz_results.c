@@ -12,7 +12,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
-enum { LABEL_COLUMNS = 14, LINE_COLUMNS = 100, COMMAND_SIZE = 4 * PATH_MAX + 64 };
+enum { LABEL_COLUMNS = 15, LINE_COLUMNS = 100, COMMAND_SIZE = 4 * PATH_MAX + 64 };
 
 void moe4_fuzz_say(const moe4_fuzz_job *job, const char *format, ...) {
     if (!job->text)
@@ -34,6 +34,7 @@ typedef struct row_list {
     const char *table;
     char line[2 * LINE_COLUMNS];
     int length;
+    bool marks_failures;
 } row_list;
 
 static row_list begin_rows(moe4_fuzz_job *job, const char *table) {
@@ -48,7 +49,8 @@ static void add_row(row_list *list, const char *row, int64_t cases, const char *
     snprintf(name, sizeof name, "%s/%s", list->table, row);
     moe4_check check = {name, failure ? MOE4_FAILED : MOE4_PASSED, failure, 0,
                         json_pack("{sI}", "cases", (json_int_t)cases)};
-    int length = snprintf(entry, sizeof entry, "  %s %" PRId64, row, cases);
+    int length = snprintf(entry, sizeof entry, "  %s %" PRId64 "%s", row, cases,
+                          failure && list->marks_failures ? " (FAILED)" : "");
     if (cases == 0) {
         check.verdict = MOE4_SKIPPED;
         check.message = "no case reached it";
@@ -64,21 +66,41 @@ static void add_row(row_list *list, const char *row, int64_t cases, const char *
         snprintf(list->line + list->length, sizeof list->line - (size_t)list->length, "%s", entry);
 }
 
+/* The text of the first failure that has the row, or with MOE4_TABLE_COUNT the check; or NULL. */
+static const char *failure_of(const moe4_fuzz_job *job, const moe4_campaign_outcome *outcome,
+                              moe4_fuzz_table table, int row) {
+    for (int i = 0; i < outcome->failure_count; i++) {
+        const moe4_fuzz_failure *failure = &outcome->failures[i];
+        int failed_row = table == MOE4_TABLE_COUNT
+                             ? (int)failure->finding.check
+                             : moe4_fuzz_row_of(&job->devices, &failure->drawn, table);
+        if (failed_row == row)
+            return failure->finding.text;
+    }
+    return NULL;
+}
+
 void moe4_fuzz_report_rows(moe4_fuzz_job *job, const moe4_campaign_outcome *outcome) {
-    const moe4_finding *finding = &outcome->finding;
-    bool failed = finding->kind != MOE4_FOUND_NOTHING;
+    const moe4_fuzz_filter *filter = &job->request->campaign.filter;
     for (moe4_fuzz_table table = 0; table < MOE4_TABLE_COUNT; table++) {
-        int failed_row = failed ? moe4_fuzz_row_of(&job->devices, &outcome->failure, table) : -1;
         row_list list = begin_rows(job, moe4_fuzz_table_names[table]);
-        for (int row = 0; moe4_fuzz_row_name(table, row); row++)
-            add_row(&list, moe4_fuzz_row_name(table, row), outcome->row_cases[table][row],
-                    row == failed_row ? finding->text : NULL);
+        list.marks_failures = table == MOE4_TABLE_COMBINATION;
+        for (int row = 0; moe4_fuzz_row_name(table, row); row++) {
+            bool was_left_out =
+                table == MOE4_TABLE_COMBINATION &&
+                (!moe4_fuzz_filter_allows_row(filter, table, row) ||
+                 !moe4_fuzz_filter_allows_row(filter, MOE4_TABLE_OPERATOR,
+                                              (int)moe4_combination_at(row)->spec.op));
+            if (!was_left_out)
+                add_row(&list, moe4_fuzz_row_name(table, row), outcome->row_cases[table][row],
+                        failure_of(job, outcome, table, row));
+        }
         moe4_fuzz_say(job, "%s", list.line);
     }
     row_list list = begin_rows(job, "check");
     for (moe4_fuzz_check check = 0; check < MOE4_FUZZ_CHECK_COUNT; check++)
         add_row(&list, moe4_fuzz_check_name(check), outcome->check_cases[check],
-                failed && check == finding->check ? finding->text : NULL);
+                failure_of(job, outcome, MOE4_TABLE_COUNT, (int)check));
     moe4_fuzz_say(job, "%s", list.line);
 }
 
@@ -127,19 +149,21 @@ static void describe(moe4_fuzz_job *job, const char *label, const moe4_trial *tr
     moe4_fuzz_say(job, "%-8s%s", "", finding->text);
 }
 
-void moe4_fuzz_report_failure(moe4_fuzz_job *job, const moe4_drawn *drawn,
-                              const moe4_finding *finding) {
+/* Returns its description, which has the command that replays it. */
+static json_t *report_failure(moe4_fuzz_job *job, const moe4_fuzz_failure *failure, int attempts) {
+    const moe4_drawn *drawn = &failure->drawn;
     moe4_trial trial = drawn->trial;
     trial.profile = moe4_fuzz_profile(&job->devices, &trial);
-    moe4_finding found = *finding;
+    moe4_finding found = failure->finding;
     char key[24];
     snprintf(key, sizeof key, "0x%016" PRIx64, drawn->key);
     moe4_fuzz_say(job, "Key     %s", key);
     describe(job, "Drawn", &trial, &found);
-    if (found.kind == MOE4_FOUND_ERROR) {
-        moe4_fuzz_say(job, "One thread's error fails all. To be sure of the case, use --jobs 1.");
-    } else if (!job->request->no_shrink) {
-        moe4_fuzz_shrink(&job->worker, &trial, &found);
+    if (found.is_lasting) {
+        moe4_fuzz_say(job, "The device is lost, to every thread. To be sure of the case, replay it "
+                           "or use --jobs 1.");
+    } else if (found.kind == MOE4_FOUND_DIFFERENCE && attempts > 0) {
+        moe4_fuzz_shrink(&job->worker, &trial, &found, attempts);
         describe(job, "Shrunk", &trial, &found);
     }
 
@@ -153,10 +177,25 @@ void moe4_fuzz_report_failure(moe4_fuzz_job *job, const moe4_drawn *drawn,
     quote(saved ? path.text : key, command + length);
     moe4_fuzz_say(job, "Replay  %s", command);
 
-    moe4_report_set(&job->report, "replay", moe4_json_text(command));
-    moe4_report_set(&job->report, "failure",
-                    json_pack("{ss ss so so so}", "key", key, "check",
-                              moe4_fuzz_check_name(found.check), "message",
-                              moe4_json_text(found.text), "trial", moe4_trial_to_json(&trial),
-                              "file", saved ? moe4_json_text(path.text) : json_null()));
+    return json_pack(
+        "{ss ss ss so so so so}", "key", key, "combination",
+        moe4_combination_at(drawn->combination)->name, "check", moe4_fuzz_check_name(found.check),
+        "message", moe4_json_text(found.text), "trial", moe4_trial_to_json(&trial), "file",
+        saved ? moe4_json_text(path.text) : json_null(), "replay", moe4_json_text(command));
+}
+
+void moe4_fuzz_report_failures(moe4_fuzz_job *job, const moe4_fuzz_failure *failures, int count) {
+    if (count == 0)
+        return;
+    /* Many failures share the time of two. */
+    int attempts = job->request->no_shrink ? 0 : 2 * MOE4_SHRINK_ATTEMPTS / (count + 1);
+    for (int i = 0; i < count; i++)
+        attempts = failures[i].finding.is_lasting ? 0 : attempts;
+    json_t *all = json_array();
+    for (int i = 0; i < count; i++)
+        json_array_append_new(all, report_failure(job, &failures[i], attempts));
+    json_t *first = json_array_get(all, 0);
+    moe4_report_set(&job->report, "replay", json_incref(json_object_get(first, "replay")));
+    moe4_report_set(&job->report, "failure", json_incref(first));
+    moe4_report_set(&job->report, "failures", all);
 }

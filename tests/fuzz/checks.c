@@ -142,7 +142,7 @@ static moe4_trial shrink(fault_fn *fault, moe4_finding *finding) {
     moe4_trial trial = busy_trial;
     CHECK_OK(moe4_fuzz_check_trial(worker, &trial, finding));
     CHECK(finding->kind != MOE4_FOUND_NOTHING);
-    moe4_fuzz_shrink(worker, &trial, finding);
+    moe4_fuzz_shrink(worker, &trial, finding, MOE4_SHRINK_ATTEMPTS);
     return trial;
 }
 
@@ -197,11 +197,11 @@ TEST(fuzz_campaign, ends_the_same_on_any_number_of_threads) {
     campaign.jobs = 4;
     CHECK_OK(moe4_campaign_run(&campaign, &several));
 
-    CHECK_EQUAL(one.finding.kind, MOE4_FOUND_DIFFERENCE);
+    CHECK_EQUAL(one.failures[0].finding.kind, MOE4_FOUND_DIFFERENCE);
     CHECK(one.cases > 4);
     CHECK_EQUAL(several.cases, one.cases);
-    CHECK_EQUAL(several.failure.key, one.failure.key);
-    CHECK_TEXT(several.finding.text, one.finding.text);
+    CHECK_EQUAL(several.failures[0].drawn.key, one.failures[0].drawn.key);
+    CHECK_TEXT(several.failures[0].finding.text, one.failures[0].finding.text);
     CHECK_BYTES(several.row_cases, one.row_cases, sizeof one.row_cases);
     CHECK_EQUAL(one.row_cases[MOE4_TABLE_SIZES][MOE4_AIM_TINY], one.cases);
 }

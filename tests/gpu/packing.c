@@ -126,10 +126,12 @@ static const char *format_name(int row) {
     return moe4_formats[row].name;
 }
 
-TEST_ROWS(packing, holds_every_operand_and_pads_with_zeros, MOE4_FORMAT_COUNT, format_name) {
+static void check_layer(moe4_format format, int32_t group_size, moe4_dtype scale_dtype) {
     moe4_case_spec spec = {
-        .gate_up_format = (moe4_format)row,
-        .down_format = (moe4_format)row,
+        .gate_up_format = format,
+        .down_format = format,
+        .group_size = group_size,
+        .scale_dtype = scale_dtype,
         .strided = true,
         .experts = 2,
         .hidden = 272,
@@ -137,6 +139,7 @@ TEST_ROWS(packing, holds_every_operand_and_pads_with_zeros, MOE4_FORMAT_COUNT, f
         .top_k = 1,
         .values = MOE4_VALUES_SCALES,
     };
+    moe4_spec_fit(&spec);
     moe4_case *c = test_alloc(sizeof *c);
     test_defer(free_case, c);
     CHECK_OK(moe4_case_generate(&spec, c));
@@ -149,6 +152,13 @@ TEST_ROWS(packing, holds_every_operand_and_pads_with_zeros, MOE4_FORMAT_COUNT, f
         for (int32_t expert = 0; expert < spec.experts; expert++)
             for (int32_t panel = 0; panel < moe4_packed_sizes(sources[i]).panels; panel++)
                 check_panel(sources[i], expert, panel);
+}
+
+TEST_ROWS(packing, holds_every_operand_and_pads_with_zeros, MOE4_FORMAT_COUNT, format_name) {
+    int kinds = moe4_formats[row].is_affine ? MOE4_GROUP_SIZE_COUNT * MOE4_SCALE_DTYPE_COUNT : 1;
+    for (int kind = 0; kind < kinds; kind++)
+        check_layer((moe4_format)row, moe4_group_sizes[kind % MOE4_GROUP_SIZE_COUNT],
+                    (moe4_dtype)(kind / MOE4_GROUP_SIZE_COUNT));
 }
 
 #else
