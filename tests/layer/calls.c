@@ -65,7 +65,9 @@ moe4_forward_args prepare_call(target on, const moe4_layer *layer, batch in) {
 }
 
 size_t add_tap(const moe4_layer *layer, moe4_forward_args *args, moe4_stage stage) {
-    int64_t width = stage == MOE4_STAGE_D ? layer->hidden : layer->intermediate;
+    bool is_hidden =
+        stage == MOE4_STAGE_D || stage == MOE4_STAGE_GATE_INPUT || stage == MOE4_STAGE_UP_INPUT;
+    int64_t width = is_hidden ? layer->hidden : layer->intermediate;
     size_t token_bytes = (size_t)(args->top_k * width) * sizeof(uint16_t);
     args->taps[stage] = to_device(layer->device, NULL, (size_t)args->tokens * token_bytes);
     return token_bytes;

@@ -38,6 +38,29 @@ TEST_ON_DEVICES(field_faults, an_uncalibrated_expert_runs_in_the_default_recipe)
     }
 }
 
+static void check_w4a4_refuses(target on, const test_model *model, const char *tensor) {
+    moe4_layer_desc desc = {.size = sizeof desc};
+    moe4_layer *layer = NULL;
+    test_model_write(model);
+    CHECK_OK(test_model_load(model, &desc));
+    desc.variant = "w4a4";
+    CHECK_FAILS(moe4_layer_create(on.device, &desc, &layer), MOE4_ERROR_ARGUMENT, tensor);
+}
+
+TEST_ON_DEVICES(field_faults, w4a4_names_the_tensor_of_an_uncalibrated_expert) {
+    static const char name[] = QWEN_EXPERTS "1.down_proj.input_scale";
+    test_model *model = calibrated_model();
+    test_model_remove(model, name);
+    check_w4a4_refuses(on, model, name);
+
+    const float scales[] = {0, NAN, INFINITY};
+    for (size_t i = 0; i < MOE4_COUNT_OF(scales); i++) {
+        model = calibrated_model();
+        test_model_set_scalar(model, name, scales[i]);
+        check_w4a4_refuses(on, model, name);
+    }
+}
+
 /* g = 1 and u = 32, so y = bf16(32 act(1)) / 32. */
 static test_model *model_that_declares(const char *activation) {
     test_model *model = test_model_base();

@@ -1,5 +1,5 @@
 /* Faults reported against other quantized MoE implementations, each reduced to a small input.
- * More are in checkpoint_faults.c, and the overflow of 32-bit offsets is in limits.c. */
+ * More are in checkpoint_faults.c and variants.c. The overflow of 32-bit offsets is in limits.c. */
 #include "tests/layer/plain_layer.h"
 
 #include <math.h>
@@ -10,12 +10,12 @@ TEST_ON_DEVICES(field_faults, base_case) {
     const moe4_layer *layer = build_layer(on.device, &base_layer()->desc);
     moe4_forward_args args =
         prepare_call(on, layer, (batch){1, 1, repeated(1, W), (int32_t[]){0}, (float[]){1}});
-    const float stages[MOE4_STAGE_COUNT] = {32, 32, 1024, 1};
+    const float stages[MOE4_COMMON_STAGE_COUNT] = {32, 32, 1024, 1};
     size_t bytes = 0;
-    for (int stage = 0; stage < MOE4_STAGE_COUNT; stage++)
+    for (int stage = 0; stage < MOE4_COMMON_STAGE_COUNT; stage++)
         bytes = add_tap(layer, &args, (moe4_stage)stage);
     check_rows(forward(layer, &args), 1, W, (float[]){1});
-    for (int stage = 0; stage < MOE4_STAGE_COUNT; stage++)
+    for (int stage = 0; stage < MOE4_COMMON_STAGE_COUNT; stage++)
         check_rows(from_device(on.device, args.taps[stage], bytes), 1, W, &stages[stage]);
 }
 

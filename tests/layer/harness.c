@@ -88,9 +88,14 @@ void check_same(const char *what, const moe4_result *expected, const moe4_result
 
 void check_case(target on, const char *what, const moe4_case *c, moe4_memory_mode memory) {
     int64_t most = on.device->is_gpu ? 32768 : 256;
-    int64_t *sample = test_alloc((size_t)most * sizeof *sample);
-    int64_t count = moe4_sample_tokens(c->dims[MOE4_DIM_TOKENS], most, sample);
-    const moe4_result *expected = predict(on, select_tokens(c, sample, count));
+    int64_t *sample = NULL;
+    const moe4_case *predicted = c;
+    if (c->dims[MOE4_DIM_TOKENS] > most && moe4_op_separates_tokens(c->op)) {
+        sample = test_alloc((size_t)most * sizeof *sample);
+        predicted =
+            select_tokens(c, sample, moe4_sample_tokens(c->dims[MOE4_DIM_TOKENS], most, sample));
+    }
+    const moe4_result *expected = predict(on, predicted);
 
     moe4_runner *runner = load_runner(on.device, c);
     runner->memory = memory;

@@ -45,6 +45,17 @@ void check_same(const char *what, const moe4_result *expected, const moe4_result
 void check_case(target on, const char *what, const moe4_case *c, moe4_memory_mode memory);
 void check_spec(target on, moe4_case_spec spec);
 
+/* ---- Kinds of layer: each format, option and variant. Kind 0 is the default. ---- */
+
+int kind_count(void);
+const char *kind_name(int kind);
+
+/* With its widths raised to whole blocks or groups. */
+moe4_case_spec of_kind(moe4_case_spec spec, int kind);
+
+/* Kind 0 takes every point of a sweep, and the others share the points out. */
+bool takes_turn(target on, int kind, int64_t point);
+
 /* ---- The public API itself ---- */
 
 enum { POISON = 0xff };

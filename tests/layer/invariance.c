@@ -1,4 +1,5 @@
 /* Different ways to compute the same tokens give the same bits. */
+#include "golden/crosscheck.h"
 #include "tests/layer/harness.h"
 
 enum { TOKENS = 45, TOP_K = 3, EXPERTS = 8, HIDDEN = 96 };
@@ -34,20 +35,60 @@ TEST_ON_DEVICES(layer_invariance, a_token_alone_and_in_a_batch_of_8192) {
                    &tokens[i]);
 }
 
-TEST_ON_DEVICES(layer_invariance, no_set_of_taps_changes_a_bit) {
-    const moe4_case *c = generate(common_spec);
-    void *const *expected = predict(on, c)->outputs;
-    const moe4_layer *layer = build_layer(on.device, &c->desc);
-    for (int taps = 0; taps < 1 << MOE4_STAGE_COUNT; taps++) {
-        moe4_forward_args args = prepare_call(on, layer, batch_of(c));
-        size_t bytes[MOE4_STAGE_COUNT] = {0};
-        for (int stage = 0; stage < MOE4_STAGE_COUNT; stage++)
-            if (taps >> stage & 1)
-                bytes[stage] = TOKENS * add_tap(layer, &args, (moe4_stage)stage);
-        CHECK_BYTES(forward(layer, &args), expected[MOE4_LAYER_Y], y_bytes);
-        for (int stage = 0; stage < MOE4_STAGE_COUNT; stage++)
+/* In every schedule, with taps and without, and for the last token alone. */
+static void crosscheck(moe4_device *device, moe4_case_spec spec, int64_t predicted_tokens) {
+    const moe4_case *c = generate(spec);
+    moe4_crosscheck check;
+    moe4_status status = moe4_crosscheck_run(load_runner(device, c), load_runner(test_cpu(), c), c,
+                                             MOE4_EVERY_SCHEDULE, predicted_tokens, &check);
+    const char *failure = moe4_crosscheck_failure(&check);
+    failure = failure ? test_format("%s", failure) : NULL;
+    moe4_crosscheck_free(&check);
+    CHECK_OK(status);
+    CHECK_THAT(!failure, "%s", failure);
+}
+
+TEST_ROWS(layer_invariance, no_batch_changes_a_token, kind_count(), kind_name) {
+    crosscheck(test_cpu(), of_kind(common_spec, row), 4);
+}
+
+TEST_ROWS(layer_invariance, gpu_no_batch_changes_a_token_of_a_model, kind_count(), kind_name) {
+    moe4_case_spec spec = common_spec;
+    spec.experts = 3;
+    spec.top_k = 2;
+    spec.hidden = 2816;
+    spec.intermediate = 704;
+    spec.tokens = 400;
+    crosscheck(test_gpu(), of_kind(spec, row), 16);
+}
+
+/* `taps` has the bit 1 << stage of each that is wanted. */
+static void check_taps(target on, const moe4_layer *layer, const moe4_case *c, int taps,
+                       void *const *expected) {
+    moe4_forward_args args = prepare_call(on, layer, batch_of(c));
+    size_t bytes[MOE4_STAGE_COUNT] = {0};
+    for (int stage = 0; stage < MOE4_STAGE_COUNT; stage++)
+        if (taps >> stage & 1)
+            bytes[stage] = (size_t)args.tokens * add_tap(layer, &args, (moe4_stage)stage);
+    CHECK_BYTES(forward(layer, &args), expected[MOE4_LAYER_Y], c->operands[MOE4_LAYER_Y].bytes);
+    for (int stage = 0; stage < MOE4_STAGE_COUNT; stage++)
+        if (taps >> stage & 1)
             CHECK_BYTES(from_device(on.device, args.taps[stage], bytes[stage]),
                         expected[MOE4_LAYER_G + stage], bytes[stage]);
+}
+
+TEST_ON_DEVICES(layer_invariance, no_set_of_taps_changes_a_bit) {
+    moe4_case_spec spec = common_spec;
+    spec.tokens = on.device->is_gpu ? TOKENS : 2;
+    for (int kind = 0; kind < kind_count(); kind++) {
+        const moe4_case *c = generate(of_kind(spec, kind));
+        void *const *expected = predict(on, c)->outputs;
+        const moe4_layer *layer = build_layer(on.device, &c->desc);
+        bool quantizes = moe4_variant_uses_input_scales(layer->variant);
+        int sets = 1 << (quantizes ? MOE4_STAGE_COUNT : MOE4_COMMON_STAGE_COUNT);
+        for (int taps = 0; taps < sets; taps++)
+            if (takes_turn(on, kind, taps))
+                check_taps(on, layer, c, taps, expected);
     }
 }
 

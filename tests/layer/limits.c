@@ -11,15 +11,16 @@ TEST_ON_DEVICES(layer_limits, most_experts_and_routes_a_token) {
 }
 
 TEST_ON_DEVICES(layer_limits, widest_layers) {
-    for (int format = 0; format < MOE4_FORMAT_COUNT; format++)
-        for (int wide_hidden = 0; wide_hidden < 2; wide_hidden++)
-            check_spec(on, (moe4_case_spec){.gate_up_format = (moe4_format)format,
-                                            .down_format = (moe4_format)format,
-                                            .experts = 2,
-                                            .hidden = wide_hidden ? MOE4_MAX_WIDTH : 16,
-                                            .intermediate = wide_hidden ? 16 : MOE4_MAX_WIDTH,
-                                            .tokens = on.device->is_gpu ? 19 : 1,
-                                            .top_k = on.device->is_gpu ? 2 : 1});
+    for (int kind = 0; kind < kind_count(); kind++)
+        for (int wide_hidden = 0; wide_hidden < 2; wide_hidden++) {
+            moe4_case_spec spec = {.experts = on.device->is_gpu ? 2 : 1,
+                                   .hidden = wide_hidden ? MOE4_MAX_WIDTH : 16,
+                                   .intermediate = wide_hidden ? 16 : MOE4_MAX_WIDTH,
+                                   .tokens = on.device->is_gpu ? 9 : 1,
+                                   .top_k = on.device->is_gpu ? 2 : 1};
+            if (takes_turn(on, kind, 4 * wide_hidden))
+                check_spec(on, of_kind(spec, kind));
+        }
 }
 
 typedef struct {

@@ -9,10 +9,8 @@ static bool is_near_an_edge(int64_t count) {
 }
 
 /* On the GPU, wide enough for several tiles and a ragged one. The CPU's are far smaller. */
-static moe4_case_spec edge_spec(target on, int format) {
-    return (moe4_case_spec){.gate_up_format = (moe4_format)format,
-                            .down_format = (moe4_format)format,
-                            .experts = 3,
+static moe4_case_spec edge_spec(target on) {
+    return (moe4_case_spec){.experts = 3,
                             .hidden = on.device->is_gpu ? 272 : 32,
                             .intermediate = on.device->is_gpu ? 144 : 16,
                             .tokens = LAST_EDGE + 1,
@@ -20,11 +18,16 @@ static moe4_case_spec edge_spec(target on, int format) {
                             .seed = 2};
 }
 
+/* The CPU groups tokens in the same way whatever the kind. */
+static int kinds_with_edges(target on) {
+    return on.device->is_gpu ? kind_count() : 2;
+}
+
 TEST_ON_DEVICES(layer_sizes, smallest_layer) {
-    for (int64_t tokens = 0; tokens <= 2; tokens++)
-        check_spec(
-            on, (moe4_case_spec){
-                    .experts = 1, .hidden = 16, .intermediate = 16, .tokens = tokens, .top_k = 1});
+    moe4_case_spec spec = {.experts = 1, .hidden = 16, .intermediate = 16, .top_k = 1};
+    for (int kind = 0; kind < kind_count(); kind++)
+        for (spec.tokens = 0; spec.tokens <= 2; spec.tokens++)
+            check_spec(on, of_kind(spec, kind));
 }
 
 TEST_ON_DEVICES(layer_sizes, every_kind_of_routes_at_an_intermediate_size_of_176) {
@@ -40,47 +43,46 @@ TEST_ON_DEVICES(layer_sizes, every_kind_of_routes_at_an_intermediate_size_of_176
 
 TEST_ON_DEVICES(layer_sizes, every_width_to_528) {
     enum { WIDEST = 528 };
-    for (int format = 0; format < MOE4_FORMAT_COUNT; format++)
+    for (int kind = 0; kind < kind_count(); kind++)
         for (int64_t width = 16; width <= WIDEST; width += 16) {
-            moe4_case_spec spec = edge_spec(on, format);
+            moe4_case_spec spec = edge_spec(on);
             spec.hidden = width;
             spec.intermediate = WIDEST + 16 - width;
             spec.experts = 2;
             spec.tokens = on.device->is_gpu ? 37 : 1;
-            check_spec(on, spec);
+            if (takes_turn(on, kind, width / 16))
+                check_spec(on, of_kind(spec, kind));
         }
 }
 
 /* A shorter batch is the start of the longest, so one prediction serves them all. */
-static void check_token_counts(target on, moe4_case_spec spec) {
-    const moe4_case *longest = generate(spec);
-    moe4_result expected = *predict(on, longest);
+static void check_token_counts(target on, moe4_case_spec spec, int kind) {
+    const moe4_case *longest = generate(of_kind(spec, kind));
+    const moe4_result *expected = predict(on, longest);
     moe4_runner *runner = load_runner(on.device, longest);
-    moe4_case start = *longest;
+    int64_t *all = test_alloc((size_t)spec.tokens * sizeof *all);
     for (int64_t tokens = 1; tokens <= spec.tokens; tokens++) {
-        if (tokens > TILE && !is_near_an_edge(tokens))
+        all[tokens - 1] = tokens - 1;
+        if ((tokens > TILE && !is_near_an_edge(tokens)) || !takes_turn(on, kind, tokens))
             continue;
-        start.dims[MOE4_DIM_TOKENS] = expected.dims[MOE4_DIM_TOKENS] = tokens;
         moe4_run_options options = {.schedule = on.schedule, .taps = tokens % 2};
-        check_same(test_format("%s, %d tokens", moe4_formats[spec.down_format].name, (int)tokens),
-                   &expected, run_case(runner, &start, options), NULL);
+        check_same(test_format("%s, %d tokens", kind_name(kind), (int)tokens),
+                   run_case(runner, select_tokens(longest, all, tokens), options), expected, all);
     }
 }
 
 TEST_ON_DEVICES(layer_sizes, token_counts_at_every_tile_edge) {
-    for (int format = 0; format < MOE4_FORMAT_COUNT; format++) {
-        moe4_case_spec spec = edge_spec(on, format);
-        spec.top_k = 2;
-        check_token_counts(on, spec);
-    }
+    moe4_case_spec spec = edge_spec(on);
+    spec.top_k = 2;
+    for (int kind = 0; kind < kinds_with_edges(on); kind++)
+        check_token_counts(on, spec, kind);
 }
 
 TEST_ON_DEVICES(layer_sizes, all_tokens_on_one_expert_at_every_tile_edge) {
-    for (int format = 0; format < MOE4_FORMAT_COUNT; format++) {
-        moe4_case_spec spec = edge_spec(on, format);
-        spec.routes = MOE4_ROUTES_ONE_EXPERT;
-        check_token_counts(on, spec);
-    }
+    moe4_case_spec spec = edge_spec(on);
+    spec.routes = MOE4_ROUTES_ONE_EXPERT;
+    for (int kind = 0; kind < kinds_with_edges(on); kind++)
+        check_token_counts(on, spec, kind);
 }
 
 /* Expert e takes e routes if that is near an edge, else none. Returns how many that makes. */
@@ -99,12 +101,24 @@ static int64_t shuffled_edge_routes(int32_t *ids) {
 TEST_ON_DEVICES(layer_sizes, routes_an_expert_at_every_tile_edge) {
     int32_t *ids = test_alloc(sizeof *ids * LAST_EDGE * LAST_EDGE);
     int64_t routes = shuffled_edge_routes(ids);
-    for (int format = 0; format < MOE4_FORMAT_COUNT; format++) {
-        moe4_case_spec spec = edge_spec(on, format);
+    for (int kind = 0; kind < kinds_with_edges(on); kind++) {
+        if (!takes_turn(on, kind, (int64_t)on.schedule))
+            continue;
+        moe4_case_spec spec = edge_spec(on);
         spec.experts = LAST_EDGE + 2;
         spec.tokens = routes;
-        const moe4_case *c = generate(spec);
+        if (kind != 0)
+            spec.hidden = spec.intermediate = 32;
+        const moe4_case *c = generate(of_kind(spec, kind));
         memcpy(c->inputs[MOE4_LAYER_IDS], ids, (size_t)routes * sizeof *ids);
-        check_case(on, moe4_formats[format].name, c, MOE4_MEMORY_GUARDED);
+        check_case(on, kind_name(kind), c, MOE4_MEMORY_GUARDED);
     }
+}
+
+/* Too many routes for one block, and too many experts for one pass of its threads. Only the
+ * bucketing kernels run, so racecheck is quick on it. */
+TEST(gpu_buckets, many_routes_to_many_experts) {
+    check_spec((target){test_gpu(), MOE4_SCHEDULE_AUTO},
+               (moe4_case_spec){
+                   .op = MOE4_OP_PREPARE_BUCKETS, .experts = 2100, .tokens = 2100, .top_k = 2});
 }

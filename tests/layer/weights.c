@@ -94,42 +94,72 @@ TEST_ON_DEVICES(layer_weights, biases_follow_the_global_scale) {
     check_one_token(on, &plain->desc, 1, 0.5F);
 }
 
-static const moe4_case_spec small = {
-    .experts = 5, .hidden = 80, .intermediate = 48, .tokens = 11, .top_k = 3, .seed = 1};
+/* A chain is never -0, so only a negative scale makes a zero that a bias of +0 would change. */
+TEST_ON_DEVICES(layer_weights, a_bias_of_minus_zero_keeps_its_sign) {
+    plain_layer *plain = base_layer();
+    float biases[BASE_WIDTH];
+    for (int row = 0; row < BASE_WIDTH; row++)
+        biases[row] = -0.0F;
+    plain->up.bank.biases = (const float *[]){biases, biases};
+    plain->up.globals[0] = -1;
+    const moe4_layer *layer = build_layer(on.device, &plain->desc);
+    moe4_forward_args args = prepare_call(
+        on, layer, (batch){1, 1, repeated(0, BASE_WIDTH), (int32_t[]){0}, (float[]){1}});
+    size_t bytes = add_tap(layer, &args, MOE4_STAGE_U);
+    forward(layer, &args);
+    check_rows(from_device(on.device, args.taps[MOE4_STAGE_U], bytes), 1, BASE_WIDTH, biases);
+}
 
+/* The GPU pads the columns with zero weights, and zero times infinity would be a NaN. */
+TEST_ON_DEVICES(layer_weights, an_infinity_never_meets_the_padding) {
+    enum { WIDTH = BASE_WIDTH + 16 };
+    const moe4_layer *layer = build_layer(on.device, &make_plain_layer(1, WIDTH, WIDTH)->desc);
+    moe4_forward_args args = prepare_call(
+        on, layer, (batch){1, 1, repeated(INFINITY, WIDTH), (int32_t[]){0}, (float[]){1}});
+    check_rows(forward(layer, &args), 1, WIDTH, (float[]){INFINITY});
+}
+
+static moe4_case_spec small_spec(target on) {
+    return (moe4_case_spec){.experts = 5,
+                            .hidden = 80,
+                            .intermediate = 48,
+                            .tokens = on.device->is_gpu ? 11 : 2,
+                            .top_k = 3,
+                            .seed = 1};
+}
+
+/* The activations, the bias and the scales' dtypes take turns. */
 TEST_ON_DEVICES(layer_weights, every_pair_of_formats) {
-    moe4_case_spec spec = small;
-    for (int pair = 0; pair < MOE4_FORMAT_COUNT * MOE4_FORMAT_COUNT; pair++)
-        for (int activation = 0; activation < MOE4_ACTIVATION_COUNT; activation++)
-            for (int bias = 0; bias < 2; bias++) {
-                spec.gate_up_format = (moe4_format)(pair / MOE4_FORMAT_COUNT);
-                spec.down_format = (moe4_format)(pair % MOE4_FORMAT_COUNT);
-                spec.activation = (moe4_activation)activation;
-                spec.bias = bias;
-                check_spec(on, spec);
-            }
+    for (int pair = 0; pair < MOE4_FORMAT_COUNT * MOE4_FORMAT_COUNT; pair++) {
+        moe4_case_spec spec = small_spec(on);
+        int up = pair / MOE4_FORMAT_COUNT;
+        spec.gate_up_format = (moe4_format)up;
+        spec.down_format = (moe4_format)(pair % MOE4_FORMAT_COUNT);
+        spec.group_size = 32;
+        spec.scale_dtype = (moe4_dtype)((pair + up) % MOE4_SCALE_DTYPE_COUNT);
+        spec.activation = (moe4_activation)(pair % MOE4_ACTIVATION_COUNT);
+        spec.bias = pair / MOE4_ACTIVATION_COUNT % 2;
+        moe4_spec_fit(&spec);
+        check_spec(on, spec);
+    }
 }
 
 TEST_ON_DEVICES(layer_weights, strides_and_odd_addresses_change_no_bit) {
-    moe4_case_spec spec = small;
-    for (int format = 0; format < MOE4_FORMAT_COUNT; format++) {
-        spec.gate_up_format = spec.down_format = (moe4_format)format;
-        spec.strided = false;
+    for (int kind = 0; kind < kind_count(); kind++) {
+        moe4_case_spec spec = of_kind(small_spec(on), kind);
         const moe4_result *expected = predict(on, generate(spec));
         spec.strided = true;
         const moe4_case *c = generate(spec);
         moe4_run_options options = {.schedule = on.schedule, .taps = true};
-        check_same(moe4_formats[format].name, expected,
-                   run_case(load_runner(on.device, c), c, options), NULL);
+        check_same(kind_name(kind), expected, run_case(load_runner(on.device, c), c, options),
+                   NULL);
     }
 }
 
 TEST_ON_DEVICES(layer_weights, every_kind_of_values) {
-    moe4_case_spec spec = small;
-    for (int format = 0; format < MOE4_FORMAT_COUNT; format++)
-        for (int values = 0; values < MOE4_VALUE_KIND_COUNT; values++) {
-            spec.gate_up_format = spec.down_format = (moe4_format)format;
-            spec.values = (moe4_value_kind)values;
-            check_spec(on, spec);
-        }
+    moe4_case_spec spec = small_spec(on);
+    for (int kind = 0; kind < kind_count(); kind++)
+        for (spec.values = 0; spec.values < MOE4_VALUE_KIND_COUNT; spec.values++)
+            if (takes_turn(on, kind, spec.values))
+                check_spec(on, of_kind(spec, kind));
 }
