@@ -107,10 +107,13 @@ static moe4_status plan_copy(planner *p, const char *name) {
 }
 
 static void deal_shards(moe4_plan *plan, size_t shard_bytes) {
-    size_t shard = 0, filled = 0;
+    enum { MOST_TENSORS = 50000 }; /* a header takes about 1 kB of memory for each */
+    size_t shard = 0, filled = 0, first_tensor = 0;
     for (size_t i = 0; i < plan->step_count; i++) {
         moe4_step *step = &plan->steps[i];
-        if (filled > 0 && filled + step->bytes > shard_bytes) {
+        if ((filled > 0 && filled + step->bytes > shard_bytes) ||
+            step->first_tensor - first_tensor >= MOST_TENSORS) {
+            first_tensor = step->first_tensor;
             shard++;
             filled = 0;
         }
@@ -131,13 +134,14 @@ static bool has_quantization(const json_t *settings) {
 static moe4_status plan_steps(planner *p) {
     moe4_tool tool = p->request->quantizer.tool;
     const moe4_model_config *config = moe4_checkpoint_config(p->checkpoint);
-    if (has_quantization(config->root) ||
-        has_quantization(json_object_get(config->root, "text_config")))
+    const json_t *nested = json_object_get(config->root, "text_config");
+    if (has_quantization(config->root) || has_quantization(nested))
         return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
                          "%s: config.json says that it is quantized already; give the bf16 "
                          "checkpoint",
                          p->request->input);
-    p->tied_head = json_is_true(json_object_get(config->root, "tie_word_embeddings"));
+    p->tied_head = json_is_true(
+        json_object_get(json_is_object(nested) ? nested : config->root, "tie_word_embeddings"));
     MOE4_TRY(moe4_check_tool_has_family(tool, config));
     p->converts = tool == MOE4_TOOL_MLX && strcmp(config->model_type, "qwen3_next") == 0;
     moe4_checkpoint_info info = {.size = sizeof info};

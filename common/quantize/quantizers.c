@@ -185,26 +185,26 @@ static void pack(const int32_t *codes, int count, int bits, uint8_t *packed) {
     }
 }
 
-/* A sum for each column of a tile, which vectorizes in one order under every compiler. */
-typedef struct column_sums {
+/* An entry for each column of a tile. The sums so vectorize in one order under every compiler. */
+typedef struct column_state {
+    int32_t codes[MOE4_TILE_COLUMNS];
+    float restored[MOE4_TILE_COLUMNS];
     double error[MOE4_TILE_COLUMNS], weights[MOE4_TILE_COLUMNS];
-} column_sums;
+} column_state;
 
 /* `first` counts the matrix's values before these. */
 static void quantize_run(const job *j, int64_t first, const float *values, int count,
-                         column_sums *sums) {
-    int32_t codes[MOE4_TILE_COLUMNS];
-    float restored[MOE4_TILE_COLUMNS];
+                         column_state *state) {
     int size = j->quantizer->group_size, bits = j->quantizer->bits;
     int64_t group = first / size;
     for (int at = 0; at < count; at += size)
-        quantize_group(j, group++, values + at, codes + at, restored + at);
-    pack(codes, count, bits, j->result->codes + first / 8 * bits);
+        quantize_group(j, group++, values + at, state->codes + at, state->restored + at);
+    pack(state->codes, count, bits, j->result->codes + first / 8 * bits);
 #pragma omp simd
     for (int i = 0; i < count; i++) {
-        double value = values[i], difference = restored[i] - values[i];
-        sums->error[i] += difference * difference;
-        sums->weights[i] += value * value;
+        double value = values[i], difference = state->restored[i] - values[i];
+        state->error[i] += difference * difference;
+        state->weights[i] += value * value;
     }
 }
 
@@ -212,16 +212,16 @@ static void quantize_band(const void *context, int64_t band) {
     const job *j = context;
     int64_t columns = j->matrix->columns;
     moe4_float_tile tile;
-    column_sums sums = {{0}, {0}};
+    column_state state = {0};
     for (int64_t first = 0; first < columns; first += MOE4_TILE_COLUMNS) {
         moe4_float_tile_load(j->matrix, band, first, &tile);
         for (int row = 0; row < tile.rows; row++)
             quantize_run(j, (band * MOE4_BAND_ROWS + row) * columns + first, tile.values[row],
-                         tile.columns, &sums);
+                         tile.columns, &state);
     }
     moe4_weight_error total = {0, 0};
     for (int i = 0; i < MOE4_TILE_COLUMNS; i++)
-        moe4_weight_error_add(&total, (moe4_weight_error){sums.error[i], sums.weights[i]});
+        moe4_weight_error_add(&total, (moe4_weight_error){state.error[i], state.weights[i]});
     j->bands[band] = total;
 }
 

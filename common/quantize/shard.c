@@ -87,13 +87,21 @@ static moe4_status find_largest(worker *w, const moe4_target *targets, size_t co
     return MOE4_OK;
 }
 
-/* In blocks of rows, so that both sides stay in the cache. */
+/* Through a square, since rows that lie a power of two apart evict each other from the cache. */
 static void transpose_bytes(const uint8_t *from, size_t rows, size_t columns, uint8_t *to) {
-    enum { BLOCK = 16 }; /* divides every count of rows */
-    for (size_t first = 0; first < rows; first += BLOCK)
-        for (size_t column = 0; column < columns; column++)
-            for (size_t row = first; row < first + BLOCK; row++)
-                to[column * rows + row] = from[row * columns + column];
+    enum { SIDE = 128 };
+    uint8_t square[SIDE][SIDE];
+    for (size_t top = 0; top < rows; top += SIDE) {
+        size_t height = rows - top < SIDE ? rows - top : SIDE;
+        for (size_t left = 0; left < columns; left += SIDE) {
+            size_t width = columns - left < SIDE ? columns - left : SIDE;
+            for (size_t row = 0; row < height; row++)
+                for (size_t column = 0; column < width; column++)
+                    square[column][row] = from[(top + row) * columns + left + column];
+            for (size_t column = 0; column < width; column++)
+                memcpy(to + (left + column) * rows + top, square[column], height);
+        }
+    }
 }
 
 static moe4_status put_piece(worker *w, const moe4_target *target, moe4_piece piece,

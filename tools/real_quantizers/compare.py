@@ -110,7 +110,7 @@ def main() -> None:
     parser.add_argument("families", nargs="*")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as work:
-        for family in arguments.families or models.FAMILIES:
+        for family in arguments.families or models.FAMILIES.split():
             source = Path(work, family)
             models.save_model(family, source)
             for check in (check_modelopt, check_compressed_tensors, check_mlx):

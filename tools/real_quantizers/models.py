@@ -1,4 +1,4 @@
-"""A tiny model of each family, and matrices that aim at the quantizers' edges."""
+"""Whole tiny models that every tool can read, and matrices that aim at the quantizers' edges."""
 
 import json
 from pathlib import Path
@@ -7,56 +7,14 @@ from typing import Any
 import torch
 import transformers
 
-Settings = dict[str, Any]
+from tools.checkpoints.models import VISION, build, family_settings
 
+FAMILIES = (
+    "gemma4 gemma4_text qwen3_moe qwen3_next qwen3_5_moe mixtral olmoe granitemoe "
+    "granitemoehybrid deepseek_v3 glm4_moe nemotron_h gpt_oss llama4"
+)
 # H is neither I nor 2I, so a transposed matrix has the wrong shape.
-COMMON: Settings = dict(
-    vocab_size=32, hidden_size=96, intermediate_size=32, num_hidden_layers=2, head_dim=32,
-    num_attention_heads=3, num_key_value_heads=3, pad_token_id=0, bos_token_id=1, eos_token_id=2,
-    tie_word_embeddings=False, num_experts_per_tok=2,
-)  # fmt: skip
-QWEN: Settings = dict(num_experts=3, moe_intermediate_size=32, mlp_only_layers=[0])
-QWEN_HYBRID: Settings = dict(
-    num_experts=3, moe_intermediate_size=32, shared_expert_intermediate_size=32,
-    layer_types=["linear_attention", "full_attention"], full_attention_interval=2,
-    linear_key_head_dim=32, linear_value_head_dim=32,
-    linear_num_key_heads=1, linear_num_value_heads=1,
-)  # fmt: skip
-GROUPED: Settings = dict(n_routed_experts=3, moe_intermediate_size=32, n_group=1, topk_group=1)
-LOCAL: Settings = dict(num_local_experts=3)
-MAMBA: Settings = dict(mamba_n_heads=6, mamba_d_head=32, mamba_d_state=32, mamba_chunk_size=16)
-FAMILIES: dict[str, Settings] = {
-    "gemma4_text": dict(
-        QWEN, top_k_experts=2, enable_moe_block=True, global_head_dim=32,
-        hidden_size_per_layer_input=0, layer_types=["sliding_attention", "full_attention"],
-    ),
-    "qwen3_moe": QWEN,
-    "qwen3_next": QWEN_HYBRID,
-    "qwen3_5_moe": QWEN_HYBRID,
-    "mixtral": LOCAL,
-    "olmoe": dict(num_experts=3),
-    "granitemoe": LOCAL,
-    "granitemoehybrid": dict(
-        LOCAL, **MAMBA, layer_types=["mamba", "attention"], shared_intermediate_size=32
-    ),
-    "deepseek_v3": dict(
-        GROUPED, first_k_dense_replace=1, kv_lora_rank=32, q_lora_rank=32,
-        qk_rope_head_dim=32, qk_nope_head_dim=32, v_head_dim=32,
-    ),
-    "glm4_moe": dict(GROUPED, first_k_dense_replace=1),
-    "nemotron_h": dict(
-        GROUPED, layers_block_type=["attention", "moe"], moe_shared_expert_intermediate_size=32
-    ),
-    "gpt_oss": LOCAL,
-    "llama4": dict(LOCAL, intermediate_size_mlp=32, num_experts_per_tok=1),
-}  # fmt: skip
-VISION: dict[str, Settings] = {
-    "qwen3_5_moe": dict(depth=1, hidden_size=32, intermediate_size=32, num_heads=1),
-    "llama4": dict(
-        num_hidden_layers=1, hidden_size=32, intermediate_size=32, num_attention_heads=1,
-        vision_output_dim=32, projector_input_dim=32, projector_output_dim=32,
-    ),
-}  # fmt: skip
+EXPERTS, TOP_K, HIDDEN, WIDTH = 3, 1, 96, 32
 
 
 def model_class(family: str) -> Any:
@@ -66,34 +24,23 @@ def model_class(family: str) -> Any:
 
 
 def save_model(family: str, folder: Path) -> None:
-    settings = COMMON | FAMILIES[family]
-    if family in VISION:
-        settings = dict(text_config=settings, vision_config=VISION[family])
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **settings)
-    model = model_class(family).from_config(config, dtype=torch.bfloat16)
+    model = build(family, (EXPERTS, TOP_K, HIDDEN, WIDTH), tie_word_embeddings=family == "gemma4")
     for name, parameter in model.named_parameters():
-        if ".experts." in name:
-            parameter.data.normal_(std=0.1)
-        elif "norm" in name:
+        if "norm" in name:
             parameter.data += 0.1 * torch.randn_like(parameter)
+    # Qwen3.5 is published with stacked experts, and mlx-lm reads no others.
     model.save_pretrained(folder, save_original_format=family != "qwen3_5_moe")
-    add_older_keys(family, folder / "config.json")
-
-
-def add_older_keys(family: str, path: Path) -> None:
-    """mlx-lm reads the keys of published configs, some of which transformers no longer writes."""
-    config = json.loads(path.read_text())
+    # mlx-lm needs the keys of published configs, some of which transformers renames or drops.
+    config = json.loads((folder / "config.json").read_text())
     text = config.get("text_config", config)
     rope = text.get("rope_parameters") or {}
     text |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    text |= family_settings(family, EXPERTS, WIDTH, TOP_K)
+    if family == "gemma4":
+        config["vocab_size"] = text["vocab_size"]
     if family in ("glm4_moe", "llama4"):
         text["rope_scaling"] = None
-    if family == "qwen3_moe":
-        text["num_experts"] = text.pop("num_local_experts")
-    for key in FAMILIES[family].keys() & {"layer_types", "global_head_dim"}:
-        text[key] = FAMILIES[family][key]
-    path.write_text(json.dumps(config, indent=2) + "\n")
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
 def edge_matrices(dtype: torch.dtype, rows: int, columns: int) -> dict[str, torch.Tensor]:

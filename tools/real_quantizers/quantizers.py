@@ -19,9 +19,10 @@ from modelopt.torch.export import export_hf_checkpoint
 from modelopt.torch.quantization.qtensor import NVFP4QTensor
 from safetensors.torch import load_file, save_file
 
+from tools.checkpoints.models import Tensors
+from tools.checkpoints.quantizers import NVFP4
 from tools.real_quantizers.models import model_class
 
-Tensors = dict[str, torch.Tensor]
 # For each module its matrix, and all the weights that share its global scale.
 Experts = dict[str, tuple[torch.Tensor, torch.Tensor]]
 
@@ -73,10 +74,9 @@ def mlx_matrix(matrix: torch.Tensor, bits: int, group_size: int) -> Tensors:
 
 
 def modelopt_model(family: str, folder: Path) -> Tensors:
-    nvfp4 = dict(num_bits=(2, 1), block_sizes={-1: 16, "type": "dynamic", "scale_bits": (4, 3)})
     rules = [
         dict(quantizer_name="*", enable=False),
-        dict(quantizer_name="*.experts.*weight_quantizer*", cfg=nvfp4, enable=True),
+        dict(quantizer_name="*.experts.*weight_quantizer*", cfg=NVFP4, enable=True),
     ]
     model = load(family, folder)
     mtq.quantize(model, dict(algorithm="max", quant_cfg=rules), logits_of)
