@@ -1,0 +1,134 @@
+/* The page's frame and its text. */
+#include "common/core/error.h"
+#include "tools/cli/cli.h"
+#include "tools/html/drawing.h"
+
+#include <stdarg.h>
+#include <stdlib.h>
+
+/* The policy would stop a script or a request even if one got in. */
+static const char HEAD[] =
+    "<!DOCTYPE html>\n<html lang=\"en\">\n<head>\n<meta charset=\"utf-8\">\n"
+    "<meta http-equiv=\"Content-Security-Policy\" "
+    "content=\"default-src 'none'; style-src 'unsafe-inline'; img-src data:\">\n"
+    "<meta name=\"viewport\" content=\"width=1120\">\n<style>\n"
+    "body{font:15px/1.5 system-ui,sans-serif;color:#1c2330;background:#fff;max-width:1060px;"
+    "margin:28px auto;padding:0 20px;overflow-wrap:anywhere}\n"
+    "h1{font-size:24px;margin:0 0 12px}\n"
+    "h2{font-size:18px;margin:32px 0 8px;padding-bottom:4px;border-bottom:1px solid #d5dae2}\n"
+    "p{margin:8px 0}\n"
+    ".fine,.wrong{font-size:17px;padding:10px 16px;border-left:5px solid}\n"
+    ".fine{background:#e8f6ec;border-color:#23863f}\n"
+    ".wrong{background:#fdecea;border-color:#c62d1f}\n"
+    "table{border-collapse:collapse;margin:12px 0;font-size:14px;"
+    "font-variant-numeric:tabular-nums}\n"
+    "th,td{text-align:left;vertical-align:top;padding:3px 22px 3px 0;"
+    "border-bottom:1px solid #e6e9ee}\n"
+    "th{border-color:#9aa3b2;white-space:nowrap}\n"
+    "figure{margin:22px 0;overflow-x:auto}\n"
+    "figcaption{font-weight:600}\n"
+    "figure p{margin:0;font-size:13px;color:#566074}\n"
+    "svg text{font-size:12px;fill:#394355}\n"
+    "svg image{image-rendering:pixelated}\n"
+    ".axis{stroke:#9aa3b2;fill:none}.grid{stroke:#e6e9ee}\n"
+    ".limit{stroke:#c62d1f;stroke-dasharray:5 4}\n"
+    ".ring{stroke:#1c2330;stroke-width:1.5;fill:none}\n"
+    "</style>\n<title>";
+
+void moe4_page_text(moe4_page *page, const char *text) {
+    char *printable = NULL;
+    size_t length = 0;
+    FILE *memory = open_memstream(&printable, &length);
+    if (memory)
+        moe4_print_text(memory, text);
+    page->incomplete |= !memory || fclose(memory) != 0 || !printable;
+    for (const char *at = printable; at && *at; at++) {
+        if (*at == '<' || *at == '>' || *at == '&' || *at == '"' || *at == '\'')
+            fprintf(page->file.stream, "&#%d;", *at);
+        else
+            fputc(*at, page->file.stream);
+    }
+    free(printable);
+}
+
+__attribute__((format(printf, 2, 0))) static void
+write_formatted(moe4_page *page, const char *format, va_list arguments) {
+    char *text = NULL;
+    if (vasprintf(&text, format, arguments) < 0) {
+        page->incomplete = true;
+        return;
+    }
+    moe4_page_text(page, text);
+    free(text);
+}
+
+/* For a function whose last named parameter is `format`. */
+#define WRITE_ELEMENT(page, format, begin, end)                                                    \
+    do {                                                                                           \
+        va_list arguments;                                                                         \
+        va_start(arguments, format);                                                               \
+        fputs(begin, (page)->file.stream);                                                         \
+        write_formatted(page, format, arguments);                                                  \
+        fputs(end, (page)->file.stream);                                                           \
+        va_end(arguments);                                                                         \
+    } while (0)
+
+moe4_status moe4_page_open(const char *path, const char *title, moe4_page *page) {
+    *page = (moe4_page){0};
+    MOE4_TRY(moe4_output_open(path, &page->file));
+    fputs(HEAD, page->file.stream);
+    moe4_page_text(page, title);
+    fputs("</title>\n</head>\n<body>\n<h1>", page->file.stream);
+    moe4_page_text(page, title);
+    fputs("</h1>\n", page->file.stream);
+    return MOE4_OK;
+}
+
+moe4_status moe4_page_close(moe4_page *page) {
+    fputs("</body>\n</html>\n", page->file.stream);
+    if (!page->incomplete)
+        return moe4_output_commit(&page->file);
+    moe4_set_error("%s: no memory for the page", page->file.path);
+    moe4_output_discard(&page->file);
+    return MOE4_ERROR_MEMORY;
+}
+
+void moe4_page_verdict(moe4_page *page, bool is_fine, const char *format, ...) {
+    WRITE_ELEMENT(page, format, is_fine ? "<p class=\"fine\">" : "<p class=\"wrong\">", "</p>\n");
+}
+
+void moe4_page_heading(moe4_page *page, const char *format, ...) {
+    WRITE_ELEMENT(page, format, "<h2>", "</h2>\n");
+}
+
+void moe4_page_paragraph(moe4_page *page, const char *format, ...) {
+    WRITE_ELEMENT(page, format, "<p>", "</p>\n");
+}
+
+void moe4_page_table(moe4_page *page, const char *const *headings) {
+    fputs("<table>\n<tr>", page->file.stream);
+    for (page->columns = page->cells = 0; headings[page->columns]; page->columns++) {
+        fputs("<th>", page->file.stream);
+        moe4_page_text(page, headings[page->columns]);
+        fputs("</th>", page->file.stream);
+    }
+}
+
+void moe4_page_cell(moe4_page *page, const char *format, ...) {
+    bool begins_row = page->cells++ % page->columns == 0;
+    WRITE_ELEMENT(page, format, begins_row ? "</tr>\n<tr><td>" : "<td>", "</td>");
+}
+
+void moe4_page_table_end(moe4_page *page) {
+    fputs("</tr>\n</table>\n", page->file.stream);
+}
+
+void moe4_draw_text(moe4_page *page, double x, double y, const char *anchor, const char *format,
+                    ...) {
+    fprintf(page->file.stream, "<text x=\"%.1f\" y=\"%.1f\" text-anchor=\"%s\">", x, y, anchor);
+    WRITE_ELEMENT(page, format, "", "</text>\n");
+}
+
+void moe4_end_figure(moe4_page *page, const char *format, ...) {
+    WRITE_ELEMENT(page, format, "</g></svg>\n<p>", "</p>\n</figure>\n");
+}
