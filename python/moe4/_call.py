@@ -1,0 +1,76 @@
+"""Fills the struct of an operator's call, field by field, from checked arrays."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+from moe4 import _abi
+from moe4._arrays import FLOATS, Shape, kind_of
+from moe4._device import Device, as_device, default_device
+from moe4._errors import ArgumentError
+from moe4._library import call, choice, int32, real, struct
+
+_ENUMS = {"activation": _abi.ACTIVATIONS, "scoring": _abi.SCORINGS, "schedule": _abi.SCHEDULES}
+_REALS = ("scale", "global_scale", "input_scale", "epsilon", "activation_limit")
+
+
+class Call:
+    """Runs on the device that holds `first`. Methods take the name of a field of the struct."""
+
+    def __init__(
+        self, operator: str, name: str, first: Any, args: str = "", device: Device | None = None
+    ) -> None:
+        self._operator = operator
+        self._first = first
+        self._kind = kind_of(name, first)
+        if device is not None and str(device) != self._kind.place:
+            raise ArgumentError(f"{name} is on {self._kind.place}, but device is {device}")
+        self._device = (as_device(device) if device else default_device(self._kind.place))._handle
+        self.args = struct(args or f"{operator}_args")
+
+    def sizes(self, name: str, array: Any, dtypes: Sequence[str], *shape: int | str) -> Any:
+        """Takes an input, and gives its shape. Strings in `shape` name the sizes that are free."""
+        self._read(name, array, dtypes, shape)
+        return array.shape
+
+    def floats(self, name: str, array: Any, dtype_field: str, *shape: int | str) -> Any:
+        """The same for an input of any float type, which comes first in the result."""
+        dtype = self._read(name, array, FLOATS, shape)
+        setattr(self.args, dtype_field, _abi.DTYPES.index(dtype))
+        return dtype, *array.shape
+
+    def _read(self, name: str, array: Any, dtypes: Sequence[str], shape: Shape) -> str:
+        dtype = self._kind.check(name, array, dtypes, shape)
+        self.input(name, array, dtype, *array.shape)
+        return dtype
+
+    def input(self, name: str, array: Any, dtype: str, *shape: int) -> None:
+        setattr(self.args, name, self._kind.address(name, array, dtype, shape))
+
+    def output(self, name: str, dtype: str, *shape: int) -> Any:
+        array, address = self._kind.empty(dtype, shape, self._first)
+        setattr(self.args, name, address)
+        return array
+
+    def set(self, **values: Any) -> None:
+        for name, value in values.items():
+            if name in _ENUMS:
+                value = choice(name, value, _ENUMS[name])
+            elif name in _REALS:
+                value = real(name, value)
+            elif type(value) is not int or not 0 <= value < 2**31:
+                value = int32(name, value)
+            setattr(self.args, name, value)
+
+    def add_workspace(self) -> None:
+        """The library checks the sizes here, so outputs may then be allocated by them."""
+        size = ctypes.c_size_t()
+        query = f"{self._operator}_workspace_size"
+        call(query, self._device, ctypes.addressof(self.args), ctypes.byref(size))
+        if size.value:
+            self._workspace = self.output("workspace", "u8", size.value)
+            self.args.workspace_bytes = size.value
+
+    def run(self) -> None:
+        self.args.stream = self._kind.stream()
+        call(self._operator, self._device, ctypes.addressof(self.args))

@@ -1,0 +1,231 @@
+"""Weights in host memory, and the structs that describe them to the library."""
+
+import ctypes
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from moe4 import _abi
+from moe4._arrays import FLOATS, AnyArray, Shape, host_view, kind_of, spell
+from moe4._errors import ArgumentError
+from moe4._library import choice, int32, real, struct, text
+
+Format: TypeAlias = Literal[
+    "nvfp4", "bf16", "mxfp4", "affine2", "affine3", "affine4", "affine5", "affine6", "affine8"
+]
+Activation: TypeAlias = Literal["silu", "gelu_tanh", "relu2", "clamped_swiglu"]
+Scoring: TypeAlias = Literal["softmax", "top_softmax", "sigmoid"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Bank:
+    """One projection of E experts, as arrays in host memory. For one matrix, leave out E.
+
+    | format  | weights                        | scales                                    |
+    | nvfp4   | uint8 [E, rows, columns / 2]   | E4M3 [E, rows, columns / 16], not tiled   |
+    | mxfp4   | uint8 [E, rows, columns / 2]   | E8M0 [E, rows, columns / 32]              |
+    | bf16    | bf16 [E, rows, columns]        |                                           |
+    | affineN | uint32 [E, rows, columns*N/32] | and offsets: [E, rows, columns / group]   |
+
+    Only the last axis must be contiguous, so half of a fused gate and up is a bank too.
+    """
+
+    format: Format
+    weights: AnyArray
+    scales: "AnyArray | None" = None
+    _: KW_ONLY
+    offsets: "AnyArray | None" = None
+    global_scales: "AnyArray | None" = None  # f32 [E], factors: ModelOpt's weight_scale_2
+    input_scales: "AnyArray | None" = None  # f32 [E], factors, for the variants that quantize
+    biases: "AnyArray | None" = None  # f32 [E, rows]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Router:
+    """Chooses each token's `top_k` highest scores. The fields are those of moe4_router."""
+
+    logits: Bank  # one matrix, with a row for each expert of the model
+    top_k: int
+    _: KW_ONLY
+    scoring: Scoring = "softmax"
+    normalize: bool = False
+    scale: float = 1.0
+    groups: int = 0
+    top_groups: int = 0
+    selection_bias: "AnyArray | None" = None  # f32 [rows]
+    expert_scales: "AnyArray | None" = None  # f32 [rows]
+    norm_scales: "AnyArray | None" = None  # f32 [columns]
+    norm_epsilon: float = 0.0
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SharedExpert:
+    """One expert that sees every token. The sigmoid of `logit`, a bank of one row, weights it."""
+
+    gate: Bank | None
+    up: Bank
+    down: Bank
+    _: KW_ONLY
+    activation: Activation = "silu"
+    activation_limit: float = 7.0
+    variant: str = "w4a16"
+    logit: Bank | None = None
+
+
+def nonzero(name: str, value: float) -> float:
+    """For a field in which C reads 0 as its default, which Python spells out."""
+    if ctypes.c_float(real(name, value)).value == 0:
+        raise ArgumentError(f"{name} is {value}, but must not be 0")
+    return float(value)
+
+
+def _storage(format: str) -> tuple[str, int, tuple[str, ...], int]:
+    """The weights' type and bits, the scales' types, and a scale's columns if they are fixed."""
+    fixed = {
+        "nvfp4": ("e2m1x2", 4, ("e4m3",), 16),
+        "mxfp4": ("e2m1x2", 4, ("e8m0",), 32),
+        "bf16": ("bf16", 16, (), 0),
+    }
+    return fixed.get(format) or ("u32", int(format.removeprefix("affine")), FLOATS, 0)
+
+
+class Description:
+    """Builds the structs of a moe4_layer_desc, and keeps alive all that they point to."""
+
+    def __init__(self) -> None:
+        self._kept: list[object] = []
+
+    def keep(self, value: Any) -> int:
+        self._kept.append(value)
+        return int(value.ctypes.data) if isinstance(value, np.ndarray) else ctypes.addressof(value)
+
+    def _vector(self, name: str, array: Any, shape: tuple[int, ...]) -> int | None:
+        if array is None:
+            return None
+        return self.keep(np.array(host_view(name, array, ("f32",), shape)[0], order="C"))
+
+    def _entries(self, name: str, stack: Any) -> int:
+        """The address of each expert's part of `stack`."""
+        if stack.shape[-1] > 1 and stack.strides[-1] != stack.itemsize:
+            raise ArgumentError(f"the last axis of {name} is not contiguous")
+        start = self.keep(stack)
+        return self.keep(start + np.arange(len(stack), dtype=np.intp) * stack.strides[0])
+
+    def _matrices(
+        self, name: str, array: Any, dtypes: tuple[str, ...], shape: Shape
+    ) -> tuple[Any, str, int]:
+        """[E, rows, width], its type, and the bytes from row to row."""
+        if array is None:
+            raise ArgumentError(f"{name} is None, but this format needs them")
+        view, dtype = host_view(name, array, dtypes, shape)
+        stack = view if view.ndim == 3 else view[None]
+        if stack.size == 0:
+            raise ArgumentError(f"{name} has shape {spell(view.shape)}, which is empty")
+        row_bytes = stack.shape[2] * stack.itemsize
+        stride = stack.strides[1] if stack.shape[1] > 1 else row_bytes
+        if stride < row_bytes:
+            raise ArgumentError(f"the rows of {name} overlap or run backwards")
+        return stack, dtype, stride
+
+    def _add_scales(self, name: str, bank: Bank, front: tuple[int, ...], fields: Any) -> None:
+        _, _, dtypes, block = _storage(bank.format)
+        columns = fields.columns
+        if block and columns % block:
+            raise ArgumentError(f"{name} has {columns} columns, but needs a multiple of {block}")
+        shape = (*front, fields.rows, columns // block if block else "groups")
+        scales, dtype, stride = self._matrices(f"{name}.scales", bank.scales, dtypes, shape)
+        fields.scales, fields.scale_stride = self._entries(f"{name}.scales", scales), stride
+        if block:
+            return
+        groups = scales.shape[2]
+        if columns % groups:
+            raise ArgumentError(f"{name}.scales has {groups} groups, for {columns} columns")
+        fields.group_size = int32("group_size", columns // groups)
+        fields.scale_dtype = _abi.DTYPES.index(dtype)
+        shape = (*front, fields.rows, groups)
+        offsets, _, offset_stride = self._matrices(f"{name}.offsets", bank.offsets, (dtype,), shape)
+        if offset_stride != stride:
+            raise ArgumentError(f"{name}.offsets and {name}.scales differ in their rows' stride")
+        fields.offsets = self._entries(f"{name}.offsets", offsets)
+
+    def _read_bank(self, name: str, bank: Bank) -> Any:
+        if not isinstance(bank, Bank):
+            raise ArgumentError(f"{name} is of type {type(bank).__name__}, but must be a moe4.Bank")
+        fields = struct("bank", format=choice(f"{name}.format", bank.format, _abi.FORMATS))
+        dtype, bits, scale_dtypes, block = _storage(bank.format)
+        for piece, is_used in (("scales", scale_dtypes), ("offsets", scale_dtypes and not block)):
+            if not is_used and getattr(bank, piece) is not None:
+                raise ArgumentError(f"{name}.{piece} is given, but {bank.format} has none")
+
+        label = f"{name}.weights"
+        kind_of(label, bank.weights)
+        shape = ("rows", "width") if bank.weights.ndim == 2 else ("experts", "rows", "width")
+        weights, _, fields.weight_stride = self._matrices(label, bank.weights, (dtype,), shape)
+        experts, fields.rows, width = weights.shape
+        if experts > _abi.MAX_EXPERTS:
+            raise ArgumentError(f"{label} has {experts} experts, more than {_abi.MAX_EXPERTS}")
+        fields.columns, spare_bits = divmod(width * weights.itemsize * 8, bits)
+        if spare_bits:
+            raise ArgumentError(f"a row of {label} is not a whole number of {bits}-bit codes")
+        fields.experts, fields.weights = experts, self._entries(label, weights)
+
+        front = (experts,) if bank.weights.ndim == 3 else ()
+        if scale_dtypes:
+            self._add_scales(name, bank, front, fields)
+        fields.global_scales = self._vector(f"{name}.global_scales", bank.global_scales, front)
+        fields.input_scales = self._vector(f"{name}.input_scales", bank.input_scales, front)
+        if bank.biases is not None:
+            biases, _ = host_view(f"{name}.biases", bank.biases, ("f32",), (*front, fields.rows))
+            fields.biases = self._entries(f"{name}.biases", np.atleast_2d(biases))
+        return fields
+
+    def bank(self, name: str, bank: Bank | None) -> int | None:
+        return None if bank is None else self.keep(self._read_bank(name, bank))
+
+    def router(self, router: Router | None) -> int | None:
+        if router is None:
+            return None
+        logits = self._read_bank("router.logits", router.logits)
+        fields = struct(
+            "router",
+            logits=self.keep(logits),
+            norm_epsilon=real("router.norm_epsilon", router.norm_epsilon),
+            scoring=choice("router.scoring", router.scoring, _abi.SCORINGS),
+            normalize=bool(router.normalize),
+            scale=nonzero("router.scale", router.scale),
+        )
+        for name in ("top_k", "groups", "top_groups"):
+            setattr(fields, name, int32(f"router.{name}", getattr(router, name)))
+        for name in ("selection_bias", "expert_scales", "norm_scales"):
+            count = logits.columns if name == "norm_scales" else logits.rows
+            setattr(fields, name, self._vector(f"router.{name}", getattr(router, name), (count,)))
+        return self.keep(fields)
+
+    def experts(self, prefix: str, experts: SharedExpert) -> Any:
+        return struct(
+            "layer_desc",
+            gate=self.bank(f"{prefix}gate", experts.gate),
+            up=self.keep(self._read_bank(f"{prefix}up", experts.up)),
+            down=self.keep(self._read_bank(f"{prefix}down", experts.down)),
+            variant=text(f"{prefix}variant", experts.variant),
+            activation=choice(f"{prefix}activation", experts.activation, _abi.ACTIVATIONS),
+            activation_limit=nonzero(f"{prefix}activation_limit", experts.activation_limit),
+        )
+
+    def narrow(self, desc: Any, experts: range) -> None:
+        """Leaves only `experts` in the routed banks of `desc`."""
+        entry_bytes = dict.fromkeys(("global_scales", "input_scales"), 4) | dict.fromkeys(
+            ("weights", "scales", "offsets", "biases", "input_scale_names"),
+            ctypes.sizeof(ctypes.c_void_p),
+        )
+        kind = _abi.STRUCTS["bank"]
+        for projection in ("gate", "up", "down"):
+            if address := getattr(desc, projection):
+                bank = kind.from_buffer_copy(kind.from_address(address))
+                bank.experts = len(experts)
+                for field, size in entry_bytes.items():
+                    if entries := getattr(bank, field):
+                        setattr(bank, field, entries + experts.start * size)
+                setattr(desc, projection, self.keep(bank))
+        desc.first_expert = experts.start
