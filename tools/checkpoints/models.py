@@ -118,6 +118,12 @@ def randomize(model: nn.Module) -> None:
             tensor.normal_(0, 1.5 / max(tensor.shape[-2:]) ** 0.5)
 
 
+def model_class(model_type: str) -> Any:
+    if model_type in VISION:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
 def build(
     model_type: str,
     sizes: tuple[int, int, int, int],
@@ -128,12 +134,11 @@ def build(
     experts, top_k, hidden, width = sizes
     own = family_settings(model_type, experts, width, top_k)
     settings = {**COMMON, "hidden_size": hidden, **own, **changes}
-    auto = transformers.AutoModelForCausalLM
     if model_type in VISION:
         settings = {"text_config": settings, "vision_config": VISION[model_type]}
-        auto = transformers.AutoModelForImageTextToText
     torch.manual_seed(0)
-    model = auto.from_config(transformers.AutoConfig.for_model(model_type, **settings), dtype=dtype)
+    config = transformers.AutoConfig.for_model(model_type, **settings)
+    model = model_class(model_type).from_config(config, dtype=dtype)
     randomize(model)
     return model.eval()
 

@@ -14,7 +14,7 @@ from compressed_tensors.entrypoints import convert
 from mlx_lm.utils import load_model
 from safetensors.torch import save_file
 
-from tools.real_quantizers import models, quantizers
+from tools.real_quantizers import inputs, quantizers
 from tools.real_quantizers.quantizers import Tensors, load, logits_of, read_folder, routed
 
 
@@ -80,7 +80,7 @@ def check_mlx(moe4: str, family: str, source: Path) -> str:
 
 def check_edges(moe4: str, source: Path, dtype: torch.dtype) -> None:
     """Each kind of matrix is one expert's, beside a gate of half its size."""
-    matrices = list(models.edge_matrices(dtype, 512, 512).values())
+    matrices = list(inputs.edge_matrices(dtype, 512, 512).values())
     experts = {}
     for expert, matrix in enumerate(matrices):
         for name, weights in dict(gate=matrix / 2, up=matrix, down=matrix.T.contiguous()).items():
@@ -110,9 +110,9 @@ def main() -> None:
     parser.add_argument("families", nargs="*")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as work:
-        for family in arguments.families or models.FAMILIES.split():
+        for family in arguments.families or inputs.FAMILIES.split():
             source = Path(work, family)
-            models.save_model(family, source)
+            inputs.save_model(family, source)
             for check in (check_modelopt, check_compressed_tensors, check_mlx):
                 print(f"* {family}, {check.__name__}: {check(arguments.moe4, family, source)}")
         for dtype in () if arguments.families else (torch.bfloat16, torch.float16, torch.float32):

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from tools.real_quantizers import models, quantizers
+from tools.real_quantizers import inputs, quantizers
 from tools.real_quantizers.quantizers import Tensors, read_folder, routed
 
 # One for each way in which a checkpoint arranges its experts, or a tool its result.
@@ -32,7 +32,7 @@ def write_edges(dtype: torch.dtype, path: Path) -> None:
     def add(prefix: str, pieces: Tensors) -> None:
         tensors.update({f"{prefix}.{suffix}": tensor for suffix, tensor in pieces.items()})
 
-    matrices = models.edge_matrices(dtype, 7, 128)
+    matrices = inputs.edge_matrices(dtype, 7, 128)
     for name, matrix in matrices.items():
         tensors[name] = matrix
         add(f"{name}.modelopt", quantizers.modelopt_matrix(matrix, matrix))
@@ -53,7 +53,7 @@ def write_family(family: str, source: Path, folder: Path) -> None:
             or (converted and CONVERTED.search(name))
         }
 
-    models.save_model(family, source)
+    inputs.save_model(family, source)
     converted = family == "qwen3_next"
     (folder / "bf16").mkdir(parents=True, exist_ok=True)
     shutil.copy(source / "config.json", folder / "bf16")

@@ -19,9 +19,8 @@ from modelopt.torch.export import export_hf_checkpoint
 from modelopt.torch.quantization.qtensor import NVFP4QTensor
 from safetensors.torch import load_file, save_file
 
-from tools.checkpoints.models import Tensors
+from tools.checkpoints.models import Tensors, model_class
 from tools.checkpoints.quantizers import NVFP4
-from tools.real_quantizers.models import model_class
 
 # For each module its matrix, and all the weights that share its global scale.
 Experts = dict[str, tuple[torch.Tensor, torch.Tensor]]

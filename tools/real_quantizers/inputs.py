@@ -1,13 +1,11 @@
-"""Whole tiny models that every tool can read, and matrices that aim at the quantizers' edges."""
+"""What the tools quantize: whole tiny models, and matrices that aim at the quantizers' edges."""
 
 import json
 from pathlib import Path
-from typing import Any
 
 import torch
-import transformers
 
-from tools.checkpoints.models import VISION, build, family_settings
+from tools.checkpoints.models import build, family_settings
 
 FAMILIES = (
     "gemma4 gemma4_text qwen3_moe qwen3_next qwen3_5_moe mixtral olmoe granitemoe "
@@ -15,12 +13,6 @@ FAMILIES = (
 )
 # H is neither I nor 2I, so a transposed matrix has the wrong shape.
 EXPERTS, TOP_K, HIDDEN, WIDTH = 3, 1, 96, 32
-
-
-def model_class(family: str) -> Any:
-    if family in VISION:
-        return transformers.AutoModelForImageTextToText
-    return transformers.AutoModelForCausalLM
 
 
 def save_model(family: str, folder: Path) -> None:
