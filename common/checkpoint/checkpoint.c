@@ -1,4 +1,5 @@
 /* The checkpoint functions of moe4.h and listing.h. */
+#include "common/checkpoint/json_file.h"
 #include "common/checkpoint/loaded_layer.h"
 #include "common/checkpoint/locate.h"
 #include "common/core/check.h"
@@ -43,6 +44,16 @@ static moe4_status refuse_absent_experts(const moe4_checkpoint *checkpoint) {
         return moe4_in_context(
             checkpoint->shards.folder,
             moe4_in_context("no experts were found", moe4_refuse_family(config)));
+    const char *name;
+    json_t *file;
+    json_object_foreach(checkpoint->shards.weight_map, name, file) {
+        if (strstr(name, ".experts."))
+            return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
+                             "%s: the experts have unsupported names, like '%s'; moe4 reads "
+                             "'%s0.%s%s*'",
+                             checkpoint->shards.folder, name, moe4_layer_prefixes[0],
+                             config->family->blocks[0], moe4_expert_scopes[0]);
+    }
     return MOE4_FAIL(MOE4_ERROR_FILE,
                      "%s: the experts are missing: no tensor has a name like '%s0.%s%s*'",
                      checkpoint->shards.folder, moe4_layer_prefixes[0], config->family->blocks[0],
@@ -61,7 +72,7 @@ static moe4_status find_layers(moe4_checkpoint *checkpoint) {
         if (has_experts[layer])
             checkpoint->layers[checkpoint->layer_count++] = layer;
     if (checkpoint->layer_count == 0)
-        return refuse_absent_experts(checkpoint);
+        return moe4_shards_note_lacking(&checkpoint->shards, refuse_absent_experts(checkpoint));
     checkpoint->loaded = calloc((size_t)checkpoint->layer_count, sizeof *checkpoint->loaded);
     if (!checkpoint->loaded)
         return MOE4_FAIL(MOE4_ERROR_MEMORY, "%s: out of memory", checkpoint->shards.folder);
@@ -74,6 +85,10 @@ static moe4_status read_folder(const char *folder, moe4_checkpoint *checkpoint) 
         return MOE4_FAIL(MOE4_ERROR_IO, "%s: cannot open: %s", folder, strerror(errno));
     if (!S_ISDIR(status.st_mode))
         return MOE4_FAIL(MOE4_ERROR_IO, "%s: not a folder; give the one that holds config.json",
+                         folder);
+    if (moe4_folder_has(folder, "snapshots") && !moe4_folder_has(folder, "config.json"))
+        return MOE4_FAIL(MOE4_ERROR_IO,
+                         "%s: no config.json; in the hub's cache, give a folder under snapshots/",
                          folder);
     MOE4_TRY(moe4_model_config_read(folder, &checkpoint->config));
     MOE4_TRY(moe4_shards_open(folder, &checkpoint->shards));
@@ -129,12 +144,13 @@ static moe4_status find_layer(const moe4_checkpoint *checkpoint, int32_t layer, 
         if (checkpoint->layers[*position] == layer)
             return MOE4_OK;
     if (count == 1)
-        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "%s: layer %d has no experts; only layer %d has",
-                         checkpoint->shards.folder, layer, checkpoint->layers[0]);
-    return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
-                     "%s: layer %d has no experts; %d layers from %d to %d have",
-                     checkpoint->shards.folder, layer, count, checkpoint->layers[0],
-                     checkpoint->layers[count - 1]);
+        moe4_set_error("%s: layer %d has no experts; only layer %d has", checkpoint->shards.folder,
+                       layer, checkpoint->layers[0]);
+    else
+        moe4_set_error("%s: layer %d has no experts; %d layers from %d to %d have",
+                       checkpoint->shards.folder, layer, count, checkpoint->layers[0],
+                       checkpoint->layers[count - 1]);
+    return moe4_shards_note_lacking(&checkpoint->shards, MOE4_ERROR_ARGUMENT);
 }
 
 moe4_status moe4_checkpoint_list(moe4_checkpoint *checkpoint, int32_t layer,
@@ -163,7 +179,7 @@ static moe4_status load_layer(moe4_checkpoint *checkpoint, int32_t layer,
     moe4_float_mode_leave(mode);
     if (status != MOE4_OK)
         moe4_loaded_layer_release(loaded);
-    return status;
+    return moe4_shards_note_lacking(&checkpoint->shards, status);
 }
 
 moe4_status moe4_checkpoint_layer(moe4_checkpoint *checkpoint, int32_t layer,
@@ -177,7 +193,8 @@ moe4_status moe4_checkpoint_require_router(moe4_checkpoint *checkpoint, int32_t 
     const moe4_loaded_layer *loaded;
     MOE4_TRY(load_layer(checkpoint, layer, &loaded));
     if (loaded->block_status != MOE4_OK)
-        return MOE4_FAIL(loaded->block_status, "%s", loaded->block_message);
+        return moe4_shards_note_lacking(
+            &checkpoint->shards, MOE4_FAIL(loaded->block_status, "%s", loaded->block_message));
     return MOE4_OK;
 }
 

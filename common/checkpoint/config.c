@@ -153,6 +153,9 @@ static moe4_status read_sizes(const json_t *root, moe4_model_config *config) {
     if (!family->known && !moe4_json_setting(root, experts))
         return moe4_in_context("num_experts is missing, so the model may have no experts",
                                moe4_refuse_family(config));
+    const json_t *count = moe4_json_setting(root, experts);
+    if (json_is_real(count) && json_real_value(count) == 0)
+        return MOE4_FAIL(MOE4_ERROR_FILE, "%s is 0, so the model has no experts", experts);
     MOE4_TRY(read_size(root, experts, 1, MOE4_MAX_EXPERTS, &config->experts));
     MOE4_TRY(read_size(root, "hidden_size", MOE4_WIDTH_MULTIPLE, MOE4_MAX_WIDTH, &config->hidden));
     MOE4_TRY(read_size(root, find_key(root, family->intermediate_keys), MOE4_WIDTH_MULTIPLE,
@@ -209,6 +212,30 @@ moe4_status moe4_model_config_read(const char *folder, moe4_model_config *config
     MOE4_TRY(moe4_in_context(path.text, read_config(config->root, config)));
     MOE4_TRY(moe4_join_path(folder, "hf_quant_config.json", &path));
     return moe4_path_exists(path.text) ? read_modelopts_file(path.text, config) : MOE4_OK;
+}
+
+static moe4_status check_block_settings(const moe4_model_config *config) {
+    const moe4_router *router = &config->router;
+    int64_t candidates = config->experts;
+    if (router->groups) {
+        if (config->experts % router->groups != 0 || config->experts / router->groups < 2)
+            return MOE4_FAIL(MOE4_ERROR_FILE,
+                             "n_group is %d, which does not cut %d experts into equal groups of "
+                             "two or more",
+                             router->groups, (int)config->experts);
+        MOE4_TRY(moe4_check_range("topk_group", router->top_groups, 1, router->groups));
+        candidates = config->experts / router->groups * router->top_groups;
+    }
+    MOE4_TRY(moe4_check_range("the number of experts a token", router->top_k, 1, candidates));
+    if (config->shared_width)
+        MOE4_TRY(moe4_check_width("the shared expert's width", config->shared_width));
+    return MOE4_OK;
+}
+
+moe4_status moe4_check_block_settings(const char *folder, const moe4_model_config *config) {
+    if (check_block_settings(config) != MOE4_OK)
+        return MOE4_FAIL(MOE4_ERROR_FILE, "%s: config.json: %s", folder, moe4_last_error());
+    return MOE4_OK;
 }
 
 void moe4_model_config_free(moe4_model_config *config) {

@@ -27,6 +27,9 @@ typedef struct moe4_model_config {
 moe4_status moe4_model_config_read(const char *folder, moe4_model_config *config);
 void moe4_model_config_free(moe4_model_config *config);
 
+/* What only the router and the shared expert of a known family need of the config. */
+moe4_status moe4_check_block_settings(const char *folder, const moe4_model_config *config);
+
 /* Fails, naming the model_type and the families that moe4 knows. */
 moe4_status moe4_refuse_family(const moe4_model_config *config);
 

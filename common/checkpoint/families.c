@@ -1,21 +1,26 @@
 #include "common/checkpoint/families.h"
 
-const char *const moe4_layer_prefixes[] = {"model.layers.",
-                                           "model.language_model.layers.",
-                                           "language_model.model.layers.",
-                                           "language_model.layers.",
-                                           "backbone.layers.",
-                                           "layers.",
-                                           NULL};
+/* Some releases of transformers repeat "language_model." when they save a fine-tuned model. */
+const char *const moe4_layer_prefixes[] = {
+    "model.layers.",
+    "model.language_model.layers.",
+    "model.language_model.language_model.layers.",
+    "model.language_model.language_model.language_model.layers.",
+    "language_model.model.layers.",
+    "language_model.layers.",
+    "backbone.layers.",
+    "layers.",
+    NULL};
 
-const char *const moe4_expert_scopes[] = {"experts.", "switch_mlp.", "input_linear.",
-                                          "output_linear.", NULL};
+const char *const moe4_expert_scopes[] = {"experts.",       "switch_mlp.",  "input_linear.",
+                                          "output_linear.", "moe.experts.", NULL};
 
 #define SEPARATE .sources = {"gate_proj", "up_proj", "down_proj"}
 #define FUSED .sources = {"gate_up_proj", "gate_up_proj", "down_proj"}, .bare = true
 #define LINEARS .sources = {"input_linear", "input_linear", "output_linear"}
 
 static const moe4_arrangement ONE_BY_ONE = {"experts.", SEPARATE, .numbered = true};
+static const moe4_arrangement UNDER_MOE = {"moe.experts.", SEPARATE, .numbered = true};
 static const moe4_arrangement MIXTRAL = {"experts.", {"w1", "w3", "w2"}, .numbered = true};
 static const moe4_arrangement STACKED = {"experts.", FUSED};
 static const moe4_arrangement STACKED_APART = {"experts.", SEPARATE, .bare = true};
@@ -65,7 +70,7 @@ static const moe4_arrangement SHARED_MLP = {"shared_mlp.", LINEARS, .beside_bloc
 
 const moe4_family moe4_families[] = {
     {FAMILY("Gemma 4", "gemma4", "gemma4_text"), .blocks = {""},
-     .arrangements = {&ONE_BY_ONE, &STACKED, &MLX_GEMMA4},
+     .arrangements = {&ONE_BY_ONE, &STACKED, &MLX_GEMMA4, &UNDER_MOE},
      .intermediate_keys = {"moe_intermediate_size"},
      .activation_keys = {"hidden_activation", "hidden_act"},
      .activation = MOE4_ACTIVATION_GELU_TANH,

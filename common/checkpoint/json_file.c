@@ -21,6 +21,11 @@ bool moe4_path_exists(const char *path) {
     return lstat(path, &status) == 0;
 }
 
+bool moe4_folder_has(const char *folder, const char *name) {
+    moe4_path path;
+    return moe4_join_path(folder, name, &path) == MOE4_OK && moe4_path_exists(path.text);
+}
+
 /* The length of `word` if the text starts with it, else 0. */
 static size_t match(const char *text, size_t bytes, const char *word) {
     size_t length = strlen(word);

@@ -16,6 +16,7 @@ moe4_status moe4_join_path(const char *folder, const char *name, moe4_path *path
 
 /* True of a broken link too, so that opening it says what is wrong. */
 bool moe4_path_exists(const char *path);
+bool moe4_folder_has(const char *folder, const char *name);
 
 /* Fails on the stand-in that a clone without Git LFS leaves. The message names no file. */
 moe4_status moe4_refuse_lfs_pointer(const void *data, size_t bytes);

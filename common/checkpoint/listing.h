@@ -11,7 +11,7 @@ typedef struct moe4_listing {
     moe4_matrix *matrices;
     size_t count;
     moe4_vector vectors[MOE4_VECTOR_COUNT];
-    /* Some tensor of the block beyond the routed experts is there. If none is, the folder serves
+    /* Some tensor of the layer beyond the routed experts is there. If none is, the folder serves
      * only for given routes. */
     bool has_block;
     const char **unread; /* tensors of the block that moe4 does not know: a layer is refused */

@@ -19,21 +19,34 @@ moe4_status moe4_refuse_unread(const char *folder, const moe4_model_config *conf
                      name);
 }
 
+static const char *first_unread(const moe4_family *family, const moe4_listing *listing,
+                                bool routed) {
+    moe4_layer_path path;
+    for (size_t i = 0; i < listing->unread_count; i++)
+        if (moe4_names_an_expert(family, listing->unread[i], &path) == routed)
+            return listing->unread[i];
+    return NULL;
+}
+
 /* The routed experts, or all the other roles. */
 static moe4_status load_roles(const char *folder, const moe4_model_config *config, bool routed,
                               moe4_loaded_layer *layer) {
     const moe4_listing *listing = &layer->listing;
-    for (size_t i = 0; i < listing->count; i++) {
+    moe4_status status = MOE4_OK;
+    for (size_t i = 0; i < listing->count && status == MOE4_OK; i++) {
         const moe4_matrix *matrix = &listing->matrices[i];
         if (matrix->expert == 0 && (matrix->role <= MOE4_ROLE_DOWN) == routed)
-            MOE4_TRY(moe4_load_bank(matrix, routed ? (int32_t)config->experts : 1, &layer->pool,
-                                    &layer->banks[matrix->role]));
+            status = moe4_load_bank(matrix, routed ? (int32_t)config->experts : 1, &layer->pool,
+                                    &layer->banks[matrix->role]);
     }
-    moe4_layer_path path;
-    for (size_t i = 0; i < listing->unread_count; i++)
-        if (moe4_names_an_expert(config->family, listing->unread[i], &path) == routed)
-            return moe4_refuse_unread(folder, config, listing->unread[i]);
-    return MOE4_OK;
+    const char *unread = first_unread(config->family, listing, routed);
+    if (!unread)
+        return status;
+    if (status == MOE4_OK)
+        return moe4_refuse_unread(folder, config, unread);
+    /* What seems to be missing is often there, in a layout that moe4 does not know. */
+    return MOE4_FAIL(status, "%s; the layer has '%s', which moe4 does not read", moe4_last_error(),
+                     unread);
 }
 
 static const moe4_bank *bank_of(const moe4_loaded_layer *layer, int role) {
@@ -50,25 +63,6 @@ static moe4_layer_desc experts_of(const moe4_model_config *config, const moe4_lo
                              .activation_limit = config->activation_limit};
 }
 
-/* What only the block needs of the config. */
-static moe4_status check_settings(const moe4_model_config *config) {
-    const moe4_router *router = &config->router;
-    int64_t candidates = config->experts;
-    if (router->groups) {
-        if (config->experts % router->groups != 0 || config->experts / router->groups < 2)
-            return MOE4_FAIL(MOE4_ERROR_FILE,
-                             "n_group is %d, which does not cut %d experts into equal groups of "
-                             "two or more",
-                             router->groups, (int)config->experts);
-        MOE4_TRY(moe4_check_range("topk_group", router->top_groups, 1, router->groups));
-        candidates = config->experts / router->groups * router->top_groups;
-    }
-    MOE4_TRY(moe4_check_range("the number of experts a token", router->top_k, 1, candidates));
-    if (config->shared_width)
-        MOE4_TRY(moe4_check_width("the shared expert's width", config->shared_width));
-    return MOE4_OK;
-}
-
 static moe4_status refuse_absent_block(const moe4_listing *listing) {
     const moe4_matrix *router = listing->matrices;
     while (router->role != MOE4_ROLE_ROUTER)
@@ -83,8 +77,7 @@ static moe4_status load_block(const char *folder, const moe4_model_config *confi
         return moe4_in_context(folder, moe4_refuse_family(config));
     if (!layer->listing.has_block)
         return refuse_absent_block(&layer->listing);
-    if (check_settings(config) != MOE4_OK)
-        return MOE4_FAIL(MOE4_ERROR_FILE, "%s: config.json: %s", folder, moe4_last_error());
+    MOE4_TRY(moe4_check_block_settings(folder, config));
     MOE4_TRY(load_roles(folder, config, false, layer));
 
     moe4_router *router = &layer->router;

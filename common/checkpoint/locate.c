@@ -11,6 +11,7 @@ typedef struct locator {
     moe4_tensor_name layer; /* "model.layers.3." */
     moe4_tensor_name block; /* "model.layers.3.mlp." */
     json_t *taken;          /* the names of the listing's tensors, as keys */
+    int32_t sample;         /* the first expert that has tensors: it shows how they are stored */
     moe4_listing *listing;
 } locator;
 
@@ -147,12 +148,12 @@ static bool role_is_biased(const locator *l, moe4_matrix_role role, bool present
     return family->biased || (present && !family->known);
 }
 
-/* The first expert decides the layout, which the others must then have. */
+/* One expert decides the layout, which the others must then have. */
 static moe4_status add_role(locator *l, const moe4_arrangement *arrangement, const char *source,
                             moe4_matrix first) {
     int32_t experts = first.role <= MOE4_ROLE_DOWN ? (int32_t)l->config->experts : 1;
     first.folder = l->shards->folder;
-    first.module = module_of(l, arrangement, source, 0);
+    first.module = module_of(l, arrangement, source, l->sample);
     MOE4_TRY(choose_layout(l, arrangement->bare, &first));
     const moe4_layout_row *row = &moe4_layout_rows[first.layout];
     first.needs_bias = role_is_biased(
@@ -205,7 +206,8 @@ static int projections_present(const locator *l, const moe4_arrangement *arrange
     int count = 0;
     for (int p = 0; p < MOE4_PROJECTION_COUNT; p++) {
         const char *source = arrangement->sources[p];
-        count += source && has_tensors(l, module_of(l, arrangement, source, 0), arrangement->bare);
+        count += source &&
+                 has_tensors(l, module_of(l, arrangement, source, l->sample), arrangement->bare);
     }
     return count;
 }
@@ -217,6 +219,16 @@ static const moe4_arrangement *choose_arrangement(const locator *l) {
         if (projections_present(l, choices[i]) > projections_present(l, chosen))
             chosen = choices[i];
     return chosen;
+}
+
+static const moe4_arrangement *find_sample(locator *l) {
+    for (l->sample = 0; l->sample < l->config->experts; l->sample++) {
+        const moe4_arrangement *chosen = choose_arrangement(l);
+        if (projections_present(l, chosen) > 0)
+            return chosen;
+    }
+    l->sample = 0;
+    return choose_arrangement(l);
 }
 
 static moe4_status add_router(locator *l) {
@@ -258,11 +270,10 @@ static moe4_status add_block(locator *l) {
 /* ---- What is left. A bias, AWQ's pre_quant_scale or one expert too many would otherwise be
  * dropped in silence. ---- */
 
+/* Of a tensor of the layer. */
 static bool in_block(const locator *l, const char *name) {
     const moe4_family *family = l->config->family;
     const char *in_layer = after(name, l->layer.text);
-    if (!in_layer)
-        return false;
     const char *rest = after(name, l->block.text);
     if (!family->known || in_expert_scope(rest))
         return in_expert_scope(rest);
@@ -287,10 +298,10 @@ static moe4_status add_unread(locator *l) {
     const char *name;
     json_t *file;
     json_object_foreach(l->shards->weight_map, name, file) {
-        if (!in_block(l, name) || changes_no_result(name))
+        if (!after(name, l->layer.text) || changes_no_result(name))
             continue;
         listing->has_block |= !in_expert_scope(after(name, l->block.text));
-        if (!json_object_get(l->taken, name))
+        if (in_block(l, name) && !json_object_get(l->taken, name))
             listing->unread[listing->unread_count++] = name;
     }
     return MOE4_OK;
@@ -302,7 +313,7 @@ static moe4_status add_all(locator *l) {
     l->listing->matrices = calloc(most, sizeof *l->listing->matrices);
     if (!l->listing->matrices)
         return MOE4_FAIL(MOE4_ERROR_MEMORY, "%s: out of memory", l->shards->folder);
-    MOE4_TRY(add_projections(l, choose_arrangement(l), MOE4_ROLE_GATE,
+    MOE4_TRY(add_projections(l, find_sample(l), MOE4_ROLE_GATE,
                              config->latent ? config->latent : config->hidden,
                              config->intermediate));
     if (config->family->known)

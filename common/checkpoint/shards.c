@@ -12,6 +12,7 @@
 #include <string.h>
 
 static const char INDEX_NAME[] = "model.safetensors.index.json";
+static const char WHOLE_NAME[] = "model.safetensors";
 
 static moe4_status out_of_memory(const moe4_shards *shards) {
     return MOE4_FAIL(MOE4_ERROR_MEMORY, "%s: out of memory", shards->folder);
@@ -100,22 +101,82 @@ static int is_shard(const struct dirent *entry) {
     return fnmatch("*.safetensors", entry->d_name, FNM_PERIOD) == 0;
 }
 
-static moe4_status list_folder(moe4_shards *shards) {
+static int is_models_own(const struct dirent *entry) {
+    return fnmatch("model*.safetensors", entry->d_name, 0) == 0;
+}
+
+/* The 4 of "model-00001-of-00004.safetensors"; 0 if the name does not say. */
+static long series_length(const char *name) {
+    if (fnmatch("*[0-9]-of-[0-9]*", name, 0) != 0)
+        return 0;
+    return strtol(strrchr(name, '-') + 1, NULL, 10);
+}
+
+/* Lists nothing if `accepts` takes no file. */
+static moe4_status list_files(moe4_shards *shards, int (*accepts)(const struct dirent *entry)) {
     struct dirent **entries;
-    int count = scandir(shards->folder, &entries, is_shard, alphasort);
+    int count = scandir(shards->folder, &entries, accepts, alphasort);
     if (count < 0)
         return MOE4_FAIL(MOE4_ERROR_IO, "%s: cannot list: %s", shards->folder, strerror(errno));
-    shards->weight_map = json_object();
+    if (count > 0) {
+        json_decref(shards->weight_map);
+        shards->weight_map = json_object();
+    }
     moe4_status status = MOE4_OK;
+    long wanted = 0, numbered = 0;
     for (int i = 0; i < count; i++) {
         if (status == MOE4_OK)
             status = list_shard(shards, entries[i]->d_name);
+        long length = series_length(entries[i]->d_name);
+        wanted = length > wanted ? length : wanted;
+        numbered += length > 0;
         free(entries[i]);
     }
     free(entries);
-    if (count == 0)
-        return MOE4_FAIL(MOE4_ERROR_IO, "%s: no .safetensors file in the folder", shards->folder);
+    shards->lacking = wanted > numbered ? wanted - numbered : 0;
     return status;
+}
+
+/* Other files beside the model's own are adapters, inputs or the same weights in another form. */
+static moe4_status list_folder(moe4_shards *shards) {
+    MOE4_TRY(list_files(shards, is_models_own));
+    if (!shards->weight_map)
+        MOE4_TRY(list_files(shards, is_shard));
+    if (!shards->weight_map)
+        return MOE4_FAIL(MOE4_ERROR_IO, "%s: no .safetensors file in the folder", shards->folder);
+    return MOE4_OK;
+}
+
+static bool has_indexed_file(const moe4_shards *shards) {
+    const char *tensor;
+    json_t *file, *absent = NULL;
+    json_object_foreach(shards->weight_map, tensor, file) {
+        if (!json_equal(file, absent) && moe4_folder_has(shards->folder, json_string_value(file)))
+            return true;
+        absent = file;
+    }
+    return false;
+}
+
+static bool index_names(const moe4_shards *shards, const char *name) {
+    const char *tensor;
+    json_t *file;
+    json_object_foreach(shards->weight_map, tensor, file) {
+        if (strcmp(json_string_value(file), name) == 0)
+            return true;
+    }
+    return false;
+}
+
+/* Converters copy the source's index over their own, and saving again leaves old shards behind. */
+static moe4_status check_index_is_current(moe4_shards *shards) {
+    if (!has_indexed_file(shards))
+        return list_files(shards, is_models_own);
+    if (moe4_folder_has(shards->folder, WHOLE_NAME) && !index_names(shards, WHOLE_NAME))
+        return MOE4_FAIL(MOE4_ERROR_FILE,
+                         "%s: there are two models, %s and the shards of %s; remove the stale one",
+                         shards->folder, WHOLE_NAME, INDEX_NAME);
+    return MOE4_OK;
 }
 
 moe4_status moe4_shards_open(const char *folder, moe4_shards *shards) {
@@ -124,7 +185,10 @@ moe4_status moe4_shards_open(const char *folder, moe4_shards *shards) {
         return MOE4_FAIL(MOE4_ERROR_MEMORY, "%s: out of memory", folder);
     moe4_path index;
     MOE4_TRY(moe4_join_path(folder, INDEX_NAME, &index));
-    return moe4_path_exists(index.text) ? read_index(shards, index.text) : list_folder(shards);
+    if (!moe4_path_exists(index.text))
+        return list_folder(shards);
+    MOE4_TRY(read_index(shards, index.text));
+    return check_index_is_current(shards);
 }
 
 void moe4_shards_close(moe4_shards *shards) {
@@ -157,7 +221,34 @@ moe4_status moe4_shards_find(moe4_shards *shards, const char *name, const moe4_t
 
 moe4_status moe4_shards_require(moe4_shards *shards, const char *name, const moe4_tensor **tensor) {
     MOE4_TRY(moe4_shards_find(shards, name, tensor));
-    if (!*tensor)
-        return MOE4_FAIL(MOE4_ERROR_FILE, "%s: tensor '%s' is missing", shards->folder, name);
+    if (*tensor)
+        return MOE4_OK;
+    const char *file = json_string_value(json_object_get(shards->weight_map, name));
+    if (file)
+        return MOE4_FAIL(MOE4_ERROR_FILE,
+                         "%s: %s: tensor '%s' is missing, though the index has it there",
+                         shards->folder, file, name);
+    return MOE4_FAIL(MOE4_ERROR_FILE, "%s: tensor '%s' is missing", shards->folder, name);
+}
+
+moe4_status moe4_shards_note_lacking(const moe4_shards *shards, moe4_status status) {
+    if (status == MOE4_OK || !shards->lacking)
+        return status;
+    return MOE4_FAIL(status, "%s; missing shard: the files' names call for %ld more",
+                     moe4_last_error(), shards->lacking);
+}
+
+moe4_status moe4_shards_open_all(moe4_shards *shards) {
+    if (shards->lacking)
+        return moe4_shards_note_lacking(
+            shards, MOE4_FAIL(MOE4_ERROR_IO, "%s: the model is not whole", shards->folder));
+    const char *name;
+    json_t *holder;
+    json_object_foreach(shards->weight_map, name, holder) {
+        const moe4_tensor *tensor;
+        if (json_is_string(holder) &&
+            !json_object_get(shards->positions, json_string_value(holder)))
+            MOE4_TRY(moe4_shards_find(shards, name, &tensor));
+    }
     return MOE4_OK;
 }

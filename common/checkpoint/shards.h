@@ -11,6 +11,7 @@ typedef struct moe4_shards {
     json_t *weight_map; /* every tensor's name -> its file's, or a pair if two files hold it */
     json_t *positions;  /* the name of an open file -> its place in `files` */
     moe4_safetensors **files;
+    long lacking; /* without an index: how many more files their names, "...-of-00004", call for */
 } moe4_shards;
 
 /* With an index it opens no shard, and without one it opens them all. Close after a failure too. */
@@ -21,5 +22,11 @@ void moe4_shards_close(moe4_shards *shards);
  * where the index names it, and a failure to the second. */
 moe4_status moe4_shards_find(moe4_shards *shards, const char *name, const moe4_tensor **tensor);
 moe4_status moe4_shards_require(moe4_shards *shards, const char *name, const moe4_tensor **tensor);
+
+/* Opens every shard, and fails if one is missing. */
+moe4_status moe4_shards_open_all(moe4_shards *shards);
+
+/* Returns `status`. A failure's message gains the news that shards are `lacking`, if any are. */
+moe4_status moe4_shards_note_lacking(const moe4_shards *shards, moe4_status status);
 
 #endif

@@ -97,7 +97,8 @@ static moe4_status add_tally(const subject *s, moe4_finding_kind kind, const moe
 /* `matrix` is needed only for scales. */
 static moe4_status check_values(const subject *s, const moe4_view *view, const moe4_matrix *matrix,
                                 moe4_piece piece) {
-    tally not_finite = {0}, zero = {0};
+    tally not_finite = {0}, zero = {0}, any_zero = {0};
+    bool is_scale = piece == MOE4_PIECE_SCALES || piece == MOE4_PIECE_GLOBAL_SCALE;
     for (int64_t row = 0; row < view->rows; row++) {
         if (is_surely_healthy(view, row))
             continue;
@@ -105,12 +106,16 @@ static moe4_status check_values(const subject *s, const moe4_view *view, const m
             float value = moe4_view_float(view, row, column);
             if (!isfinite(value))
                 count_value(&not_finite, row, column, value);
-            else if (value == 0 &&
-                     (piece == MOE4_PIECE_GLOBAL_SCALE ||
-                      (piece == MOE4_PIECE_SCALES && !has_only_zero_codes(matrix, row, column))))
+            if (value != 0 || !is_scale)
+                continue;
+            count_value(&any_zero, row, column, value);
+            if (piece == MOE4_PIECE_SCALES && !has_only_zero_codes(matrix, row, column))
                 count_value(&zero, row, column, value);
         }
     }
+    /* Nothing but zeros is a fault whatever the codes are: an unfinished download looks so. */
+    if (any_zero.count == view->rows * view->columns)
+        zero = any_zero;
     MOE4_TRY(add_tally(s, MOE4_FINDING_NOT_FINITE, view, not_finite));
     return add_tally(s, MOE4_FINDING_ZERO_SCALE, view, zero);
 }
@@ -132,6 +137,28 @@ static moe4_status check_input_scale(const subject *s, const moe4_view *view,
     return add(s, MOE4_FINDING_UNCALIBRATED, 1);
 }
 
+/* A bank has one dtype for the scales and offsets of all its experts. */
+static moe4_status view_piece(const moe4_matrix *matrix, moe4_piece piece, moe4_view *view) {
+    MOE4_TRY(moe4_matrix_view(matrix, piece, view));
+    const moe4_matrix *first = matrix - matrix->expert;
+    const moe4_tensor *tensor = matrix->tensors[piece];
+    moe4_view scales;
+    if (!tensor || (piece != MOE4_PIECE_SCALES && piece != MOE4_PIECE_OFFSETS) ||
+        moe4_matrix_view(first, MOE4_PIECE_SCALES, &scales) != MOE4_OK)
+        return MOE4_OK;
+    return moe4_tensor_expect(tensor, first->tensors[MOE4_PIECE_SCALES]->dtype, tensor->rank,
+                              tensor->shape);
+}
+
+static moe4_status check_divisor(const subject *s, const moe4_view *view) {
+    float divisor = moe4_view_float(view, 0, 0);
+    if (divisor == 0 || !isinf(1 / divisor))
+        return MOE4_OK;
+    moe4_set_error("%s: tensor '%s' is a divisor of %g, so the scale is not finite",
+                   s->tensor->file, s->tensor->name, (double)divisor);
+    return add(s, MOE4_FINDING_NOT_FINITE, 1);
+}
+
 static moe4_status check_piece(subject s, const moe4_matrix *matrix, moe4_piece piece,
                                bool calibrated) {
     const moe4_placement *place = &matrix->placement;
@@ -140,7 +167,7 @@ static moe4_status check_piece(subject s, const moe4_matrix *matrix, moe4_piece 
     s.about.role = moe4_role_names[matrix->role];
     s.about.expert = matrix->role <= MOE4_ROLE_DOWN ? matrix->expert : -1;
     moe4_view view;
-    if (moe4_matrix_view(matrix, piece, &view) != MOE4_OK) {
+    if (view_piece(matrix, piece, &view) != MOE4_OK) {
         /* Once for a tensor that several matrices share. */
         if (place->part > 0 || (place->stack && matrix->expert > 0))
             return MOE4_OK;
@@ -149,6 +176,8 @@ static moe4_status check_piece(subject s, const moe4_matrix *matrix, moe4_piece 
     }
     if (piece == MOE4_PIECE_INPUT_SCALE)
         return check_input_scale(&s, &view, matrix, calibrated);
+    if (piece == MOE4_PIECE_GLOBAL_SCALE && moe4_layout_rows[matrix->layout].reciprocal)
+        MOE4_TRY(check_divisor(&s, &view));
     return piece == MOE4_PIECE_WEIGHTS ? MOE4_OK : check_values(&s, &view, matrix, piece);
 }
 
@@ -170,6 +199,16 @@ static bool has_calibrated_experts(const moe4_listing *listing) {
     return false;
 }
 
+/* The finding is put down to the router, whose settings most of them are. */
+static moe4_status check_settings(subject s, const moe4_model_config *config,
+                                  const moe4_matrix *router) {
+    s.about.tensor = (char *)router->names[MOE4_PIECE_WEIGHTS].text;
+    s.about.role = moe4_role_names[MOE4_ROLE_ROUTER];
+    if (moe4_check_block_settings(router->folder, config) == MOE4_OK)
+        return MOE4_OK;
+    return add(&s, MOE4_FINDING_WRONG_SHAPE, 1);
+}
+
 static moe4_status check_listing(subject s, const moe4_checkpoint *checkpoint,
                                  const moe4_listing *listing) {
     bool calibrated = has_calibrated_experts(listing);
@@ -179,6 +218,8 @@ static moe4_status check_listing(subject s, const moe4_checkpoint *checkpoint,
         for (moe4_piece piece = 0; piece < MOE4_PIECE_COUNT && (routed || listing->has_block);
              piece++)
             MOE4_TRY(check_piece(s, matrix, piece, routed && calibrated));
+        if (matrix->role == MOE4_ROLE_ROUTER && listing->has_block)
+            MOE4_TRY(check_settings(s, moe4_checkpoint_config(checkpoint), matrix));
     }
     for (int i = 0; i < MOE4_VECTOR_COUNT && listing->has_block; i++)
         MOE4_TRY(check_vector(s, &listing->vectors[i]));

@@ -106,6 +106,18 @@ static moe4_status plan_copy(planner *p, const char *name) {
     return add_tensor(p->plan, name, tensor);
 }
 
+/* A shard may hold more than the index says. */
+static void report_unindexed(const planner *p, const moe4_shards *shards) {
+    const moe4_quantize_observer *observer = &p->request->observer;
+    for (size_t file = 0; file < json_object_size(shards->positions); file++) {
+        for (size_t i = 0; i < moe4_safetensors_count(shards->files[file]); i++) {
+            const char *name = moe4_safetensors_at(shards->files[file], i)->name;
+            if (!json_object_get(shards->weight_map, name))
+                observer->left_out(observer->context, name);
+        }
+    }
+}
+
 static void deal_shards(moe4_plan *plan, size_t shard_bytes) {
     enum { MOST_TENSORS = 50000 }; /* a header takes about 1 kB of memory for each */
     size_t shard = 0, filled = 0, first_tensor = 0;
@@ -144,13 +156,16 @@ static moe4_status plan_steps(planner *p) {
         json_object_get(json_is_object(nested) ? nested : config->root, "tie_word_embeddings"));
     MOE4_TRY(moe4_check_tool_has_family(tool, config));
     p->converts = tool == MOE4_TOOL_MLX && strcmp(config->model_type, "qwen3_next") == 0;
+    moe4_shards *shards = moe4_checkpoint_shards(p->checkpoint);
+    MOE4_TRY(moe4_shards_open_all(shards));
+    report_unindexed(p, shards);
     moe4_checkpoint_info info = {.size = sizeof info};
     MOE4_TRY(moe4_checkpoint_describe(p->checkpoint, &info));
     for (int32_t i = 0; i < info.layer_count; i++)
         MOE4_TRY(plan_layer(p, info.layers[i]));
     const char *name;
     json_t *file;
-    json_object_foreach(moe4_checkpoint_shards(p->checkpoint)->weight_map, name, file) {
+    json_object_foreach(shards->weight_map, name, file) {
         MOE4_TRY(plan_copy(p, name));
     }
     deal_shards(p->plan, p->request->shard_bytes);

@@ -53,7 +53,9 @@ moe4_status moe4_check_tool_has_family(moe4_tool tool, const moe4_model_config *
 
 /* The length of "model.layers.3.mlp" in the name of any of its routed experts' tensors. */
 static int block_length(const char *name) {
-    const char *experts = strstr(name, ".experts.");
+    const char *experts = strstr(name, ".moe.experts.");
+    if (!experts)
+        experts = strstr(name, ".experts.");
     if (experts)
         return (int)(experts - name);
     /* Else the layer's number is followed by the block's name, as in Granite. */

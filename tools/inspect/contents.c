@@ -126,14 +126,7 @@ void moe4_print_layers(const json_t *layers) {
 
 moe4_status moe4_count_files(moe4_checkpoint *checkpoint, moe4_file_totals *totals) {
     moe4_shards *shards = moe4_checkpoint_shards(checkpoint);
-    const char *name;
-    json_t *holder;
-    json_object_foreach(shards->weight_map, name, holder) {
-        const moe4_tensor *tensor;
-        if (json_is_string(holder) &&
-            !json_object_get(shards->positions, json_string_value(holder)))
-            MOE4_TRY(moe4_shards_require(shards, name, &tensor));
-    }
+    MOE4_TRY(moe4_shards_open_all(shards));
     *totals = (moe4_file_totals){.files = json_object_size(shards->positions)};
     for (size_t file = 0; file < totals->files; file++) {
         size_t count = moe4_safetensors_count(shards->files[file]);

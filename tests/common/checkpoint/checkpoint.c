@@ -87,6 +87,33 @@ TEST(checkpoint, gemma_4_under_every_prefix) {
     }
 }
 
+TEST(checkpoint, gemma_4_may_have_its_experts_under_moe) {
+    test_model *model = test_model_empty();
+    test_model_configure(model, "'model_type': 'gemma4', 'top_k_experts': 1");
+    test_model_add_experts(model, "model.layers.3.moe.experts.");
+    test_model_set(model, "model.layers.3.router.proj.weight", MOE4_BF16, 2, (int64_t[]){2, 64}, 0);
+    test_model_set(model, "model.layers.3.router.scale", MOE4_BF16, 1, (int64_t[]){64}, 0);
+    test_model_set(model, "model.layers.3.router.per_expert_scale", MOE4_F32, 1, (int64_t[]){2}, 0);
+    CHECK_OK(moe4_checkpoint_require_router(write_and_open(model), TEST_MODEL_LAYER));
+}
+
+TEST(checkpoint, shows_the_names_that_it_cannot_read) {
+    test_model *model = test_model_empty();
+    test_model_add_experts(model, "decoder.3.experts.");
+    CHECK_FAILS(write_and_load(model, NULL), MOE4_ERROR_UNSUPPORTED,
+                "unsupported names, like 'decoder.3.experts.0.");
+    model = test_model_empty();
+    test_model_set_scalar(model, QWEN_EXPERTS "gate_up_proj_packed", 0);
+    CHECK_FAILS(write_and_load(model, NULL), MOE4_ERROR_FILE,
+                "the layer has '" QWEN_EXPERTS "gate_up_proj_packed', which moe4 does not read");
+}
+
+TEST(checkpoint, points_from_the_hubs_cache_to_its_snapshots) {
+    test_model *model = test_model_empty();
+    test_model_write_text(model, "snapshots", "");
+    CHECK_FAILS(test_model_load(model, NULL), MOE4_ERROR_IO, "give a folder under snapshots/");
+}
+
 TEST(checkpoint, stacked_bf16_has_the_gate_first) {
     enum { MATRIX_BYTES = 16 * 64 * 2 };
     test_model *model = test_model_empty();

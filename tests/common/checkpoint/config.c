@@ -14,7 +14,7 @@ static const struct {
     {"exact_gelu", "'hidden_act': 'gelu'", MOE4_ERROR_UNSUPPORTED, "activation 'gelu'"},
     {"activation_type", "'hidden_act': 1", MOE4_ERROR_UNSUPPORTED, "in hidden_act"},
     {"dense", "'num_experts': null", MOE4_ERROR_FILE, "num_experts is missing"},
-    {"no_experts", "'num_experts': 0", MOE4_ERROR_FILE, "num_experts is not a positive"},
+    {"no_experts", "'num_experts': 0", MOE4_ERROR_FILE, "so the model has no experts"},
     {"many_experts", "'num_experts': 4097", MOE4_ERROR_UNSUPPORTED, "past the limit of 4096"},
     {"wide", "'hidden_size': 1e300", MOE4_ERROR_UNSUPPORTED, "past the limit of 65536"},
     {"fraction", "'hidden_size': 64.5", MOE4_ERROR_FILE, "hidden_size is not a positive"},

@@ -65,9 +65,14 @@ TEST(shards, the_index_may_promise_too_much) {
                 "a.safetensors: tensor '" QWEN_EXPERTS "0.gate_proj.weight' is missing");
 }
 
+static void rename_file(const test_model *model, const char *from, const char *to) {
+    CHECK_EQUAL(rename(test_model_path(model, from), test_model_path(model, to)), 0);
+}
+
 TEST(shards, a_tensor_in_two_files_is_refused_only_if_needed) {
     test_model *model = test_model_base();
     test_model_write(model);
+    rename_file(model, "model.safetensors", "new.safetensors");
     moe4_tensor y = {.name = "y", .rank = 1};
     for (int i = 0; i < 3; i++)
         CHECK_OK(moe4_safetensors_write(test_model_path(model, test_format("%d.safetensors", i)),
@@ -76,7 +81,47 @@ TEST(shards, a_tensor_in_two_files_is_refused_only_if_needed) {
     CHECK_OK(moe4_safetensors_write(test_model_path(model, "old.safetensors"), model->tensors, 1,
                                     NULL, 0));
     CHECK_FAILS(test_model_load(model, NULL), MOE4_ERROR_FILE,
-                "in both model.safetensors and old.safetensors");
+                "in both new.safetensors and old.safetensors");
+}
+
+TEST(shards, files_beside_the_models_own_are_not_read) {
+    test_model *model = test_model_base();
+    test_model_write(model);
+    test_model_write_text(model, "adapter_model.safetensors", "damaged");
+    CHECK_OK(moe4_safetensors_write(test_model_path(model, "consolidated.safetensors"),
+                                    model->tensors, 1, NULL, 0));
+    check_loads(model);
+}
+
+TEST(shards, an_index_of_none_of_the_files_is_ignored) {
+    test_model *model = test_model_base();
+    test_model_write_sharded(model, 5);
+    rename_file(model, "a.safetensors", "model-00001-of-00002.safetensors");
+    CHECK_FAILS(test_model_load(model, NULL), MOE4_ERROR_IO, "a.safetensors: cannot open");
+    rename_file(model, "b.safetensors", "model-00002-of-00002.safetensors");
+    check_loads(model);
+}
+
+TEST(shards, a_whole_model_beside_indexed_shards_is_refused) {
+    test_model *model = test_model_base();
+    test_model_write_sharded(model, 5);
+    test_model_write(model);
+    CHECK_FAILS(test_model_load(model, NULL), MOE4_ERROR_FILE, "there are two models");
+}
+
+TEST(shards, their_names_show_a_missing_one_without_an_index) {
+    static const char message[] = "missing shard: the files' names call for 2 more";
+    test_model *model = test_model_base();
+    test_model_write(model);
+    rename_file(model, "model.safetensors", "model-00002-of-00003.safetensors");
+    check_loads(model);
+    moe4_checkpoint *checkpoint = test_open_checkpoint(model->folder);
+    CHECK_FAILS(moe4_checkpoint_require_router(checkpoint, 0), MOE4_ERROR_ARGUMENT, message);
+    CHECK_FAILS(moe4_checkpoint_require_router(checkpoint, TEST_MODEL_LAYER), MOE4_ERROR_FILE,
+                message);
+    test_output output = RUN_MOE4("inspect", model->folder);
+    CHECK_EXIT(output, 2);
+    CHECK_CONTAINS(output.err, message);
 }
 
 TEST(shards, a_folder_needs_one) {
@@ -105,7 +150,7 @@ static const char *index_name(int row) {
 
 TEST_ROWS(shards, refuses_index, MOE4_COUNT_OF(BAD_INDEXES), index_name) {
     test_model *model = test_model_base();
-    test_model_write(model);
+    test_model_write_sharded(model, 5);
     test_model_write_text(model, INDEX, BAD_INDEXES[row].index);
     CHECK_FAILS(test_model_load(model, NULL), MOE4_ERROR_FILE, BAD_INDEXES[row].message);
 }

@@ -138,3 +138,56 @@ TEST(health, a_stack_of_the_wrong_shape_is_one_finding) {
     test_model_set(model, QWEN_EXPERTS "down_proj", MOE4_BF16, 3, (int64_t[]){2, 64, 64}, 0);
     check_finding(check(model, 1)->items, MOE4_FINDING_WRONG_SHAPE, -1, "expected [2, 128, 64]");
 }
+
+TEST(health, a_layer_with_attention_needs_its_router) {
+    test_model *model = test_model_base();
+    test_model_configure(model, "'num_experts_per_tok': 1");
+    test_model_set_scalar(model, "model.layers.3.self_attn.q_proj.weight", 0);
+    check_finding(check(model, 1)->items, MOE4_FINDING_MISSING, -1, "mlp.gate.weight' is missing");
+}
+
+TEST(health, finds_settings_that_the_router_cannot_have) {
+    test_model *model = test_model_base();
+    test_model_set(model, "model.layers.3.mlp.gate.weight", MOE4_BF16, 2, (int64_t[]){2, 64}, 0);
+    test_model_configure(model, "'num_experts_per_tok': 3");
+    const moe4_finding *found = check(model, 1)->items;
+    CHECK_EQUAL(found->kind, MOE4_FINDING_WRONG_SHAPE);
+    CHECK_CONTAINS(found->message, "config.json: the number of experts a token is 3");
+}
+
+TEST(health, finds_a_matrix_whose_scales_are_all_zero) {
+    test_model *model = test_model_base();
+    test_model_set(model, QWEN_EXPERTS "1.up_proj.weight", MOE4_U8, 2, (int64_t[]){64, 32}, 0);
+    memset(set_scales(model, "1.up_proj"), 0, 256);
+    check_finding(check(model, 1)->items, MOE4_FINDING_ZERO_SCALE, 1, "256 of 256");
+}
+
+TEST(health, finds_scales_of_two_dtypes_in_one_projection) {
+    test_model *model = test_model_base();
+    test_model_set(model, QWEN_EXPERTS "1.up_proj.weight_scale", MOE4_U8, 2, (int64_t[]){64, 4}, 1);
+    check_finding(check(model, 1)->items, MOE4_FINDING_WRONG_SHAPE, 1, "U8, expected F8_E4M3");
+}
+
+TEST(health, finds_a_divisor_without_a_reciprocal) {
+    test_model *model = test_model_base();
+    for (size_t i = 0; i < model->count; i += 4) {
+        moe4_tensor *pieces = &model->tensors[i];
+        int stem = (int)(strlen(pieces->name) - strlen("weight"));
+        pieces[2].name = test_format("%s_global_scale", pieces->name);
+        pieces[3].name = test_format("%.*sinput_global_scale", stem, pieces->name);
+        pieces[0].name = test_format("%s_packed", pieces->name);
+    }
+    check(model, 0);
+    test_model_set_scalar(model, QWEN_EXPERTS "1.up_proj.weight_global_scale", 0x1p-140f);
+    check_finding(check(model, 1)->items, MOE4_FINDING_NOT_FINITE, 1, "is a divisor of");
+}
+
+TEST(health, blames_only_the_first_expert_for_its_absence) {
+    test_model *model = test_model_base();
+    for (size_t i = model->count; i-- > 0;)
+        if (strstr(model->tensors[i].name, "experts.0."))
+            test_model_remove(model, model->tensors[i].name);
+    const moe4_findings *findings = check(model, 12);
+    for (size_t i = 0; i < findings->count; i++)
+        CHECK_EQUAL(findings->items[i].expert, 0);
+}

@@ -48,6 +48,51 @@ TEST(quantize, copies_other_tensors_into_shards_with_an_index) {
     CHECK_EQUAL(job->summary.input_bytes, 7 * 8192 + 9000000 + 24);
 }
 
+TEST(quantize, takes_no_tensor_from_a_stray_file) {
+    test_job *job = test_job_new("modelopt");
+    test_model_write(job->model);
+    CHECK_OK(moe4_safetensors_write(test_model_path(job->model, "input.safetensors"),
+                                    &(moe4_tensor){.name = "x", .rank = 1}, 1, NULL, 0));
+    CHECK_OK(test_job_run(job));
+    CHECK_TEXT(job->left_out, "input.safetensors ");
+    CHECK(!json_object_get(test_open_shards(job->request.output)->weight_map, "x"));
+}
+
+TEST(quantize, tells_where_a_shard_and_the_index_disagree) {
+    test_job *job = test_job_new("modelopt");
+    test_model *model = job->model;
+    test_model_write_sharded(model, 2);
+    const char *shard = test_model_path(model, "b.safetensors");
+    CHECK_OK(moe4_safetensors_write(shard, model->tensors + 2, model->count - 3, NULL, 0));
+    CHECK_FAILS(test_job_run(job), MOE4_ERROR_FILE,
+                "b.safetensors: tensor 'model.embed_tokens.weight' is missing, though the index");
+    test_model_set_scalar(model, "unlisted", 1);
+    CHECK_OK(moe4_safetensors_write(shard, model->tensors + 2, model->count - 2, NULL, 0));
+    CHECK_OK(test_job_run(job));
+    CHECK_TEXT(job->left_out, "unlisted ");
+}
+
+TEST(quantize, refuses_a_part_of_a_model) {
+    test_job *job = test_job_new("modelopt");
+    test_model_write(job->model);
+    CHECK(rename(test_model_path(job->model, "model.safetensors"),
+                 test_model_path(job->model, "model-00001-of-00002.safetensors")) == 0);
+    CHECK_FAILS(test_job_run(job), MOE4_ERROR_IO, "missing shard");
+    CHECK_TEXT(test_list_folder(job->parent), "");
+}
+
+TEST(quantize, gives_mlx_its_own_names_for_experts_under_moe) {
+    test_job *job = test_job_new("mlx");
+    test_model_configure(job->model, "'model_type': 'gemma4_text'");
+    for (moe4_tensor *tensor = job->model->tensors; tensor < job->model->tensors + 6; tensor++)
+        tensor->name =
+            test_format("model.layers.3.moe.experts.%s", tensor->name + strlen(QWEN_EXPERTS));
+    test_model_write(job->model);
+    CHECK_OK(test_job_run(job));
+    CHECK(json_object_get(test_open_shards(job->request.output)->weight_map,
+                          "model.layers.3.experts.switch_glu.up_proj.scales"));
+}
+
 TEST(quantize, copies_other_files_but_no_other_weights) {
     test_job *job = test_job_new("mlx");
     const test_model *model = job->model;

@@ -16,7 +16,14 @@ static void check_loads(const char *folder) {
     moe4_checkpoint *checkpoint = test_open_checkpoint(folder);
     moe4_findings findings = {0};
     CHECK_OK(moe4_check_health(checkpoint, 1, &findings));
-    CHECK_THAT(findings.count == 0, "%s", findings.items[0].message);
+    /* The fixtures leave out the rest of the block. */
+    for (size_t i = 0; i < findings.count; i++) {
+        const moe4_finding *found = &findings.items[i];
+        CHECK_THAT(found->kind == MOE4_FINDING_MISSING && !strstr(found->tensor, ".experts.") &&
+                       !strstr(found->tensor, ".switch_"),
+                   "%s", found->message);
+    }
+    moe4_findings_free(&findings);
     moe4_layer_desc desc = {.size = sizeof desc};
     CHECK_OK(moe4_checkpoint_layer(checkpoint, 1, &desc));
     CHECK(desc.down->format != MOE4_FORMAT_BF16);
