@@ -3,9 +3,7 @@
 #include "common/checkpoint/mapped_file.h"
 #include "common/core/check.h"
 #include "common/numeric/bf16.h"
-#include "common/numeric/e4m3.h"
-#include "common/numeric/f16.h"
-#include "common/numeric/mxfp4.h"
+#include "tools/elements.h"
 #include "tools/numpy_file.h"
 
 #include <inttypes.h>
@@ -34,44 +32,6 @@ static const dtype_set INTEGERS = {SIGNED_INTEGERS | ONE(U8) | ONE(U16) | ONE(U3
 
 /* ---- Elements ---- */
 
-static uint64_t element_bits(const moe4_tensor *tensor, size_t index) {
-    size_t width = (size_t)moe4_dtypes[tensor->dtype].bits / 8;
-    return moe4_little_endian((const uint8_t *)tensor->data + index * width, width);
-}
-
-/* These have no -0: that byte is their NaN. */
-static float fnuz_to_f32(uint32_t byte, int fraction_bits, int bias) {
-    if (byte == MOE4_E4M3_SIGN)
-        return NAN;
-    return moe4_minifloat_to_f32(byte % MOE4_E4M3_SIGN, byte > MOE4_E4M3_SIGN, fraction_bits, bias);
-}
-
-static double number_at(const moe4_tensor *tensor, size_t index) {
-    uint64_t bits = element_bits(tensor, index);
-    double wide;
-    switch (tensor->dtype) {
-    case MOE4_BF16:
-        return moe4_bf16_to_f32((uint16_t)bits);
-    case MOE4_F16:
-        return moe4_f16_to_f32((uint16_t)bits);
-    case MOE4_F32:
-        return moe4_f32_from_bits((uint32_t)bits);
-    case MOE4_F8_E4M3:
-        return moe4_e4m3_to_f32((uint8_t)bits);
-    case MOE4_F8_E5M2:
-        return moe4_f16_to_f32((uint16_t)(bits << 8));
-    case MOE4_F8_E8M0:
-        return moe4_e8m0_to_f32((uint8_t)bits);
-    case MOE4_F8_E4M3FNUZ:
-        return fnuz_to_f32((uint32_t)bits, 3, 8);
-    case MOE4_F8_E5M2FNUZ:
-        return fnuz_to_f32((uint32_t)bits, 2, 16);
-    default:
-        memcpy(&wide, &bits, sizeof wide);
-        return wide;
-    }
-}
-
 /* Rounds once: an inexact f32 on the way is made odd, so that it cannot pass for a tie. */
 static uint16_t to_bf16(double value) {
     float narrow = (float)value;
@@ -82,12 +42,7 @@ static uint16_t to_bf16(double value) {
 }
 
 static int32_t id_at(const moe4_tensor *tensor, size_t index) {
-    uint64_t bits = element_bits(tensor, index);
-    uint64_t sign = UINT64_C(1) << (moe4_dtypes[tensor->dtype].bits - 1);
-    if (!(SIGNED_INTEGERS >> tensor->dtype & 1) || !(bits & sign))
-        return bits > INT32_MAX ? INT32_MAX : (int32_t)bits;
-    uint64_t below_minus_one = ~bits & (sign - 1);
-    return below_minus_one > INT32_MAX ? INT32_MIN : -1 - (int32_t)below_minus_one;
+    return (int32_t)fmin(fmax(moe4_element_value(tensor, index), INT32_MIN), INT32_MAX);
 }
 
 /* ---- Shapes ---- */
@@ -169,7 +124,7 @@ static moe4_status copy_tokens(const moe4_tensor *x, const moe4_input *input, ui
         memcpy(*copy, x->data, x->bytes);
     else
         for (size_t i = 0; i < values; i++)
-            (*copy)[i] = to_bf16(number_at(x, i));
+            (*copy)[i] = to_bf16(moe4_element_value(x, i));
     return MOE4_OK;
 }
 
@@ -181,7 +136,7 @@ static moe4_status copy_routes(const moe4_tensor *tensors, moe4_input *input) {
         return MOE4_FAIL(MOE4_ERROR_MEMORY, "%s: out of memory", tensors->file);
     for (size_t i = 0; i < routes; i++) {
         input->ids[i] = id_at(&tensors[IDS], i);
-        input->weights[i] = (float)number_at(&tensors[WEIGHTS], i);
+        input->weights[i] = (float)moe4_element_value(&tensors[WEIGHTS], i);
     }
     return MOE4_OK;
 }

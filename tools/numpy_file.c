@@ -143,11 +143,14 @@ moe4_status moe4_npy_read(const void *data, size_t bytes, moe4_tensor *tensor) {
 
 moe4_status moe4_npz_read(const void *data, size_t bytes, moe4_tensor *tensor) {
     tensor->data = NULL;
-    char name[64];
-    (void)snprintf(name, sizeof name, "%s.npy", tensor->name);
+    char *name;
+    if (asprintf(&name, "%s.npy", tensor->name) < 0)
+        return MOE4_FAIL(MOE4_ERROR_MEMORY, "out of memory");
     moe4_zip_member member;
-    MOE4_TRY(moe4_zip_extract(data, bytes, name, &member));
-    moe4_status status = member.data ? moe4_npy_read(member.data, member.bytes, tensor) : MOE4_OK;
+    moe4_status status = moe4_zip_extract(data, bytes, name, &member);
+    if (member.data)
+        status = moe4_in_context(name, moe4_npy_read(member.data, member.bytes, tensor));
     free(member.data);
-    return moe4_in_context(name, status);
+    free(name);
+    return status;
 }

@@ -3,15 +3,16 @@
 #include "common/internal.h"
 #include "tools/cli/options.h"
 #include "tools/commands.h"
-#include "tools/input.h"
 #include "tools/report.h"
 #include "tools/run_block.h"
+#include "tools/run_call.h"
+#include "tools/tensor_file.h"
 
 #include <dirent.h>
 #include <fnmatch.h>
 #include <inttypes.h>
 #include <string.h>
-#include <sys/stat.h>
+#include <xxhash.h>
 
 static const char OUTPUT_VERSION[] = "1";
 
@@ -27,20 +28,13 @@ typedef struct run_state {
     const moe4_variant *variant;
     moe4_schedule schedule;
     moe4_profile profile;
-    moe4_checkpoint *checkpoint;
-    moe4_layer_desc desc;
-    moe4_input input;
+    moe4_run_call call;
     moe4_device *device;
     moe4_layer *layer;
     moe4_block_outputs outputs;
 } run_state;
 
-static bool is_same_file(const char *path, const struct stat *file) {
-    struct stat other;
-    return stat(path, &other) == 0 && other.st_dev == file->st_dev && other.st_ino == file->st_ino;
-}
-
-static bool is_model_file(const char *folder, const struct stat *file) {
+static bool is_model_file(const char *folder, const char *file) {
     DIR *listing = opendir(folder);
     if (!listing)
         return false;
@@ -50,19 +44,16 @@ static bool is_model_file(const char *folder, const struct stat *file) {
         found = (fnmatch("*.json", entry->d_name, 0) == 0 ||
                  fnmatch("model*.safetensors", entry->d_name, 0) == 0) &&
                 moe4_join_path(folder, entry->d_name, &path) == MOE4_OK &&
-                is_same_file(path.text, file);
+                moe4_is_same_file(path.text, file);
     closedir(listing);
     return found;
 }
 
 static moe4_status protect_inputs(const run_request *request) {
-    struct stat output;
-    if (stat(request->output, &output) != 0)
-        return MOE4_OK;
-    if (is_same_file(request->input, &output))
+    if (moe4_is_same_file(request->input, request->output))
         return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "%s: --output would overwrite the input",
                          request->output);
-    if (is_model_file(request->checkpoint, &output))
+    if (is_model_file(request->checkpoint, request->output))
         return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "%s: --output would overwrite the checkpoint",
                          request->output);
     return MOE4_OK;
@@ -72,37 +63,6 @@ static moe4_status find_names(const run_request *request, run_state *run) {
     MOE4_TRY(moe4_find_variant(request->variant, &run->variant));
     MOE4_TRY(moe4_find_schedule(request->schedule, &run->schedule));
     return request->profile ? moe4_find_profile(request->profile, &run->profile) : MOE4_OK;
-}
-
-/* With routes and latent projections, x may have the model's width or the experts' own. */
-static moe4_status read_input(const char *path, int64_t hidden, run_state *run) {
-    int64_t routed_hidden = run->desc.up->columns;
-    if (routed_hidden != hidden &&
-        moe4_input_read_either(path, hidden, routed_hidden, &run->input) == MOE4_OK)
-        return MOE4_OK;
-    return moe4_input_read_either(path, hidden, hidden, &run->input);
-}
-
-static moe4_status read_call(const run_request *request, run_state *run) {
-    moe4_layer_desc *desc = &run->desc;
-    moe4_checkpoint_info model = {.size = sizeof model};
-    desc->size = sizeof *desc;
-    MOE4_TRY(moe4_checkpoint_open(request->checkpoint, &run->checkpoint));
-    MOE4_TRY(moe4_checkpoint_layer(run->checkpoint, (int32_t)request->layer, desc));
-    MOE4_TRY(moe4_checkpoint_describe(run->checkpoint, &model));
-    MOE4_TRY(read_input(request->input, model.hidden, run));
-    desc->variant = run->variant->name;
-    bool has_routes = run->input.top_k != 0;
-    if (!has_routes || (run->input.hidden != desc->up->columns && !desc->latent_in))
-        MOE4_TRY(moe4_checkpoint_require_router(run->checkpoint, (int32_t)request->layer));
-    if (has_routes) {
-        desc->router = NULL;
-        desc->shared = NULL;
-        desc->shared_gate = NULL;
-    }
-    if (run->input.hidden != model.hidden)
-        desc->latent_in = desc->latent_out = NULL;
-    return MOE4_OK;
 }
 
 static moe4_status open_device(const run_request *request, run_state *run) {
@@ -120,7 +80,7 @@ static moe4_status open_device(const run_request *request, run_state *run) {
 
 /* y has the shape of x, and the stages have one axis of tokens. */
 static size_t list_outputs(const run_state *run, bool trace, moe4_tensor *tensors) {
-    const moe4_input *input = &run->input;
+    const moe4_input *input = &run->call.input;
     const void *routes[MOE4_MAX_OPERANDS] = {
         [MOE4_BLOCK_IDS] = input->ids, [MOE4_BLOCK_WEIGHTS] = input->weights};
     size_t count = 0;
@@ -142,19 +102,24 @@ static size_t list_outputs(const run_state *run, bool trace, moe4_tensor *tensor
     return count;
 }
 
-static const char *what_ran(const run_state *run) {
-    return run->desc.router ? "block" : "routed experts";
+/* Of the tokens as they were computed with, so that moe4 diff can tell when two runs had others. */
+static uint64_t digest_of(const moe4_input *input) {
+    size_t bytes = (size_t)(input->tokens * input->hidden) * sizeof *input->x;
+    uint64_t digest = XXH3_64bits(input->x, bytes);
+    return input->router_x ? XXH3_64bits_withSeed(input->router_x, bytes, digest) : digest;
 }
 
 static moe4_status write_output(const run_request *request, const run_state *run) {
     const moe4_device *device = run->device;
-    char layer[24];
+    char layer[24], digest[24];
     (void)snprintf(layer, sizeof layer, "%" PRId64, request->layer);
+    (void)snprintf(digest, sizeof digest, "%016" PRIx64, digest_of(&run->call.input));
     const moe4_metadata metadata[] = {
         {"moe4_output_version", OUTPUT_VERSION},
         {"moe4", moe4_version()},
         {"layer", layer},
-        {"computed", what_ran(run)},
+        {"input_digest", digest},
+        {"computed", moe4_run_call_scope(&run->call)},
         {"variant", run->variant->name},
         {"recipe", run->variant->recipe->name},
         {"profile", moe4_profiles[device->profile].name},
@@ -174,11 +139,11 @@ static moe4_status print_json(const run_request *request, const run_state *run) 
         "command", "run", "moe4", moe4_version(), "output", moe4_json_text(request->output),
         "layer", (json_int_t)request->layer, "tokens", (json_int_t)dims[MOE4_DIM_TOKENS], "top_k",
         (json_int_t)dims[MOE4_DIM_TOP_K], "experts", (json_int_t)dims[MOE4_DIM_EXPERTS], "hidden",
-        (json_int_t)run->input.hidden, "intermediate", (json_int_t)dims[MOE4_DIM_INTERMEDIATE],
+        (json_int_t)run->call.input.hidden, "intermediate", (json_int_t)dims[MOE4_DIM_INTERMEDIATE],
         "variant", run->variant->name, "recipe", run->variant->recipe->name, "schedule",
         moe4_schedule_names[run->schedule], "profile", moe4_profiles[device->profile].name,
         "device", device->name, "toolkit", device->toolkit, "gpu", device->is_gpu, "computed",
-        what_ran(run));
+        moe4_run_call_scope(&run->call));
     moe4_status status = moe4_print_json(summary, stdout);
     json_decref(summary);
     return status;
@@ -188,18 +153,21 @@ static void print_line(const run_request *request, const run_state *run) {
     const moe4_device *device = run->device;
     moe4_print_text(stdout, request->output);
     printf(": y [%" PRId64 ", %" PRId64 "]%s of layer %" PRId64 ", %s on %s, profile %s (%s)\n",
-           run->input.tokens, run->input.hidden, request->trace ? " and the trace" : "",
+           run->call.input.tokens, run->call.input.hidden, request->trace ? " and the trace" : "",
            request->layer, run->variant->name, device->name, moe4_profiles[device->profile].name,
-           what_ran(run));
+           moe4_run_call_scope(&run->call));
 }
 
 static moe4_status run_layer(const run_request *request, run_state *run) {
     MOE4_TRY(find_names(request, run));
-    MOE4_TRY(read_call(request, run));
+    MOE4_TRY(moe4_run_call_read(request->checkpoint, (int32_t)request->layer, request->input,
+                                &run->call));
+    run->call.desc.variant = run->variant->name;
     MOE4_TRY(protect_inputs(request));
     MOE4_TRY(open_device(request, run));
-    MOE4_TRY(moe4_layer_create(run->device, &run->desc, &run->layer));
-    MOE4_TRY(moe4_run_block(run->layer, &run->input, run->schedule, request->trace, &run->outputs));
+    MOE4_TRY(moe4_layer_create(run->device, &run->call.desc, &run->layer));
+    MOE4_TRY(
+        moe4_run_block(run->layer, &run->call.input, run->schedule, request->trace, &run->outputs));
     MOE4_TRY(write_output(request, run));
     if (request->json)
         return print_json(request, run);
@@ -213,8 +181,7 @@ static int run_and_release(const run_request *request) {
     moe4_block_outputs_free(&run.outputs);
     moe4_layer_destroy(run.layer);
     moe4_device_close(run.device);
-    moe4_input_free(&run.input);
-    moe4_checkpoint_close(run.checkpoint);
+    moe4_run_call_free(&run.call);
     return exit_code;
 }
 

@@ -95,21 +95,45 @@ static entry read_entry(span record, span extra) {
     return found;
 }
 
+/* Takes the first entry off the directory. */
+static moe4_status next_entry(span *directory, span *name, entry *next) {
+    size_t name_bytes = field(*directory, ENTRY_NAME_BYTES, 2);
+    size_t extra_bytes = field(*directory, ENTRY_EXTRA_BYTES, 2);
+    size_t bytes =
+        ENTRY_BYTES + name_bytes + extra_bytes + field(*directory, ENTRY_COMMENT_BYTES, 2);
+    span record = record_at(*directory, 0, bytes, "PK\1\2");
+    if (!record.data)
+        return damaged("an entry of its directory is broken");
+    *name = (span){record.data + ENTRY_BYTES, name_bytes};
+    *next = read_entry(record, part_of(record, ENTRY_BYTES + name_bytes, extra_bytes));
+    *directory = rest_of(*directory, bytes);
+    return MOE4_OK;
+}
+
 /* Of several with the name the last counts, as in Python. */
-static moe4_status find_entry(span directory, const char *name, entry *found) {
+static moe4_status find_entry(span directory, const char *wanted, entry *found) {
     if (!directory.data)
         return damaged("it has no directory");
     while (directory.bytes > 0) {
-        size_t name_bytes = field(directory, ENTRY_NAME_BYTES, 2);
-        size_t extra_bytes = field(directory, ENTRY_EXTRA_BYTES, 2);
-        size_t bytes =
-            ENTRY_BYTES + name_bytes + extra_bytes + field(directory, ENTRY_COMMENT_BYTES, 2);
-        span record = record_at(directory, 0, bytes, "PK\1\2");
-        if (!record.data)
-            return damaged("an entry of its directory is broken");
-        if (name_bytes == strlen(name) && memcmp(record.data + ENTRY_BYTES, name, name_bytes) == 0)
-            *found = read_entry(record, part_of(record, ENTRY_BYTES + name_bytes, extra_bytes));
-        directory = rest_of(directory, bytes);
+        span name;
+        entry next;
+        MOE4_TRY(next_entry(&directory, &name, &next));
+        if (name.bytes == strlen(wanted) && memcmp(name.data, wanted, name.bytes) == 0)
+            *found = next;
+    }
+    return MOE4_OK;
+}
+
+moe4_status moe4_zip_list(const uint8_t *archive, size_t bytes, moe4_zip_name_fn *visit,
+                          void *context) {
+    span directory = find_directory((span){archive, bytes});
+    if (!directory.data)
+        return damaged("it has no directory");
+    while (directory.bytes > 0) {
+        span name;
+        entry next;
+        MOE4_TRY(next_entry(&directory, &name, &next));
+        MOE4_TRY(visit(context, (const char *)name.data, name.bytes));
     }
     return MOE4_OK;
 }

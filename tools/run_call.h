@@ -1,0 +1,24 @@
+/* What a checkpoint's layer and an IN file ask for together: the whole block, or with routes in IN
+ * the routed experts alone. */
+#ifndef MOE4_TOOLS_RUN_CALL_H
+#define MOE4_TOOLS_RUN_CALL_H
+
+#include "tools/input.h"
+
+/* One that is zeroed, or that a failure left, may be freed. */
+typedef struct moe4_run_call {
+    moe4_checkpoint *checkpoint;
+    moe4_layer_desc desc; /* without the parts that do not run */
+    moe4_input input;
+} moe4_run_call;
+
+moe4_status moe4_run_call_read(const char *checkpoint, int32_t layer, const char *input,
+                               moe4_run_call *call);
+
+/* Destroy the CPU layers of its `desc` first. */
+void moe4_run_call_free(moe4_run_call *call);
+
+/* "block" or "routed experts" */
+const char *moe4_run_call_scope(const moe4_run_call *call);
+
+#endif

@@ -1,0 +1,99 @@
+#include "tools/tensor_file.h"
+
+#include "common/core/check.h"
+#include "tools/numpy_file.h"
+#include "tools/zip_file.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+static int by_name(const void *a, const void *b) {
+    return strcmp(((const moe4_tensor *)a)->name, ((const moe4_tensor *)b)->name);
+}
+
+/* A tensor of a NumPy file owns its name and its data. NULL if memory runs out. */
+static moe4_tensor *add_array(moe4_tensor_file *file, const char *name, size_t name_bytes) {
+    moe4_tensor *grown = realloc(file->tensors, (file->count + 1) * sizeof *grown);
+    if (!grown)
+        return NULL;
+    file->tensors = grown;
+    grown[file->count] = (moe4_tensor){.name = strndup(name, name_bytes), .file = file->path};
+    return grown[file->count].name ? &grown[file->count++] : NULL;
+}
+
+static moe4_status add_member(void *context, const char *name, size_t name_bytes) {
+    static const char suffix[] = ".npy";
+    size_t stem = name_bytes - strlen(suffix);
+    if (name_bytes < strlen(suffix) || memcmp(name + stem, suffix, strlen(suffix)) != 0 ||
+        memchr(name, 0, stem))
+        return MOE4_FAIL(MOE4_ERROR_FILE,
+                         "'%.*s' is not a NumPy array; save with numpy.savez or safetensors, not "
+                         "torch.save",
+                         (int)name_bytes, name);
+    return add_array(context, name, stem) ? MOE4_OK : MOE4_FAIL(MOE4_ERROR_MEMORY, "out of memory");
+}
+
+static moe4_status read_npz(moe4_tensor_file *file) {
+    MOE4_TRY(moe4_zip_list(file->mapped.data, file->mapped.bytes, add_member, file));
+    if (file->count)
+        qsort(file->tensors, file->count, sizeof *file->tensors, by_name);
+    for (moe4_tensor *tensor = file->tensors; tensor != file->tensors + file->count; tensor++) {
+        if (tensor > file->tensors && by_name(tensor - 1, tensor) == 0)
+            return MOE4_FAIL(MOE4_ERROR_FILE, "two arrays are named '%s'", tensor->name);
+        MOE4_TRY(moe4_npz_read(file->mapped.data, file->mapped.bytes, tensor));
+    }
+    return MOE4_OK;
+}
+
+static moe4_status read_npy(moe4_tensor_file *file) {
+    moe4_tensor *tensor = add_array(file, "", 0);
+    if (!tensor)
+        return MOE4_FAIL(MOE4_ERROR_MEMORY, "out of memory");
+    return moe4_npy_read(file->mapped.data, file->mapped.bytes, tensor);
+}
+
+moe4_status moe4_tensor_file_open(const char *path, moe4_tensor_file *file) {
+    *file = (moe4_tensor_file){.path = path};
+    MOE4_TRY(moe4_map_file(path, &file->mapped));
+    const void *data = file->mapped.data;
+    size_t bytes = file->mapped.bytes;
+    if (moe4_is_npy(data, bytes))
+        return moe4_in_context(path, read_npy(file));
+    if (moe4_is_npz(data, bytes))
+        return moe4_in_context(path, read_npz(file));
+    MOE4_TRY(moe4_safetensors_parse(path, data, bytes, &file->safetensors));
+    size_t count = moe4_safetensors_count(file->safetensors);
+    file->tensors = calloc(count + 1, sizeof *file->tensors);
+    if (!file->tensors)
+        return MOE4_FAIL(MOE4_ERROR_MEMORY, "%s: out of memory", path);
+    for (; file->count < count; file->count++)
+        file->tensors[file->count] = *moe4_safetensors_at(file->safetensors, file->count);
+    return MOE4_OK;
+}
+
+void moe4_tensor_file_close(moe4_tensor_file *file) {
+    for (size_t i = 0; i < file->count && !file->safetensors; i++) {
+        free((void *)file->tensors[i].name);
+        free((void *)file->tensors[i].data);
+    }
+    free(file->tensors);
+    moe4_safetensors_close(file->safetensors);
+    moe4_unmap_file(&file->mapped);
+    *file = (moe4_tensor_file){0};
+}
+
+const moe4_tensor *moe4_tensor_file_find(const moe4_tensor_file *file, const char *name) {
+    const moe4_tensor key = {.name = name};
+    return file->count ? bsearch(&key, file->tensors, file->count, sizeof key, by_name) : NULL;
+}
+
+const char *moe4_tensor_file_metadata(const moe4_tensor_file *file, const char *key) {
+    return file->safetensors ? moe4_safetensors_metadata(file->safetensors, key) : NULL;
+}
+
+bool moe4_is_same_file(const char *path, const char *other) {
+    struct stat a, b;
+    return stat(path, &a) == 0 && stat(other, &b) == 0 && a.st_dev == b.st_dev &&
+           a.st_ino == b.st_ino;
+}

@@ -1,0 +1,29 @@
+/* Every tensor of a safetensors, .npz or .npy file. */
+#ifndef MOE4_TOOLS_TENSOR_FILE_H
+#define MOE4_TOOLS_TENSOR_FILE_H
+
+#include "common/checkpoint/mapped_file.h"
+#include "common/checkpoint/safetensors.h"
+
+typedef struct moe4_tensor_file {
+    const char *path;
+    size_t count;
+    moe4_tensor *tensors; /* in the order of their names; that of a .npy is "" */
+    moe4_mapped_file mapped;
+    moe4_safetensors *safetensors; /* NULL for NumPy's formats */
+} moe4_tensor_file;
+
+/* `path` is borrowed. Close the file after a failure too. */
+moe4_status moe4_tensor_file_open(const char *path, moe4_tensor_file *file);
+
+/* Harmless on a zeroed file. */
+void moe4_tensor_file_close(moe4_tensor_file *file);
+
+/* Each gives NULL for what is absent. */
+const moe4_tensor *moe4_tensor_file_find(const moe4_tensor_file *file, const char *name);
+const char *moe4_tensor_file_metadata(const moe4_tensor_file *file, const char *key);
+
+/* Whether both paths lead to one file that exists. */
+bool moe4_is_same_file(const char *path, const char *other);
+
+#endif
