@@ -10,6 +10,11 @@
 json_t *moe4_json_number(double value);
 double moe4_json_number_value(const json_t *number);
 
+/* Each takes both arguments, and returns the first with the second added. If either is NULL, or
+ * memory runs out, the result is NULL. */
+json_t *moe4_json_append(json_t *array, json_t *value);
+json_t *moe4_json_merge(json_t *object, json_t *more);
+
 /* As moe4_print_json, with all the digits. */
 moe4_status moe4_print_exact_json(const json_t *value, FILE *stream);
 

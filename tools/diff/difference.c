@@ -1,0 +1,196 @@
+#include "tools/diff/difference.h"
+
+#include "common/core/error.h"
+#include "tools/diff/patterns.h"
+#include "tools/elements.h"
+
+#include <stdlib.h>
+
+const moe4_bucket moe4_buckets[MOE4_BUCKET_COUNT] = {{"0", 0},
+                                                     {"<= 0.5", 0.5},
+                                                     {"<= 1", 1},
+                                                     {"<= 2", 2},
+                                                     {"<= 4", 4},
+                                                     {"<= 8", 8},
+                                                     {"<= 16", 16},
+                                                     {"<= 32", 32},
+                                                     {"<= 64", 64},
+                                                     {"<= 128", 128},
+                                                     {"<= 256", 256},
+                                                     {"<= 4096", 4096},
+                                                     {"<= 65536", 65536},
+                                                     {"more", DBL_MAX},
+                                                     {"NaN, Inf", INFINITY}};
+
+/* In long double, whose range holds the square of any f64. */
+typedef struct sums {
+    long double all_aa;
+    long double aa, ab, gaps; /* where they differ; the last of (b - a)^2 */
+} sums;
+
+static moe4_tensor as_real(const moe4_tensor *tensor) {
+    moe4_tensor real = *tensor;
+    if (real.dtype == MOE4_C64) {
+        real.dtype = MOE4_F32;
+        if (real.rank == 0)
+            real.shape[real.rank++] = 1;
+        real.shape[real.rank - 1] *= real.bytes ? 2 : 1;
+    }
+    return real;
+}
+
+/* The same, but for leading axes that one has flattened, as [B, S, H] is to [T, H]. */
+static bool shapes_agree(const moe4_tensor *few, const moe4_tensor *many) {
+    int merged = many->rank - few->rank + 1;
+    uint64_t first = 1;
+    for (int axis = 0; axis < merged && axis < many->rank; axis++)
+        first *= (uint64_t)many->shape[axis];
+    if (few->rank == 0)
+        return first == 1;
+    if (few->rank == 1 && many->rank > 1 && many->shape[many->rank - 1] != few->shape[0])
+        return false;
+    return first == (uint64_t)few->shape[0] &&
+           memcmp(few->shape + 1, many->shape + merged,
+                  (size_t)(few->rank - 1) * sizeof *few->shape) == 0;
+}
+
+static moe4_dtype coarser(moe4_dtype a, moe4_dtype b) {
+    const moe4_number_type *first = &moe4_number_types[a], *second = &moe4_number_types[b];
+    if (first->is_float != second->is_float)
+        return first->is_float ? a : b;
+    if (first->fraction_bits != second->fraction_bits)
+        return first->fraction_bits < second->fraction_bits ? a : b;
+    return first->lowest_exponent >= second->lowest_exponent ? a : b;
+}
+
+/* Across dtypes, a NaN equals a NaN, and only floats have a -0. */
+static bool are_equal(const moe4_difference *d, const moe4_element_pair *pair) {
+    if (d->a.dtype == d->b.dtype)
+        return pair->a_bits == pair->b_bits;
+    if (pair->a != pair->b)
+        return isnan(pair->a) && isnan(pair->b);
+    return !moe4_number_types[d->a.dtype].is_float || !moe4_number_types[d->b.dtype].is_float ||
+           !signbit(pair->a) == !signbit(pair->b);
+}
+
+moe4_element_pair moe4_difference_at(const moe4_difference *d, int64_t index) {
+    moe4_element_pair pair = {.index = index,
+                              .a_bits = moe4_element_bits(&d->a, (size_t)index),
+                              .b_bits = moe4_element_bits(&d->b, (size_t)index)};
+    pair.a = moe4_value_of_bits(d->a.dtype, pair.a_bits);
+    pair.b = moe4_value_of_bits(d->b.dtype, pair.b_bits);
+    pair.differs = !are_equal(d, &pair);
+    if (pair.differs && isfinite(pair.a) && isfinite(pair.b)) {
+        long double distance = fabsl(pair.a - pair.b);
+        pair.distance = distance < DBL_MAX ? (double)distance : DBL_MAX;
+        pair.ulps = moe4_number_types[d->ulp_dtype].is_float
+                        ? moe4_ulps_between(d->ulp_dtype, (double)pair.a, (double)pair.b)
+                        : pair.distance;
+    } else if (pair.differs) {
+        pair.distance = pair.ulps = INFINITY;
+    }
+    return pair;
+}
+
+/* Of equals the first stays ahead. */
+static void keep_if_worst(moe4_difference *d, int64_t most, const moe4_element_pair *pair) {
+    int64_t at = d->worst_count;
+    for (; at > 0 && pair->distance > d->worst[at - 1].distance; at--)
+        d->worst[at] = d->worst[at - 1];
+    d->worst[at] = *pair;
+    d->worst_count += d->worst_count < most;
+}
+
+static void count(moe4_difference *d, const moe4_element_pair *pair, sums *total) {
+    int bucket = 0;
+    while (pair->ulps > moe4_buckets[bucket].most_ulps)
+        bucket++;
+    d->histogram[bucket]++;
+    d->differing++;
+    d->not_finite[0] += !isfinite(pair->a);
+    d->not_finite[1] += !isfinite(pair->b);
+    d->zeros[0] += pair->a == 0 && pair->b != 0;
+    d->zeros[1] += pair->b == 0 && pair->a != 0;
+    if (bucket == MOE4_NOT_FINITE_BUCKET)
+        return;
+    d->most_ulps = fmax(d->most_ulps, pair->ulps);
+    d->most_distance = fmax(d->most_distance, pair->distance);
+    total->aa += pair->a * pair->a;
+    total->ab += pair->a * pair->b;
+    total->gaps += (pair->b - pair->a) * (pair->b - pair->a);
+}
+
+static void scan(moe4_difference *d, int64_t most_worst, bool *lines, bool *columns) {
+    sums total = {0};
+    for (int64_t index = 0; index < d->elements; index++) {
+        moe4_element_pair pair = moe4_difference_at(d, index);
+        if (isfinite(pair.a) && isfinite(pair.b))
+            total.all_aa += pair.a * pair.a;
+        if (!pair.differs)
+            continue;
+        lines[index / d->layout.columns] = columns[index % d->layout.columns] = true;
+        count(d, &pair, &total);
+        keep_if_worst(d, most_worst, &pair);
+    }
+    d->relative_l2 = total.gaps > 0 ? (double)sqrtl(total.gaps / total.all_aa) : 0;
+    long double factor = total.ab / total.aa;
+    d->factor = (double)factor;
+    d->unexplained = (double)sqrtl(fabsl(1 - (factor - 1) * (factor - 1) * total.aa / total.gaps));
+}
+
+static moe4_status compare(moe4_difference *d, int64_t most_worst) {
+    const moe4_layout *layout = &d->layout;
+    bool *lines = calloc((size_t)(layout->rows * layout->slots), sizeof *lines);
+    bool *columns = calloc((size_t)layout->columns, sizeof *columns);
+    d->worst = calloc((size_t)most_worst + 1, sizeof *d->worst);
+    bool has_memory = lines && columns && d->worst;
+    if (has_memory)
+        scan(d, most_worst, lines, columns);
+    if (has_memory && d->differing) {
+        d->outcome = MOE4_VALUES_DIFFER;
+        d->patterns = moe4_find_patterns(d, lines, columns);
+        has_memory = d->patterns != NULL;
+    }
+    free(lines);
+    free(columns);
+    return has_memory ? MOE4_OK : MOE4_FAIL(MOE4_ERROR_MEMORY, "out of memory for '%s'", d->name);
+}
+
+moe4_status moe4_difference_measure(const char *name, const moe4_tensor *a, const moe4_tensor *b,
+                                    const moe4_tensor *ids, int64_t most_worst,
+                                    moe4_difference *d) {
+    *d = (moe4_difference){.name = name, .outcome = a ? MOE4_ONLY_IN_A : MOE4_ONLY_IN_B};
+    if (a)
+        d->a = as_real(a);
+    if (b)
+        d->b = as_real(b);
+    if (!a || !b)
+        return MOE4_OK;
+    const moe4_tensor *indexed = moe4_indexed_tensor(d);
+    d->outcome = MOE4_SHAPES_DIFFER;
+    if (!shapes_agree(indexed == &d->a ? &d->b : &d->a, indexed))
+        return MOE4_OK;
+    d->outcome = MOE4_EQUAL;
+    d->ulp_dtype = coarser(d->a.dtype, d->b.dtype);
+    d->layout = moe4_layout_of(name, indexed, ids);
+    d->elements = d->layout.rows * d->layout.slots * d->layout.columns;
+    if (!d->elements || (d->a.dtype == d->b.dtype && memcmp(a->data, b->data, a->bytes) == 0))
+        return MOE4_OK;
+    return compare(d, most_worst);
+}
+
+void moe4_difference_free(moe4_difference *difference) {
+    free(difference->worst);
+    json_decref(difference->patterns);
+    *difference = (moe4_difference){0};
+}
+
+int moe4_difference_coordinates(const moe4_difference *difference, int64_t index,
+                                int64_t coordinates[MOE4_MAX_RANK]) {
+    const moe4_tensor *tensor = moe4_indexed_tensor(difference);
+    for (int axis = tensor->rank - 1; axis >= 0; axis--) {
+        coordinates[axis] = index % tensor->shape[axis];
+        index /= tensor->shape[axis];
+    }
+    return tensor->rank;
+}

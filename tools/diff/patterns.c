@@ -1,0 +1,250 @@
+#include "tools/diff/patterns.h"
+
+#include "tools/diff/axis_pattern.h"
+#include "tools/elements.h"
+#include "tools/exact_json.h"
+
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdlib.h>
+
+typedef struct finder {
+    const moe4_difference *difference;
+    const moe4_layout *layout;
+    const bool *lines;
+    int64_t line_count, marked_lines, last_marked_line;
+    json_t *patterns;
+    bool incomplete;
+} finder;
+
+/* Takes `numbers`. */
+__attribute__((format(printf, 4, 5))) static void add(finder *f, const char *kind, json_t *numbers,
+                                                      const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    json_t *pattern = json_pack("{ss so}", "kind", kind, "text", json_vsprintf(format, arguments));
+    va_end(arguments);
+    f->incomplete |= json_object_update_new(pattern, numbers) != 0;
+    f->incomplete |= json_array_append_new(f->patterns, pattern) != 0;
+}
+
+static const char *ordinal_suffix(int64_t n) {
+    static const char *const suffixes[] = {"th", "st", "nd", "rd"};
+    return suffixes[n % 10 < 4 && n % 100 / 10 != 1 ? n % 10 : 0];
+}
+
+static void add_axis(finder *f, const char *axis, const char *name, moe4_axis_pattern p) {
+    static const char *const kinds[] = {"none", "one", "last_tile", "range", "stride"};
+    if (p.kind == MOE4_AXIS_NONE)
+        return;
+    int64_t last = p.kind == MOE4_AXIS_ONE ? p.first : p.last;
+    json_t *numbers = json_pack("{ss sI sI}", "axis", axis, "first", (json_int_t)p.first, "last",
+                                (json_int_t)last);
+    if (p.size)
+        f->incomplete |= json_object_set_new(numbers, "size", json_integer(p.size)) != 0;
+    const char *kind = kinds[p.kind];
+    if (p.kind == MOE4_AXIS_ONE)
+        add(f, kind, numbers, "one %s: %" PRId64, name, p.first);
+    else if (p.kind == MOE4_AXIS_LAST_TILE)
+        add(f, kind, numbers, "the last tile: %ss %" PRId64 " to %" PRId64 ", in tiles of %" PRId64,
+            name, p.first, last, p.size);
+    else if (p.kind == MOE4_AXIS_RANGE)
+        add(f, kind, numbers, "a range: %ss %" PRId64 " to %" PRId64, name, p.first, last);
+    else if (p.first == last)
+        add(f, kind, numbers, "every %" PRId64 "%s %s, from %" PRId64, p.size,
+            ordinal_suffix(p.size), name, p.first);
+    else
+        add(f, kind, numbers, "%ss %" PRId64 " to %" PRId64 " of every %" PRId64, name, p.first,
+            last, p.size);
+}
+
+/* ---- Experts ---- */
+
+typedef struct expert_tally {
+    int64_t lines, marked;
+    int64_t last_line;    /* plus one, so that a token that names an expert twice counts once */
+    int64_t first_marked; /* among the expert's own lines */
+} expert_tally;
+
+static void tally_experts(const finder *f, expert_tally *tallies) {
+    int64_t routes = moe4_routes_of_a_line(f->layout);
+    for (int64_t route = 0; route < f->line_count * routes; route++) {
+        int32_t expert = moe4_layout_expert(f->layout, route);
+        if (expert < 0 || tallies[expert].last_line == route / routes + 1)
+            continue;
+        expert_tally *tally = &tallies[expert];
+        tally->last_line = route / routes + 1;
+        if (f->lines[route / routes] && tally->marked++ == 0)
+            tally->first_marked = tally->lines;
+        tally->lines++;
+    }
+}
+
+/* In y several experts may reach all the tokens that differ. The one that reaches the fewest others
+ * is named, unless it ties. */
+static bool find_one_expert(finder *f, const expert_tally *tallies) {
+    const expert_tally *best = NULL;
+    bool is_tied = false;
+    for (const expert_tally *tally = tallies; tally < tallies + f->layout->experts; tally++) {
+        if (tally->marked < f->marked_lines || (best && tally->lines > best->lines))
+            continue;
+        is_tied = best && tally->lines == best->lines;
+        best = tally;
+    }
+    if (!best || is_tied || best->lines == f->line_count)
+        return false;
+    bool is_exact = best->marked == best->lines && (best->marked > 1 || f->layout->has_slots);
+    if (!is_exact && moe4_log_chance(best->marked, best->lines, f->line_count,
+                                     f->layout->experts) >= MOE4_LOG_UNLIKELY)
+        return false;
+    int expert = (int)(best - tallies);
+    add(f, "one", json_pack("{ss si si}", "axis", "expert", "first", expert, "last", expert),
+        "one expert: %d, in %" PRId64 " of its %" PRId64 " %s", expert, best->marked, best->lines,
+        f->layout->has_slots ? "routes" : "tokens");
+    return true;
+}
+
+/* A grouped product sorts the routes by expert, and cuts each expert's rows into tiles. */
+static void find_last_tile_of_each_expert(finder *f, const expert_tally *tallies) {
+    for (int64_t tile = MOE4_SMALLEST_TILE; tile <= MOE4_LARGEST_TILE; tile *= 2) {
+        int64_t covered = 0, inside = 0;
+        for (const expert_tally *tally = tallies; tally < tallies + f->layout->experts; tally++) {
+            int64_t begin = (tally->lines - 1) / tile * tile;
+            covered += tally->lines - begin;
+            inside += tally->first_marked >= begin ? tally->marked : 0;
+        }
+        if (inside == f->marked_lines &&
+            moe4_log_chance(inside, covered, f->line_count, 4) < MOE4_LOG_UNLIKELY) {
+            add(f, "last_tile", json_pack("{ss sI}", "axis", "route", "size", (json_int_t)tile),
+                "the last tile of each expert's routes, in tiles of %" PRId64, tile);
+            return;
+        }
+    }
+}
+
+static void find_experts(finder *f) {
+    expert_tally *tallies = calloc((size_t)f->layout->experts + 1, sizeof *tallies);
+    f->incomplete |= !tallies;
+    if (!tallies)
+        return;
+    tally_experts(f, tallies);
+    if (!find_one_expert(f, tallies) && f->layout->has_slots)
+        find_last_tile_of_each_expert(f, tallies);
+    free(tallies);
+}
+
+static void find_one_slot(finder *f) {
+    const moe4_layout *layout = f->layout;
+    int64_t slot = f->last_marked_line % layout->slots, inside = 0;
+    for (int64_t line = slot; line < f->line_count; line += layout->slots)
+        inside += f->lines[line];
+    if (layout->slots > 1 && inside == f->marked_lines &&
+        (inside == 1 || inside == layout->rows ||
+         moe4_log_chance(inside, layout->rows, f->line_count, (double)layout->slots) <
+             MOE4_LOG_UNLIKELY))
+        add_axis(f, "slot", "slot", (moe4_axis_pattern){.kind = MOE4_AXIS_ONE, .first = slot});
+}
+
+/* ---- Values ---- */
+
+static int64_t occurrences(const moe4_tensor *ids, int64_t first, int64_t count, double id) {
+    int64_t found = 0;
+    for (int64_t at = first; at < first + count; at++)
+        found += moe4_element_value(ids, (size_t)at) == id;
+    return found;
+}
+
+static bool are_reordered_ids(const moe4_difference *d) {
+    int64_t slots = d->layout.slots;
+    if (strcmp(d->name, "ids") != 0 || slots > MOE4_MAX_TOP_K)
+        return false;
+    for (int64_t at = 0; at < d->elements; at++) {
+        double id = moe4_element_value(&d->a, (size_t)at);
+        int64_t first = at - at % slots;
+        if (isnan(id) ||
+            occurrences(&d->a, first, slots, id) != occurrences(&d->b, first, slots, id))
+            return false;
+    }
+    return true;
+}
+
+static void find_values(finder *f) {
+    const moe4_difference *d = f->difference;
+    for (int side = 0; side < 2; side++) {
+        const char *file = side ? "B" : "A";
+        if (d->not_finite[side] == d->differing && !d->not_finite[!side])
+            add(f, "not_finite", json_pack("{ss}", "file", file),
+                "%s is NaN or Inf wherever they differ", file);
+        if (d->zeros[side] == d->differing)
+            add(f, "zero", json_pack("{ss}", "file", file), "%s is 0 wherever they differ", file);
+    }
+    if (d->differing >= 8 && d->unexplained < 0.25 && d->factor != 0)
+        add(f, "factor", json_pack("{so}", "factor", moe4_json_number(d->factor)),
+            "B is about %.5g times A wherever they differ", d->factor);
+}
+
+/* ---- All of them ---- */
+
+static void find_places(finder *f, const bool *rows, const bool *columns) {
+    const moe4_layout *layout = f->layout;
+    moe4_axis_pattern by_row = moe4_axis_pattern_of(rows, layout->rows);
+    moe4_axis_pattern by_column = moe4_axis_pattern_of(columns, layout->columns);
+    if (layout->ids)
+        find_experts(f);
+    add_axis(f, "row", layout->row_name, by_row);
+    find_one_slot(f);
+    add_axis(f, "column", layout->column_name, by_column);
+    if (json_array_size(f->patterns) > 0)
+        return;
+    char in_columns[96] = "";
+    if (layout->has_columns)
+        (void)snprintf(in_columns, sizeof in_columns, " and %" PRId64 " of %" PRId64 " %ss",
+                       by_column.marked, layout->columns, layout->column_name);
+    add(f, "none", json_object(), "none; the differences lie in %" PRId64 " of %" PRId64 " %ss%s",
+        by_row.marked, layout->rows, layout->row_name, in_columns);
+}
+
+static void add_one_element(finder *f, const bool *columns) {
+    int64_t index = f->last_marked_line * f->layout->columns;
+    while (!*columns++)
+        index++;
+    const moe4_difference *d = f->difference;
+    moe4_element_pair pair = moe4_difference_at(d, index);
+    moe4_place_text place = moe4_layout_place(f->layout, index);
+    uint64_t flipped = pair.a_bits ^ pair.b_bits;
+    if (d->a.dtype == d->b.dtype && __builtin_popcountll(flipped) == 1)
+        add(f, "one_bit", json_pack("{si}", "bit", __builtin_ctzll(flipped)),
+            "one bit: bit %d of %s", __builtin_ctzll(flipped), place.text);
+    else
+        add(f, "one_element", json_object(), "one element: %s", place.text);
+}
+
+json_t *moe4_find_patterns(const moe4_difference *difference, const bool *lines,
+                           const bool *columns) {
+    const moe4_layout *layout = &difference->layout;
+    finder f = {difference, layout, lines, layout->rows * layout->slots, .patterns = json_array()};
+    bool *rows = calloc((size_t)layout->rows, sizeof *rows);
+    for (int64_t line = 0; rows && line < f.line_count; line++) {
+        if (!lines[line])
+            continue;
+        rows[line / layout->slots] = true;
+        f.marked_lines++;
+        f.last_marked_line = line;
+    }
+    if (!rows) {
+        f.incomplete = true;
+    } else if (difference->differing == 1) {
+        add_one_element(&f, columns);
+    } else if (are_reordered_ids(difference)) {
+        add(&f, "reordered", json_object(),
+            "each token has the same experts in another order, so the routes' stages do not line "
+            "up");
+    } else {
+        find_places(&f, rows, columns);
+        find_values(&f);
+    }
+    free(rows);
+    if (f.incomplete)
+        json_decref(f.patterns);
+    return f.incomplete ? NULL : f.patterns;
+}
