@@ -4,7 +4,8 @@
  * t * k + slot is one token's visit to one expert. Tensors are row-major and contiguous.
  *
  * A struct begins with its own size, so that it can grow. Zero it, set `size` to its sizeof, and
- * fill what you need: zero is every field's default. */
+ * fill what you need: zero is every field's default. In your copy of a struct that the library
+ * made, such as a checkpoint's bank, set `size` to the smaller of its value and its sizeof. */
 #ifndef MOE4_H
 #define MOE4_H
 
@@ -118,7 +119,8 @@ MOE4_API void moe4_device_close(moe4_device *device);
 MOE4_API moe4_status moe4_device_describe(const moe4_device *device, moe4_device_info *info);
 
 /* For callers without an allocator of their own: any memory of the device serves in a call.
- * Zero bytes give NULL. The copies return when they are complete. */
+ * Zero bytes give NULL. The copies return when they are complete, and wait only for the default
+ * stream: synchronize your own before them. */
 MOE4_API moe4_status moe4_device_alloc(moe4_device *device, size_t bytes, void **memory);
 MOE4_API void moe4_device_free(moe4_device *device, void *memory);
 MOE4_API moe4_status moe4_device_upload(moe4_device *device, void *to, const void *from,
@@ -242,6 +244,7 @@ typedef struct moe4_layer_info {
  * only by a variant that uses it. */
 MOE4_API moe4_status moe4_layer_create(moe4_device *device, const moe4_layer_desc *desc,
                                        moe4_layer **layer);
+/* Not while a stream is being captured, and only after the graphs that use it. */
 MOE4_API void moe4_layer_destroy(moe4_layer *layer);
 MOE4_API moe4_status moe4_layer_describe(const moe4_layer *layer, moe4_layer_info *info);
 
@@ -293,7 +296,7 @@ typedef struct moe4_forward_args {
     size_t workspace_bytes;
     void *stream;                /* a cudaStream_t, or NULL for the default stream */
     void *taps[MOE4_MAX_STAGES]; /* indexed by moe4_stage; NULL: not wanted */
-    const void *router_x;        /* like x, and what the router sees in its place; NULL: x */
+    const void *router_x;        /* what a router that runs sees in place of x; NULL: x */
 } moe4_forward_args;
 
 /* Enough for every function below, every schedule and any smaller call. The largest over layers
@@ -324,7 +327,7 @@ typedef struct moe4_combine_args {
     int64_t tokens;
     int64_t hidden; /* a multiple of 16 */
     int32_t top_k;
-    int32_t experts;      /* ids below 0 or from this up are skipped */
+    int32_t experts;      /* the model's, not one layer's range: other ids are skipped */
     const void *d;        /* bf16 [T, k, H] */
     const int32_t *ids;   /* [T, k] */
     const float *weights; /* [T, k] */
@@ -340,7 +343,7 @@ typedef struct moe4_top_k_args {
     size_t size;
     int64_t tokens;
     int32_t experts;
-    int32_t top_k;    /* from 1 to `experts` */
+    int32_t top_k;    /* from 1 to `experts`, and at most MOE4_MAX_TOP_K */
     moe4_dtype dtype; /* of the logits: f32, f16 or bf16 */
     moe4_scoring scoring;
     int32_t normalize;
@@ -360,9 +363,9 @@ MOE4_API moe4_status moe4_top_k(moe4_device *device, const moe4_top_k_args *args
 
 /* ---- Dense operators ----
  *
- * Values are in `dtype`, and routing weights in `weights_dtype`: each bf16, f16 or f32. A width is
- * any number from 1. On the GPU, values and workspaces are aligned to 16 bytes, and calls only
- * enqueue work. Ids, offsets and indices are never read on the host, and may hold anything. */
+ * Values are in `dtype`: bf16, f16 or f32. A width is any number from 1. On the GPU, values and
+ * workspaces are aligned to 16 bytes, and calls only enqueue work. Ids, offsets and indices are
+ * never read on the host, and may hold anything. */
 
 /* A stable sort of the A = T * k routes by expert. An id below 0 or from E up is skipped. */
 typedef struct moe4_prepare_buckets_args {
@@ -372,7 +375,7 @@ typedef struct moe4_prepare_buckets_args {
     int32_t experts;
     const int32_t *ids; /* [T, k] */
     int32_t *counts;    /* [E], the routes of each expert */
-    int32_t *offsets;   /* [E], the sum of the counts before */
+    int32_t *offsets;   /* [E], the sum of the counts before; one short of a grouped GEMM's */
     int32_t *order;     /* [A], from row to route; -1 after the last expert's rows */
     int32_t *positions; /* [A], from route to row; -1 if it is skipped */
     int32_t *indices;   /* [E], 0 to E - 1 */
@@ -400,6 +403,13 @@ typedef struct moe4_permute_args {
     int32_t reserved;
 } moe4_permute_args;
 
+/* Its default is the type in which routers give their weights. */
+typedef enum moe4_weights_dtype {
+    MOE4_WEIGHTS_F32 = 0,
+    MOE4_WEIGHTS_BF16 = 1,
+    MOE4_WEIGHTS_F16 = 2
+} moe4_weights_dtype;
+
 /* y = round(sum), with sum = fmaf(weight, row, sum) over a token's routes in slot order. */
 typedef struct moe4_weighted_reduce_args {
     size_t size;
@@ -412,7 +422,7 @@ typedef struct moe4_weighted_reduce_args {
     void *stream;
     int32_t top_k;
     moe4_dtype dtype;
-    moe4_dtype weights_dtype;
+    moe4_weights_dtype weights_dtype;
     int32_t reserved;
 } moe4_weighted_reduce_args;
 
@@ -430,7 +440,7 @@ typedef struct moe4_unpermute_args {
     void *stream;
     int32_t top_k;
     moe4_dtype dtype;
-    moe4_dtype weights_dtype;
+    moe4_weights_dtype weights_dtype;
     int32_t reserved;
 } moe4_unpermute_args;
 
@@ -671,7 +681,8 @@ typedef struct moe4_checkpoint_info {
     int32_t experts;
     int64_t hidden;
     int64_t intermediate;
-    int64_t top_k; /* 0 if the config does not say */
+    int32_t top_k; /* 0 if the config does not say */
+    int32_t reserved;
 } moe4_checkpoint_info;
 
 /* `folder` holds config.json and one or more .safetensors files, which are mapped, not read. */

@@ -133,8 +133,8 @@ moe4_status moe4_checkpoint_describe(const moe4_checkpoint *checkpoint,
                                    .experts = (int32_t)config->experts,
                                    .hidden = config->hidden,
                                    .intermediate = config->intermediate,
-                                   .top_k = config->top_k};
-    return MOE4_WRITE_SIZED(moe4_checkpoint_info, top_k, info, &result);
+                                   .top_k = (int32_t)config->top_k};
+    return MOE4_WRITE_SIZED(moe4_checkpoint_info, reserved, info, &result);
 }
 
 static moe4_status find_layer(const moe4_checkpoint *checkpoint, int32_t layer, int32_t *position) {

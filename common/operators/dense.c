@@ -149,12 +149,16 @@ moe4_status moe4_permute_workspace_size(const moe4_device *device, const moe4_pe
 }
 
 static moe4_status reduce_call(moe4_op op, const moe4_weighted_reduce_args *args, moe4_call *call) {
+    static const moe4_dtype dtypes[] = {[MOE4_WEIGHTS_F32] = MOE4_F32,
+                                        [MOE4_WEIGHTS_BF16] = MOE4_BF16,
+                                        [MOE4_WEIGHTS_F16] = MOE4_F16};
+    MOE4_TRY(moe4_check_range("weights_dtype", args->weights_dtype, 0, MOE4_WEIGHTS_F16));
     *call = (moe4_call){.op = op,
                         .dims = {[MOE4_DIM_TOKENS] = args->tokens,
                                  [MOE4_DIM_TOP_K] = args->top_k,
                                  [MOE4_DIM_HIDDEN] = args->hidden},
                         .settings = {[MOE4_SETTING_DTYPE] = args->dtype,
-                                     [MOE4_SETTING_WEIGHTS_DTYPE] = args->weights_dtype},
+                                     [MOE4_SETTING_WEIGHTS_DTYPE] = dtypes[args->weights_dtype]},
                         .tensors = {[MOE4_REDUCE_ROWS] = (void *)args->rows,
                                     [MOE4_REDUCE_MAP] = (void *)args->positions,
                                     [MOE4_REDUCE_WEIGHTS] = (void *)args->weights,

@@ -87,7 +87,8 @@ DENSE_DEVICE_TEST(the_reduces_name_a_wrong_argument) {
     CHECK_REFUSES(moe4_weighted_reduce, good, size, 0, "moe4_weighted_reduce_args");
     CHECK_REFUSES(moe4_weighted_reduce, good, hidden, INT64_MAX, "hidden is 9223372036854775807");
     CHECK_REFUSES(moe4_weighted_reduce, good, top_k, 65, "top_k is 65");
-    CHECK_REFUSES(moe4_weighted_reduce, good, weights_dtype, MOE4_I32, "weights_dtype is");
+    CHECK_REFUSES(moe4_weighted_reduce, good, weights_dtype, (moe4_weights_dtype)3,
+                  "weights_dtype is");
     CHECK_REFUSES(moe4_weighted_reduce, good, reserved, -1, "reserved is -1");
     CHECK_REFUSES(moe4_weighted_reduce, good, weights, odd(good.weights), "weights is not aligned");
     CHECK_REFUSES(moe4_weighted_reduce, good, positions, odd(good.rows),

@@ -81,7 +81,9 @@ static moe4_weighted_reduce_args reduce_args(int row, const float *rows, moe4_dt
         .hidden = 1,
         .top_k = 3,
         .dtype = dtype,
-        .weights_dtype = weights_dtype,
+        .weights_dtype = weights_dtype == MOE4_F32    ? MOE4_WEIGHTS_F32
+                         : weights_dtype == MOE4_BF16 ? MOE4_WEIGHTS_BF16
+                                                      : MOE4_WEIGHTS_F16,
         .rows = dense_upload(device, dense_values(dtype, rows, 6), dense_bytes(dtype, 6)),
         .weights = dense_upload(device, dense_values(weights_dtype, weights, 6),
                                 dense_bytes(weights_dtype, 6)),
@@ -144,7 +146,7 @@ DENSE_TEST(unpermute_reads_the_last_row_that_names_a_route) {
                                 .hidden = 1,
                                 .top_k = 3,
                                 .dtype = same.dtype,
-                                .weights_dtype = MOE4_F32,
+
                                 .rows = same.rows,
                                 .sort_indices =
                                     dense_upload(device, sort_indices, sizeof sort_indices),

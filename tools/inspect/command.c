@@ -70,7 +70,7 @@ static void print_model(const inspection *in) {
     moe4_print_text(stdout, info->model_type);
     printf(")\nExperts: %d", info->experts);
     if (info->top_k)
-        printf(", %" PRId64 " a token", info->top_k);
+        printf(", %" PRId32 " a token", info->top_k);
     moe4_number_set layers = {{false}};
     for (int32_t i = 0; i < info->layer_count; i++)
         layers.has[info->layers[i]] = true;
