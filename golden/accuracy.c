@@ -5,8 +5,14 @@
 #include <math.h>
 #include <stdlib.h>
 
-/* The stages that the float64 reference has. */
-static bool is_stage(int index) {
+static bool is_block(moe4_op op) {
+    return op == MOE4_OP_BLOCK || op == MOE4_OP_BLOCK_WITH_ROUTES;
+}
+
+/* Whether the float64 reference has this operand. */
+static bool is_stage(moe4_op op, int index) {
+    if (op != MOE4_OP_FORWARD)
+        return is_block(op) && index == MOE4_BLOCK_Y;
     return index == MOE4_LAYER_Y || (index >= MOE4_LAYER_G && index <= MOE4_LAYER_D);
 }
 
@@ -22,9 +28,10 @@ static double relative_error(const uint16_t *values, const double *exact, size_t
     return norm > 0 ? sqrt(error / norm) : (double)NAN;
 }
 
-static moe4_status run_reference(const moe4_layer *layer, const moe4_case *c, double **exact) {
+static moe4_status run_reference(const moe4_layer *layer, const moe4_case *c,
+                                 const moe4_result *result, double **exact) {
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++) {
-        if (!is_stage(i))
+        if (!is_stage(c->op, i))
             continue;
         exact[i] = calloc(c->operands[i].elements + 1, sizeof(double));
         if (!exact[i])
@@ -32,10 +39,17 @@ static moe4_status run_reference(const moe4_layer *layer, const moe4_case *c, do
     }
     moe4_forward_args args = {.size = sizeof args,
                               .tokens = c->dims[MOE4_DIM_TOKENS],
-                              .top_k = (int32_t)c->dims[MOE4_DIM_TOP_K],
-                              .x = c->inputs[MOE4_LAYER_X],
-                              .ids = c->inputs[MOE4_LAYER_IDS],
-                              .weights = c->inputs[MOE4_LAYER_WEIGHTS]};
+                              .top_k = (int32_t)c->dims[MOE4_DIM_TOP_K]};
+    if (is_block(c->op)) {
+        void *const *routes = c->op == MOE4_OP_BLOCK ? result->outputs : c->inputs;
+        args.x = c->inputs[MOE4_BLOCK_X];
+        args.ids = routes[MOE4_BLOCK_IDS];
+        args.weights = routes[MOE4_BLOCK_WEIGHTS];
+        return moe4_reference_block(layer, &args, exact[MOE4_BLOCK_Y]);
+    }
+    args.x = c->inputs[MOE4_LAYER_X];
+    args.ids = c->inputs[MOE4_LAYER_IDS];
+    args.weights = c->inputs[MOE4_LAYER_WEIGHTS];
     double *stages[MOE4_MAX_STAGES] = {[MOE4_STAGE_G] = exact[MOE4_LAYER_G],
                                        [MOE4_STAGE_U] = exact[MOE4_LAYER_U],
                                        [MOE4_STAGE_H] = exact[MOE4_LAYER_H],
@@ -46,7 +60,9 @@ static moe4_status run_reference(const moe4_layer *layer, const moe4_case *c, do
 moe4_status moe4_measure_accuracy(const moe4_layer *layer, const moe4_case *c,
                                   const moe4_result *result, moe4_accuracy *accuracy) {
     double *exact[MOE4_MAX_OPERANDS] = {0};
-    moe4_status status = c->op == MOE4_OP_FORWARD ? run_reference(layer, c, exact) : MOE4_OK;
+    bool has_reference = c->op == MOE4_OP_FORWARD || is_block(c->op);
+    moe4_status status = has_reference ? run_reference(layer, c, result, exact) : MOE4_OK;
+    accuracy->op = c->op;
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++) {
         accuracy->errors[i] = (double)NAN;
         if (status == MOE4_OK && exact[i] && result->outputs[i])
@@ -60,8 +76,8 @@ moe4_status moe4_measure_accuracy(const moe4_layer *layer, const moe4_case *c,
 json_t *moe4_accuracy_to_json(const moe4_accuracy *accuracy) {
     json_t *errors = json_object();
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++)
-        if (is_stage(i))
-            json_object_set_new(errors, moe4_operators[MOE4_OP_FORWARD]->operands[i].name,
+        if (is_stage(accuracy->op, i))
+            json_object_set_new(errors, moe4_operators[accuracy->op]->operands[i].name,
                                 isfinite(accuracy->errors[i]) ? json_real(accuracy->errors[i])
                                                               : json_null());
     return errors;

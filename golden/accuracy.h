@@ -7,11 +7,12 @@
 /* Relative L2 errors, indexed like the operands, over the values that are finite on both sides.
  * NaN where there is no such output, or the float64 one is all zeros. */
 typedef struct moe4_accuracy {
+    moe4_op op;
     double errors[MOE4_MAX_OPERANDS];
 } moe4_accuracy;
 
 /* `result` is of the case `c`, whose layer on the CPU device is `layer`. Only a forward call has a
- * reference. */
+ * reference, and the y of a block, on the routes that `result` took. */
 moe4_status moe4_measure_accuracy(const moe4_layer *layer, const moe4_case *c,
                                   const moe4_result *result, moe4_accuracy *accuracy);
 

@@ -20,7 +20,9 @@ static void fail_input(const moe4_golden *golden, const char *name, moe4_match *
         fail(match, "the generator no longer makes the recorded %s", name);
     else if (moe4_operand_position(source->spec.op, name) >= 0)
         fail(match, "the input has changed since the recording: the tensor %s differs", name);
-    else if (strcmp(name, "layer") == 0)
+    else if (strcmp(name, "routing") == 0)
+        fail(match, "the checkpoint has changed since the recording: its router's options differ");
+    else if (strstr(name, "layer"))
         fail(match, "the checkpoint has changed since the recording: its sizes, formats or "
                     "activation differ");
     else

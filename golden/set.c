@@ -44,14 +44,16 @@ static moe4_status check_digests(const char *what, json_t *digests) {
 }
 
 static moe4_status read_files(json_t *files, moe4_golden_source *source) {
-    const char *variant;
+    const char *variant, *op;
     json_int_t layer;
     json_error_t error;
-    if (json_unpack_ex(files, &error, 0, "{ss sI ss ss}", "checkpoint", &source->checkpoint,
-                       "layer", &layer, "input", &source->input, "variant", &variant) != 0)
+    if (json_unpack_ex(files, &error, 0, "{ss sI ss ss ss}", "checkpoint", &source->checkpoint,
+                       "layer", &layer, "input", &source->input, "variant", &variant, "operator",
+                       &op) != 0)
         return MOE4_FAIL(MOE4_ERROR_FILE, "its files: %s", error.text);
     MOE4_TRY(moe4_check_range("layer", layer, 0, INT32_MAX));
     source->layer = (int32_t)layer;
+    MOE4_TRY(moe4_find_operator(op, &source->spec.op));
     return moe4_find_variant(variant, &source->spec.variant);
 }
 

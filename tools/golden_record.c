@@ -77,8 +77,10 @@ static moe4_status record_source(recorder *r, const moe4_golden_source *source) 
         return MOE4_OK;
     moe4_progress((double)done / (double)r->total, "%zu of %zu goldens", done, r->total);
     moe4_status status = moe4_golden_case_load(r->job, source, &loaded);
+    moe4_golden_source settled = *source;
+    settled.spec.op = loaded.c.op; /* which an input file decides */
     if (status == MOE4_OK)
-        status = moe4_in_context(source->name, record_case(r, source, &loaded.c, &crosscheck));
+        status = moe4_in_context(source->name, record_case(r, &settled, &loaded.c, &crosscheck));
     moe4_crosscheck_free(&crosscheck);
     moe4_golden_case_free(&loaded);
     return status;
@@ -114,7 +116,7 @@ static moe4_status record_layers(recorder *r, const moe4_checkpoint *opened) {
     for (int32_t i = 0; i < info.layer_count; i++) {
         char name[4 * PATH_MAX];
         moe4_golden_source source = {.name = name,
-                                     .spec = {.op = MOE4_OP_FORWARD, .variant = job->variant},
+                                     .spec = {.variant = job->variant},
                                      .checkpoint = checkpoint.text,
                                      .layer = info.layers[i],
                                      .input = input.text,

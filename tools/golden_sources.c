@@ -2,7 +2,7 @@
 #include "tools/cli/cli.h"
 #include "tools/cli/progress.h"
 #include "tools/golden.h"
-#include "tools/input.h"
+#include "tools/verify.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -99,17 +99,16 @@ moe4_status moe4_golden_case_load(const moe4_golden_job *job, const moe4_golden_
     if (!source->checkpoint)
         return moe4_case_generate(&source->spec, &loaded->c);
 
-    moe4_layer_desc desc = {.size = sizeof desc};
+    moe4_checkpoint_info model = {.size = sizeof model};
     moe4_path path;
     moe4_input in;
     MOE4_TRY(locate(job, job->checkpoint, source->checkpoint, &path));
     MOE4_TRY(moe4_checkpoint_open(path.text, &loaded->checkpoint));
-    MOE4_TRY(moe4_checkpoint_layer(loaded->checkpoint, source->layer, &desc));
-    desc.variant = moe4_spec_variant(&source->spec)->name;
+    MOE4_TRY(moe4_checkpoint_describe(loaded->checkpoint, &model));
     MOE4_TRY(locate(job, job->input, source->input, &path));
-    MOE4_TRY(moe4_input_read(path.text, desc.down->rows, &in));
-    moe4_status status =
-        moe4_case_from_inputs(&desc, in.tokens, in.top_k, in.x, in.ids, in.weights, &loaded->c);
+    MOE4_TRY(moe4_input_read_either(path.text, model.hidden, model.hidden, &in));
+    moe4_status status = moe4_case_from_files(loaded->checkpoint, source->layer,
+                                              moe4_spec_variant(&source->spec), &in, &loaded->c);
     moe4_input_free(&in);
     return status;
 }

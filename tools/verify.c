@@ -12,7 +12,7 @@ enum { ORACLE_TOKENS = 256 };
 typedef struct request {
     const char *shape, *format, *activation, *variant, *schedule, *routes, *values;
     const char *checkpoint, *layer, *input, *junit;
-    int64_t experts, hidden, intermediate, top_k;
+    int64_t experts, hidden, intermediate, top_k, group_size;
     bool json;
     bool shape_given;
     bool layer_described; /* by an option that only a generated layer has */
@@ -31,6 +31,9 @@ static moe4_status resolve_layer(const request *r, moe4_case_spec *spec) {
         MOE4_TRY(moe4_find_activation(r->activation, &spec->activation));
     if (r->variant)
         MOE4_TRY(moe4_find_variant(r->variant, &spec->variant));
+    if (r->group_size && !moe4_spec_has_affine_bank(spec))
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "--group-size needs an affine --format");
+    spec->group_size = (int32_t)r->group_size;
     spec->experts = r->experts ? (int32_t)r->experts : spec->experts;
     spec->hidden = r->hidden ? r->hidden : spec->hidden;
     spec->intermediate = r->intermediate ? r->intermediate : spec->intermediate;
@@ -76,6 +79,31 @@ moe4_status moe4_choose_layers(const moe4_checkpoint *checkpoint, const char *ch
     return MOE4_OK;
 }
 
+moe4_status moe4_case_from_files(moe4_checkpoint *checkpoint, int32_t layer,
+                                 const moe4_variant *variant, const moe4_input *input,
+                                 moe4_case *c) {
+    moe4_layer_desc desc = {.size = sizeof desc};
+    *c = (moe4_case){0};
+    MOE4_TRY(moe4_checkpoint_layer(checkpoint, layer, &desc));
+    desc.variant = variant->name;
+    if (input->top_k && input->hidden == desc.down->rows)
+        return moe4_case_from_inputs(&desc, input->tokens, input->top_k, input->x, input->ids,
+                                     input->weights, c);
+    MOE4_TRY(moe4_checkpoint_require_router(checkpoint, layer));
+    const void *tensors[MOE4_MAX_OPERANDS] = {[MOE4_BLOCK_X] = input->x,
+                                              [MOE4_BLOCK_ROUTER_X] = input->router_x,
+                                              [MOE4_BLOCK_IDS] = input->ids,
+                                              [MOE4_BLOCK_WEIGHTS] = input->weights};
+    if (!input->top_k)
+        return moe4_case_from_tensors(MOE4_OP_BLOCK, &desc, input->tokens, desc.router->top_k,
+                                      tensors, c);
+    /* The routed experts, between their latent projections. */
+    desc.shared = NULL;
+    desc.shared_gate = NULL;
+    return moe4_case_from_tensors(MOE4_OP_BLOCK_WITH_ROUTES, &desc, input->tokens, input->top_k,
+                                  tensors, c);
+}
+
 static moe4_status open_files(request *r) {
     moe4_verify_plan *plan = &r->plan;
     moe4_checkpoint_info info;
@@ -86,12 +114,12 @@ static moe4_status open_files(request *r) {
     plan->layer_count = info.layer_count;
     if (r->input) {
         plan->input = &r->tensors;
-        return moe4_input_read(r->input, info.hidden, &r->tensors);
+        return moe4_input_read_either(r->input, info.hidden, info.hidden, &r->tensors);
     }
     if (!r->top_k && info.top_k) {
         MOE4_TRY(moe4_in_context(r->checkpoint,
                                  moe4_check_range("top_k", info.top_k, 1, MOE4_MAX_TOP_K)));
-        plan->spec.top_k = (int32_t)info.top_k;
+        plan->spec.top_k = info.top_k;
     }
     return MOE4_OK;
 }
@@ -131,9 +159,8 @@ static bool parse(int argc, char **argv, request *r, moe4_parsed *parsed) {
     const moe4_option options[] = {
         {"layer", "N|all", "of the checkpoint (default: its first with experts)",
          .text = &r->layer},
-        {"input", "IN", "a safetensors file with x, ids and weights (default: generated)",
-         .text = &r->input},
-        {"shape", "NAME", "of the generated layer: gemma4 (the default) or qwen3",
+        {"input", "IN", "as 'moe4 run' takes it (default: generated)", .text = &r->input},
+        {"shape", "NAME", "of the generated layer: gemma4 (the default), qwen3 or fixture",
          .text = &r->shape, .given = &r->shape_given},
         {"experts", "E", "in place of the shape's", .integer = &r->experts, .min = 1,
          .max = MOE4_MAX_EXPERTS, .given = layer},
@@ -142,8 +169,12 @@ static bool parse(int argc, char **argv, request *r, moe4_parsed *parsed) {
         {"intermediate", "I", "in place of the shape's", .integer = &r->intermediate, .min = 1,
          .max = MOE4_MAX_WIDTH, .given = layer},
         {"activation", "NAME", "in place of the shape's", .text = &r->activation, .given = layer},
-        {"format", "NAME", "of the generated weights: nvfp4 (the default) or bf16",
+        {"format", "NAME",
+         "of the generated weights: nvfp4 (the default), bf16,\nmxfp4, affine2 to affine6, or "
+         "affine8",
          .text = &r->format, .given = layer},
+        {"group-size", "N", "of an affine format: 32, 64 (the default) or 128",
+         .integer = &r->group_size, .min = 32, .max = 128, .given = layer},
         {"tokens", "T,...", "one call for each count (default: 1,16,256)", .list = &r->plan.tokens,
          .max = MOE4_MAX_TOKENS, .given = calls},
         {"top-k", "K", "in place of the shape's or the checkpoint's", .integer = &r->top_k,
@@ -154,7 +185,8 @@ static bool parse(int argc, char **argv, request *r, moe4_parsed *parsed) {
          .given = calls},
         {"seed", "N", "of all that is generated (default: 1)", .key = &r->plan.spec.seed,
          .given = calls},
-        {"variant", "NAME", "(default: w4a16)", .text = &r->variant, .given = runs},
+        {"variant", "NAME", "one of 'moe4 variants' (default: w4a16)", .text = &r->variant,
+         .given = runs},
         {"schedule", "NAME", "auto, decode, prefill or all (the default)", .text = &r->schedule,
          .given = runs},
         {"oracle-tokens", "N", "the oracle takes a sample of a larger call (default: 256)",

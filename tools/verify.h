@@ -34,6 +34,12 @@ moe4_status moe4_verify_oracle(const char *shape, const moe4_verify_plan *plan,
 moe4_status moe4_choose_layers(const moe4_checkpoint *checkpoint, const char *choice, int32_t *one,
                                moe4_checkpoint_info *info);
 
+/* The call that `input`, which has the model's width, makes on a layer of the checkpoint: its
+ * routed experts if it has routes, or else its whole block. The case borrows the layer. */
+moe4_status moe4_case_from_files(moe4_checkpoint *checkpoint, int32_t layer,
+                                 const moe4_variant *variant, const moe4_input *input,
+                                 moe4_case *c);
+
 #define MOE4_THREADS_OPTION(target)                                                                \
     {                                                                                              \
         "threads", "N", "of the oracle (default: one for each core)", .integer = (target),         \

@@ -14,7 +14,7 @@ typedef struct verifier {
     moe4_runner device;
     moe4_runner oracle;
     char layer_name[NAME_SIZE];
-    int calls_done;
+    int32_t layers_done;
 } verifier;
 
 void moe4_print_error_column(FILE *text, double error) {
@@ -37,14 +37,15 @@ static void print_stages(FILE *text, const moe4_crosscheck *check, moe4_pairing 
     const moe4_comparison *comparison = &first_schedule(check)->comparisons[pairing];
     for (int i = 0; i < comparison->stage_count; i++) {
         const moe4_operand *operand = comparison->stages[i].operand;
-        fprintf(text, "  %-2s%-10s%11zu%11s", operand->name,
-                pairing == MOE4_ORACLE_UNTAPPED ? "(no taps)" : "", comparison->stages[i].compared,
-                "");
+        char label[32];
+        snprintf(label, sizeof label, "%s%s", operand->name,
+                 pairing == MOE4_ORACLE_UNTAPPED ? " (no taps)" : "");
+        fprintf(text, "  %-12s%11zu%11s", label, comparison->stages[i].compared, "");
         for (int s = 0; s < MOE4_SCHEDULE_COUNT; s++)
             if (check->schedules[s].ran)
                 fprintf(text, "%9zu", check->schedules[s].comparisons[pairing].stages[i].differing);
-        moe4_print_error_column(
-            text, accuracy->errors[operand - moe4_operators[MOE4_OP_FORWARD]->operands]);
+        moe4_print_error_column(text,
+                                accuracy->errors[operand - moe4_operators[accuracy->op]->operands]);
     }
 }
 
@@ -69,6 +70,8 @@ static void print_call(FILE *text, const moe4_crosscheck *check, const moe4_accu
     int64_t sampled = check->sample.dims[MOE4_DIM_TOKENS];
     fprintf(text, "\n%" PRId64 " token%s, top-%" PRId64, tokens, tokens == 1 ? "" : "s",
             check->first.dims[MOE4_DIM_TOP_K]);
+    if (check->first.op == MOE4_OP_BLOCK)
+        fputs(", the whole block", text);
     if (sampled < tokens)
         fprintf(text, " (the oracle takes %" PRId64 " of them)", sampled);
     fprintf(text, "\n  %-12s%11s%11s", "stage", "compared", "differ in:");
@@ -107,7 +110,8 @@ static void report_call(verifier *v, const moe4_crosscheck *check, const moe4_ac
             continue;
         const char *failure = check->schedules[s].failure;
         char name[2 * NAME_SIZE];
-        snprintf(name, sizeof name, "%s/T%" PRId64 "/%s", v->layer_name,
+        snprintf(name, sizeof name, "%s%s/T%" PRId64 "/%s", v->layer_name,
+                 check->first.op == MOE4_OP_BLOCK ? "/block" : "",
                  check->first.dims[MOE4_DIM_TOKENS], moe4_schedule_names[s]);
         moe4_report_add(v->report,
                         (moe4_check){.name = name,
@@ -118,18 +122,13 @@ static void report_call(verifier *v, const moe4_crosscheck *check, const moe4_ac
     }
 }
 
-static int calls_per_layer(const moe4_verify_plan *plan) {
-    return plan->input ? 1 : plan->tokens.count;
-}
-
 static moe4_status verify_call(verifier *v, const moe4_case *c) {
     const moe4_verify_plan *plan = v->plan;
-    int calls = calls_per_layer(plan) * (plan->checkpoint ? plan->layer_count : 1);
+
     double start = moe4_seconds();
     moe4_crosscheck check;
     moe4_accuracy accuracy;
 
-    moe4_progress((double)v->calls_done++ / calls, "%" PRId64 " tokens", c->dims[MOE4_DIM_TOKENS]);
     moe4_status status = moe4_crosscheck_run(&v->device, &v->oracle, c, plan->schedules,
                                              plan->oracle_tokens, &check);
     if (status == MOE4_OK)
@@ -144,23 +143,13 @@ static moe4_status verify_call(verifier *v, const moe4_case *c) {
     return status;
 }
 
-static moe4_status make_call(const moe4_verify_plan *plan, const moe4_layer_desc *desc, int call,
-                             moe4_case *c) {
-    const moe4_input *in = plan->input;
-    if (in)
-        return moe4_case_from_inputs(desc, in->tokens, in->top_k, in->x, in->ids, in->weights, c);
-    moe4_case_spec spec = plan->spec;
-    spec.tokens = plan->tokens.values[call];
-    return moe4_case_generate_inputs(&spec, desc, c);
-}
-
 static void print_layer(const verifier *v) {
     const moe4_layer *layer = v->oracle.layer;
     FILE *text = v->plan->text;
     fputc('\n', text);
     moe4_print_text(text, v->layer_name);
     fprintf(text, ": %d experts, H %" PRId64 ", I %" PRId64 ", %s+%s, %s, %s", layer->experts,
-            layer->hidden, layer->intermediate, moe4_formats[layer->banks[MOE4_GATE].format].name,
+            layer->hidden, layer->intermediate, moe4_formats[layer->banks[MOE4_UP].format].name,
             moe4_formats[layer->banks[MOE4_DOWN].format].name,
             moe4_activation_names[layer->activation], layer->variant->name);
     if (!v->plan->input)
@@ -168,14 +157,33 @@ static void print_layer(const verifier *v) {
     fputc('\n', text);
 }
 
-static moe4_status verify_layer(verifier *v, const moe4_case *layer) {
+static moe4_status load_layer(verifier *v, const moe4_case *layer) {
     MOE4_TRY(moe4_runner_load(&v->oracle, layer));
     MOE4_TRY(moe4_runner_load(&v->device, layer));
     if (v->plan->text)
         print_layer(v);
-    for (int call = 0; call < calls_per_layer(v->plan); call++) {
+    return MOE4_OK;
+}
+
+static void show_progress(const verifier *v, double of_layer, int64_t tokens) {
+    int32_t layers = v->plan->checkpoint ? v->plan->layer_count : 1;
+    moe4_progress((v->layers_done + of_layer) / layers, "%" PRId64 " tokens", tokens);
+}
+
+/* For each count of tokens the routed experts, and the whole block if there is a router. */
+static moe4_status verify_generated_calls(verifier *v, const moe4_layer_desc *desc) {
+    const moe4_integer_list *tokens = &v->plan->tokens;
+    int per_count = desc->router ? 2 : 1, calls = per_count * tokens->count;
+    for (int call = 0; call < calls; call++) {
+        moe4_case_spec spec = v->plan->spec;
         moe4_case c;
-        MOE4_TRY(make_call(v->plan, &layer->desc, call, &c));
+        spec.tokens = tokens->values[call / per_count];
+        if (call % per_count) {
+            spec.op = MOE4_OP_BLOCK;
+            spec.top_k = desc->router->top_k;
+        }
+        show_progress(v, (double)call / calls, spec.tokens);
+        MOE4_TRY(moe4_case_generate_inputs(&spec, desc, &c));
         moe4_status status = verify_call(v, &c);
         moe4_case_free(&c);
         MOE4_TRY(status);
@@ -183,19 +191,37 @@ static moe4_status verify_layer(verifier *v, const moe4_case *layer) {
     return MOE4_OK;
 }
 
+static moe4_status verify_checkpoint_layer(verifier *v, int32_t number, moe4_case *layer) {
+    const moe4_verify_plan *plan = v->plan;
+    const moe4_variant *variant = moe4_spec_variant(&plan->spec);
+    snprintf(v->layer_name, sizeof v->layer_name, "%s/layer%d", plan->name, number);
+    if (plan->input) {
+        MOE4_TRY(moe4_case_from_files(plan->checkpoint, number, variant, plan->input, layer));
+        MOE4_TRY(load_layer(v, layer));
+        show_progress(v, 0, plan->input->tokens);
+        return verify_call(v, layer);
+    }
+    *layer = (moe4_case){.op = MOE4_OP_FORWARD, .desc = {.size = sizeof layer->desc}};
+    MOE4_TRY(moe4_checkpoint_layer(plan->checkpoint, number, &layer->desc));
+    layer->desc.variant = variant->name;
+    MOE4_TRY(load_layer(v, layer));
+    return verify_generated_calls(v, &layer->desc);
+}
+
 static moe4_status verify_layers(verifier *v, moe4_case *layer) {
     const moe4_verify_plan *plan = v->plan;
     if (!plan->checkpoint) {
         snprintf(v->layer_name, sizeof v->layer_name, "%s", plan->name);
         MOE4_TRY(moe4_case_generate(&plan->spec, layer));
-        return verify_layer(v, layer);
+        MOE4_TRY(load_layer(v, layer));
+        return verify_generated_calls(v, &layer->desc);
     }
-    for (int32_t i = 0; i < plan->layer_count; i++) {
-        snprintf(v->layer_name, sizeof v->layer_name, "%s/layer%d", plan->name, plan->layers[i]);
-        *layer = (moe4_case){.op = MOE4_OP_FORWARD, .desc = {.size = sizeof layer->desc}};
-        MOE4_TRY(moe4_checkpoint_layer(plan->checkpoint, plan->layers[i], &layer->desc));
-        layer->desc.variant = moe4_spec_variant(&plan->spec)->name;
-        MOE4_TRY(verify_layer(v, layer));
+    for (; v->layers_done < plan->layer_count; v->layers_done++) {
+        int32_t number = plan->layers[v->layers_done];
+        MOE4_TRY(verify_checkpoint_layer(v, number, layer));
+        moe4_runner_release(&v->oracle);
+        moe4_case_free(layer);
+        moe4_checkpoint_release_layer(plan->checkpoint, number);
     }
     return MOE4_OK;
 }

@@ -33,11 +33,11 @@ static moe4_status observe(void *context, const moe4_golden_checked *checked) {
 static void print_stage(FILE *text, const char *name, const moe4_stage_match *stage) {
     char differing[32];
     snprintf(differing, sizeof differing, "%s%zu", stage->by_digest ? ">= " : "", stage->differing);
-    fprintf(text, "%-6s%11zu%9s", name, stage->compared, differing);
+    fprintf(text, "%-14s%11zu%9s", name, stage->compared, differing);
 }
 
 static void print_totals(FILE *text, const tally *t) {
-    fprintf(text, "\n  %-10s%8s  %-6s%11s%9s\n", "operator", "goldens", "stage", "compared",
+    fprintf(text, "\n  %-22s%8s  %-14s%11s%9s\n", "operator", "goldens", "stage", "compared",
             "differ");
     for (moe4_op op = 0; op < MOE4_OP_COUNT; op++) {
         bool first = true;
@@ -45,9 +45,9 @@ static void print_totals(FILE *text, const tally *t) {
             if (!t->totals[op].stages[i].compared)
                 continue;
             if (first)
-                fprintf(text, "  %-10s%8zu  ", moe4_operators[op]->name, t->counts[op]);
+                fprintf(text, "  %-22s%8zu  ", moe4_operators[op]->name, t->counts[op]);
             else
-                fprintf(text, "%22s", "");
+                fprintf(text, "%34s", "");
             first = false;
             print_stage(text, moe4_operators[op]->operands[i].name, &t->totals[op].stages[i]);
             fputc('\n', text);
@@ -56,7 +56,7 @@ static void print_totals(FILE *text, const tally *t) {
 }
 
 static void print_shape(FILE *text, const char *shape, const tally *t) {
-    fprintf(text, "\nAmong them, %s (%s):\n  %-6s%11s%9s" MOE4_ERROR_HEADING "\n", shape,
+    fprintf(text, "\nAmong them, %s (%s):\n  %-14s%11s%9s" MOE4_ERROR_HEADING "\n", shape,
             t->shape_golden, "stage", "compared", "differ");
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++) {
         if (!t->shape.stages[i].compared)

@@ -211,6 +211,21 @@ TEST(golden_command, own_goldens_move_with_their_files_and_notice_changes) {
     CHECK_CONTAINS(out.err, "../input.safetensors");
 }
 
+TEST(golden_command, an_input_without_routes_records_the_whole_block) {
+    const char *project = test_format("%s/project", test_folder());
+    CHECK_EXIT(RUN("cp", "-r", test_project_path("tests/data/families/qwen3_next"), project), 0);
+    moe4_golden_job job = {.folder = test_format("%s/goldens", project),
+                           .checkpoint = test_format("%s/checkpoint", project),
+                           .input = test_format("%s/input.safetensors", project),
+                           .oracle = {.size = sizeof job.oracle},
+                           .whole = true};
+    CHECK_OK(moe4_golden_record(test_cpu(), &job, test_new_report()));
+    CHECK_CONTAINS(index_of(job.folder), "\"operator\":\"block\"");
+    CHECK_EXIT(RUN_MOE4("golden", "check", "--set", job.folder, "--device=cpu"), 0);
+    flip_a_bit_of(test_format("%s/model.safetensors", job.checkpoint), "mlp.gate.weight");
+    CHECK_CONTAINS(test_first_failure(check_on(NULL, job.folder, NULL)), "its router weights");
+}
+
 TEST(golden_command, bad_usage_is_refused) {
     const char *folder = record_two();
     CHECK_EXIT(RUN_MOE4("golden"), 2);

@@ -94,6 +94,32 @@ TEST(verify, takes_a_checkpoint_with_or_without_an_input) {
     CHECK_CONTAINS(moe4_last_error(), "layer 3");
 }
 
+TEST(verify, takes_the_whole_block_of_a_checkpoint_that_has_a_router) {
+    const char *folder = test_project_path("tests/data/families/nemotron_h_latent");
+    moe4_verify_plan plan = small_plan();
+    moe4_checkpoint_info info;
+    moe4_input *input = test_alloc(sizeof *input);
+    int32_t one;
+    CHECK_OK(moe4_checkpoint_open(test_format("%s/checkpoint", folder), &plan.checkpoint));
+    test_defer(close_checkpoint, plan.checkpoint);
+    CHECK_OK(moe4_choose_layers(plan.checkpoint, NULL, &one, &info));
+    plan.layers = info.layers;
+    plan.layer_count = info.layer_count;
+    moe4_report *report = test_new_report();
+    CHECK_CONTAINS(verify_on(test_cpu(), plan, report), ", the whole block");
+    CHECK_EQUAL(report->counts[MOE4_PASSED], 2 * 3 * MOE4_SCHEDULE_COUNT);
+
+    CHECK_OK(moe4_input_read_either(test_format("%s/input.safetensors", folder), info.hidden,
+                                    info.hidden, input));
+    test_defer(free_input, input);
+    plan.input = input;
+    report = test_new_report();
+    CHECK_CONTAINS(verify_on(test_cpu(), plan, report), "  shared_d ");
+    CHECK_EQUAL(report->counts[MOE4_PASSED], MOE4_SCHEDULE_COUNT);
+    double error = error_of_y(json_array_get(report->checks, 0));
+    CHECK_THAT(error > 0.001 && error < 0.01, "%g", error);
+}
+
 TEST(verify, without_a_gpu_checks_the_goldens_and_says_so) {
     const char *junit = test_format("%s/verify.xml", test_folder());
     test_hide_gpu();
