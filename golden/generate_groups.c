@@ -19,7 +19,7 @@ static int common_exponent(const uint8_t *scales, int count) {
 
 /* One such row of gate or up can turn all of d into NaN, so they are far rarer there. */
 static bool is_wild(const moe4_weight_row *row, moe4_stream *stream) {
-    return moe4_one_in(stream, row->projection == MOE4_DOWN ? 8 : 4 * (uint32_t)row->rows);
+    return moe4_one_in(stream, row->projection == MOE4_DOWN ? 8 : 16 * (uint32_t)row->rows);
 }
 
 /* Apart from the draws of the NVFP4 row, but like them equal in rows that must cancel. */
@@ -36,8 +36,9 @@ void moe4_generate_mxfp4_row(const moe4_weight_row *row, uint8_t *codes, uint8_t
 
     for (int64_t block = 0; block < row->columns / MOE4_MXFP4_BLOCK; block++) {
         uint64_t scale = (uint64_t)(E8M0_ONE + common_exponent(coded + 2 * block, 2));
-        if (kind == MOE4_VALUES_SCALES && !moe4_row_passes_x(row))
-            scale = row->key % MOE4_E8M0_NAN + (uint64_t)(row->row + block * row->rows);
+        uint64_t turn = row->key % MOE4_E8M0_NAN + (uint64_t)(row->row + block * row->rows);
+        if (kind == MOE4_VALUES_SCALES && !moe4_row_passes_x(row)) /* h must stay finite */
+            scale = row->projection == MOE4_DOWN ? turn : E8M0_ONE - 16 + turn % 32;
         else if (kind == MOE4_VALUES_SUBNORMAL_INPUTS && rare)
             scale = moe4_draw_below(&stream, 4);
         else if ((kind == MOE4_VALUES_ANY_BITS || kind == MOE4_VALUES_WIDE) && rare)
@@ -104,8 +105,8 @@ static parameters centred(affine_row *row, int exponent) {
  * show in f32 but breaks the tie. */
 static parameters near_ties(affine_row *row) {
     int top = moe4_top_exponent(row->layout);
-    int exponent =
-        moe4_draw_between(&row->stream, row->rare ? -top - 8 : -12, row->rare ? top - 17 : -2);
+    int most = row->rare && row->at->projection == MOE4_DOWN ? top - 17 : -2; /* h stays finite */
+    int exponent = moe4_draw_between(&row->stream, row->rare ? -top - 8 : -12, most);
     int32_t significand = moe4_draw_between(&row->stream, -255, 255);
     uint32_t offset = moe4_draw_number(&row->stream, row->layout, exponent - 30, exponent + 14);
     return (parameters){moe4_pack_number(row->layout, significand, exponent), offset};

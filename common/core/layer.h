@@ -64,9 +64,4 @@ static inline float moe4_layer_alpha(const moe4_layer *layer, moe4_projection pr
                                                   : alpha * moe4_formats[bank->format].alpha_factor;
 }
 
-/* The default recipe's alpha. */
-static inline float moe4_bank_alpha(const moe4_bank *bank, int32_t expert) {
-    return bank->global_scales[expert] * moe4_formats[bank->format].alpha_factor;
-}
-
 #endif

@@ -46,24 +46,3 @@ moe4_status moe4_find_operator(const char *name, moe4_op *op) {
     *op = (moe4_op)row;
     return MOE4_OK;
 }
-
-void moe4_operand_shape(const moe4_operand *operand, const int64_t *dims, int64_t *shape) {
-    for (int axis = 0; axis < operand->rank; axis++) {
-        moe4_extent extent = operand->shape[axis];
-        shape[axis] = extent.fixed ? extent.fixed : dims[extent.dim];
-    }
-}
-
-size_t moe4_operand_elements(const moe4_operand *operand, const int64_t *dims) {
-    int64_t shape[MOE4_MAX_OPERAND_RANK] = {0};
-    moe4_operand_shape(operand, dims, shape);
-    size_t elements = operand->role != MOE4_ROLE_ABSENT;
-    for (int axis = 0; axis < operand->rank; axis++)
-        elements *= (size_t)shape[axis];
-    return elements;
-}
-
-size_t moe4_operand_bytes(const moe4_operand *operand, const int64_t *dims) {
-    size_t bits = moe4_operand_elements(operand, dims) * (size_t)moe4_dtypes[operand->dtype].bits;
-    return (bits + 7) / 8;
-}

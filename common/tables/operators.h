@@ -263,9 +263,4 @@ moe4_size_rule moe4_size_limits(const moe4_call *call, moe4_dim dim);
 
 moe4_role moe4_operand_role(const moe4_operand *operand, const moe4_layer *layer);
 
-/* Only for operands that derive neither an extent nor their dtype, and for checked sizes. */
-void moe4_operand_shape(const moe4_operand *operand, const int64_t *dims, int64_t *shape);
-size_t moe4_operand_elements(const moe4_operand *operand, const int64_t *dims);
-size_t moe4_operand_bytes(const moe4_operand *operand, const int64_t *dims);
-
 #endif

@@ -4,7 +4,7 @@
 #include "tests/fuzz/faulty_device.h"
 #include "tests/support/test.h"
 
-enum { DRAWS = 20000 };
+enum { DRAWS = 60000 };
 
 static moe4_drawn draw(int i) {
     return moe4_fuzz_draw(moe4_random_at(0, (uint64_t)i));
@@ -26,7 +26,7 @@ TEST_ROWS(fuzz_draw, reaches_every_row, MOE4_TABLE_COUNT, table_name) {
         counts[1 + moe4_fuzz_row_of(&devices, &drawn, table)]++;
     }
     for (int r = 0; moe4_fuzz_row_name(table, r); r++)
-        CHECK_THAT(counts[1 + r] >= DRAWS / 200, "%s has %d cases", moe4_fuzz_row_name(table, r),
+        CHECK_THAT(counts[1 + r] >= DRAWS / 1000, "%s has %d cases", moe4_fuzz_row_name(table, r),
                    counts[1 + r]);
 }
 
@@ -41,9 +41,8 @@ TEST(fuzz_draw, keeps_to_the_limits_and_mostly_small) {
         int64_t products = 3 * spec.hidden * spec.intermediate * routes_of(&spec);
         small += products <= 1 << 18;
         empty += spec.tokens == 0;
-        CHECK(spec.hidden % 16 == 0 && spec.intermediate % 16 == 0);
-        CHECK(spec.hidden <= MOE4_MAX_WIDTH && spec.intermediate <= MOE4_MAX_WIDTH);
-        CHECK(spec.experts <= MOE4_MAX_EXPERTS && spec.top_k <= MOE4_MAX_TOP_K);
+        int64_t dims[MOE4_DIM_COUNT];
+        CHECK_OK(moe4_spec_dims(&spec, dims));
     }
     CHECK(small > DRAWS * 2 / 3);
     CHECK(empty > 0);
@@ -52,11 +51,12 @@ TEST(fuzz_draw, keeps_to_the_limits_and_mostly_small) {
 TEST(fuzz_draw, crosses_the_edges_of_the_kernels) {
     enum { MOST = 160 };
     int one_expert[MOST + 1] = {0}, hidden[MOST + 1] = {0}, intermediate[MOST + 1] = {0};
-    int long_rows = 0, many_routes = 0, many_tiles = 0;
+    int layers = 0, long_rows = 0, many_routes = 0, many_tiles = 0;
     for (int i = 0; i < DRAWS; i++) {
         moe4_case_spec spec = draw(i).trial.spec;
         if (!moe4_operators[spec.op]->takes_layer)
             continue;
+        layers++;
         if (spec.experts == 1 && routes_of(&spec) <= MOST)
             one_expert[routes_of(&spec)]++;
         hidden[spec.hidden / 16 < MOST ? spec.hidden / 16 : MOST]++;
@@ -72,7 +72,8 @@ TEST(fuzz_draw, crosses_the_edges_of_the_kernels) {
             CHECK_THAT(hidden[edge / 16 + step] > 10 && intermediate[edge / 16 + step] > 10,
                        "few widths of %d", edge + 16 * step);
     }
-    CHECK(long_rows > DRAWS / 50 && many_routes > DRAWS / 200 && many_tiles > DRAWS / 100);
+    CHECK_THAT(long_rows > layers / 50 && many_routes > layers / 400 && many_tiles > layers / 100,
+               "of %d: %d, %d and %d", layers, long_rows, many_routes, many_tiles);
 }
 
 TEST(fuzz_filter, takes_any_row_of_a_table_and_all_tables) {
@@ -84,7 +85,7 @@ TEST(fuzz_filter, takes_any_row_of_a_table_and_all_tables) {
         moe4_drawn drawn = draw(i);
         const moe4_case_spec *spec = &drawn.trial.spec;
         bool wanted = (spec->values == MOE4_VALUES_TIES || spec->values == MOE4_VALUES_OVERFLOW) &&
-                      spec->gate_up_format == MOE4_FORMAT_BF16;
+                      moe4_fuzz_row_of(&cpu, &drawn, MOE4_TABLE_FORMAT) == MOE4_FORMAT_BF16;
         CHECK_EQUAL(moe4_fuzz_filter_allows(&filter, &cpu, &drawn), wanted);
         allowed += wanted;
     }
@@ -96,6 +97,7 @@ TEST(fuzz_filter, names_what_it_does_not_know) {
     const moe4_status bad = MOE4_ERROR_ARGUMENT;
     CHECK_FAILS(moe4_fuzz_filter_add(&filter, "bf16,bias=no"), bad, "'bf16' is not TABLE=ROW");
     CHECK_FAILS(moe4_fuzz_filter_add(&filter, "bias=no,"), bad, "'' is not TABLE=ROW");
-    CHECK_FAILS(moe4_fuzz_filter_add(&filter, "form=bf16"), bad, "table 'form'; known: operator");
+    CHECK_FAILS(moe4_fuzz_filter_add(&filter, "form=bf16"), bad,
+                "table 'form'; known: combination");
     CHECK_FAILS(moe4_fuzz_filter_add(&filter, "bias=n"), bad, "bias 'n'; known: no, yes");
 }

@@ -25,6 +25,8 @@ static moe4_status run_on_cpu(moe4_device *cpu, moe4_call call) {
 
 static moe4_status run_operator(moe4_device *device, const moe4_call *call) {
     faulty_device *faulty = (faulty_device *)device;
+    if (moe4_operators[call->op]->layer_kind == MOE4_TAKES_ROUTER) /* its steps come back here */
+        return faulty->cpu->table->operators[call->op](device, call);
     if (call->op != MOE4_OP_FORWARD || !faulty->fault)
         return run_on_cpu(faulty->cpu, *call);
 

@@ -48,7 +48,11 @@ TEST(case, the_stream_is_splitmix64) {
     CHECK(moe4_random_at(0, 1) == 0x6e789e6aa1b965f4u);
 }
 
-TEST_ROWS(case, a_token_does_not_depend_on_the_count, MOE4_OP_COUNT, test_operator_name) {
+static const char *separating_operator(int row) {
+    return moe4_op_separates_tokens((moe4_op)row) ? test_operator_name(row) : NULL;
+}
+
+TEST_ROWS(case, a_token_does_not_depend_on_the_count, MOE4_OP_COUNT, separating_operator) {
     const int64_t tokens[] = {11, 12, 13};
     for (moe4_value_kind kind = 0; kind < MOE4_VALUE_KIND_COUNT; kind++) {
         moe4_case_spec spec = test_small_spec((moe4_op)row);
@@ -113,7 +117,9 @@ TEST(case, every_kind_makes_layers_that_are_accepted) {
     for (spec.values = 0; spec.values < MOE4_VALUE_KIND_COUNT; spec.values++) {
         for (int format = 0; format < MOE4_FORMAT_COUNT; format++) {
             spec.gate_up_format = spec.down_format = (moe4_format)format;
-            test_loaded_runner(test_cpu(), test_seeded_case(spec));
+            moe4_case_spec fitted = spec;
+            moe4_spec_fit(&fitted);
+            test_loaded_runner(test_cpu(), test_seeded_case(fitted));
         }
     }
 }

@@ -5,13 +5,15 @@ const char *test_operator_name(int row) {
 }
 
 moe4_case_spec test_small_spec(moe4_op op) {
-    return (moe4_case_spec){.op = op,
-                            .tokens = 19,
-                            .top_k = 3,
-                            .experts = 5,
-                            .hidden = 176,
-                            .intermediate = 80,
-                            .seed = 1};
+    moe4_case_spec spec = {.op = op,
+                           .tokens = 19,
+                           .top_k = 3,
+                           .experts = 5,
+                           .hidden = 176,
+                           .intermediate = 80,
+                           .seed = 1};
+    moe4_spec_fit(&spec);
+    return spec;
 }
 
 static void free_case(void *c) {
@@ -99,10 +101,11 @@ moe4_device *test_device_with_fault(void (*fault)(const moe4_call *call), size_t
 }
 
 void test_fault_in_prefill_h(const moe4_call *call) {
-    const moe4_operand *operand = &moe4_operators[MOE4_OP_FORWARD]->operands[MOE4_LAYER_H];
     uint16_t *h = call->tensors[MOE4_LAYER_H];
-    if (call->layer && h && call->schedule == MOE4_SCHEDULE_PREFILL)
-        h[moe4_operand_elements(operand, call->dims) - 1] ^= 1;
+    moe4_signature signature;
+    if (call->layer && h && call->schedule == MOE4_SCHEDULE_PREFILL &&
+        moe4_resolve(call, &signature) == MOE4_OK)
+        h[signature.operands[MOE4_LAYER_H].elements - 1] ^= 1;
 }
 
 void test_no_fault(const moe4_call *call) {

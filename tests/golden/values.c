@@ -14,11 +14,18 @@ static moe4_case_spec spec_of(moe4_value_kind values, int format) {
     moe4_case_spec spec = test_small_spec(MOE4_OP_FORWARD);
     spec.values = values;
     spec.gate_up_format = spec.down_format = (moe4_format)format;
+    spec.group_size = 32;
+    moe4_spec_fit(&spec);
     return spec;
 }
 
+/* The default recipe has no quantized inputs between d and y. */
+static int next_stage(int stage) {
+    return stage == MOE4_LAYER_D ? MOE4_LAYER_Y : stage + 1;
+}
+
 static size_t count_of(const moe4_result *result, int stage) {
-    return moe4_operand_elements(&moe4_operators[result->op]->operands[stage], result->dims);
+    return result->operands[stage].elements;
 }
 
 static double value_at(const moe4_result *result, int stage, size_t index) {
@@ -43,7 +50,7 @@ static double root_mean_square(const moe4_result *result, int stage) {
 
 TEST_ROWS(case_values, ordinary_outputs_are_of_order_one, MOE4_FORMAT_COUNT, format_name) {
     moe4_case_spec spec = spec_of(MOE4_VALUES_ORDINARY, row);
-    for (spec.hidden = 16; spec.hidden <= 4096; spec.hidden *= 16) {
+    for (spec.hidden = 32; spec.hidden <= 2048; spec.hidden *= 8) {
         const moe4_result *result = test_oracle_result(test_seeded_case(spec));
         double g = root_mean_square(result, MOE4_LAYER_G);
         double y = root_mean_square(result, MOE4_LAYER_Y);
@@ -107,7 +114,7 @@ TEST(case_values, each_scale_with_each_code_is_an_output_of_each_projection) {
     for (size_t route = 0; route < 128; route++) {
         const uint16_t *x = (const uint16_t *)c->inputs[MOE4_LAYER_X] + route / 2 * 64;
         const uint16_t *stages[MOE4_LAYER_Y];
-        for (int i = MOE4_LAYER_G; i < MOE4_LAYER_Y; i++)
+        for (int i = MOE4_LAYER_G; i <= MOE4_LAYER_D; i++)
             stages[i] = (const uint16_t *)result->outputs[i] + route * 64;
         mark_shown_pairs(c->desc.gate, ids[route], x, stages[MOE4_LAYER_G], shown[MOE4_GATE]);
         mark_shown_pairs(c->desc.up, ids[route], x, stages[MOE4_LAYER_U], shown[MOE4_UP]);
@@ -125,6 +132,7 @@ TEST_ROWS(case_values, g_takes_every_bf16_value, MOE4_FORMAT_COUNT, format_name)
     spec.top_k = spec.experts = 2;
     spec.hidden = 32;
     spec.intermediate = 16;
+    moe4_spec_fit(&spec);
     const moe4_result *result = test_oracle_result(test_seeded_case(spec));
     bool *seen = test_alloc(65536);
     for (size_t i = 0; i < count_of(result, MOE4_LAYER_G); i++)
@@ -173,7 +181,7 @@ TEST(case_values, ties_fall_both_ways_at_every_stage) {
                 count_tie(sums[route / 3][r], ties[MOE4_LAYER_Y]);
         }
     }
-    for (int stage = MOE4_LAYER_G; stage <= MOE4_LAYER_Y; stage++)
+    for (int stage = MOE4_LAYER_G; stage <= MOE4_LAYER_Y; stage = next_stage(stage))
         CHECK_THAT(ties[stage][0] >= 10 && ties[stage][1] >= 10, "stage %d has %d and %d", stage,
                    ties[stage][0], ties[stage][1]);
 }
@@ -212,11 +220,12 @@ TEST_ROWS(case_values, every_stage_meets_the_ends_of_the_range, MOE4_FORMAT_COUN
         test_oracle_result(test_seeded_case(spec_of(MOE4_VALUES_UNDERFLOW, row)));
     const moe4_result *over =
         test_oracle_result(test_seeded_case(spec_of(MOE4_VALUES_OVERFLOW, row)));
-    const moe4_result *specials =
-        test_oracle_result(test_seeded_case(spec_of(MOE4_VALUES_SPECIALS, row)));
+    moe4_case_spec many_tokens = spec_of(MOE4_VALUES_SPECIALS, row);
+    many_tokens.tokens = 100; /* few have a NaN */
+    const moe4_result *specials = test_oracle_result(test_seeded_case(many_tokens));
     const moe4_result *zeros =
         test_oracle_result(test_seeded_case(spec_of(MOE4_VALUES_SIGNED_ZEROS, row)));
-    for (int stage = MOE4_LAYER_G; stage <= MOE4_LAYER_Y; stage++) {
+    for (int stage = MOE4_LAYER_G; stage <= MOE4_LAYER_Y; stage = next_stage(stage)) {
         CHECK(share(under, stage, 0x0001, 0x007f) > 0.05);
         CHECK(share(over, stage, 0x7f80, 0x7f80) > 0.02);
         CHECK(share(specials, stage, MOE4_BF16_NAN, MOE4_BF16_NAN) > 0.02);

@@ -34,6 +34,8 @@ void test_register(const char *suite, const char *name, void (*run)(int row), in
                    test_row_name_fn *row_name) {
     for (int row = 0; row < rows; row++) {
         char full[256];
+        if (row_name && !row_name(row))
+            continue;
         snprintf(full, sizeof full, "%s/%s%s%s", suite, name, row_name ? "/" : "",
                  row_name ? row_name(row) : "");
         entries = or_abort(realloc(entries, (entry_count + 1) * sizeof *entries));

@@ -24,7 +24,8 @@ typedef const char *test_row_name_fn(int row);
 void test_register(const char *suite, const char *name, void (*run)(int row), int rows,
                    test_row_name_fn *row_name);
 
-/* One test, suite/name/ROW_NAME, for each of `rows`. The body sees `int row`. */
+/* One test, suite/name/ROW_NAME, for each of `rows` whose name is not NULL. The body sees `int
+ * row`. */
 #define TEST_ROWS(suite, name, rows, row_name)                                                     \
     static void test_##suite##_##name(int row);                                                    \
     __attribute__((constructor)) static void register_##suite##_##name(void) {                     \

@@ -49,7 +49,8 @@ static moe4_status bench_layers(const request *asked, moe4_layer_bench *bench) {
     moe4_report_set(bench->report, "dense_teraflops",
                     bench->dense_teraflops > 0 ? json_real(bench->dense_teraflops) : json_null());
     for (int i = 0; i < (asked->shape ? 1 : moe4_shape_count); i++)
-        MOE4_TRY(moe4_bench_shape(bench, &shapes[i]));
+        if (asked->shape || !shapes[i].spec.fixture)
+            MOE4_TRY(moe4_bench_shape(bench, &shapes[i]));
     if (bench->report->counts[MOE4_PASSED] + bench->report->counts[MOE4_FAILED] == 0)
         return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "no layer was left to time");
     return MOE4_OK;

@@ -8,7 +8,7 @@ readonly REQUIRED=(memcheck racecheck initcheck verify tests goldens fuzz covera
 readonly WAVES=('record memcheck racecheck initcheck verify' 'tests goldens' 'coverage' 'fuzz')
 readonly ARCHIVE=moe4-results.tar.gz REAL=tests/data/granite
 
-: "${STEP_SECONDS:=300}" "${FUZZ_CASES:=120000}" "${TEST_SHARDS:=4}"
+: "${STEP_SECONDS:=300}" "${FUZZ_EACH:=1000}" "${TEST_SHARDS:=4}"
 : "${FUZZ_OPTIONS:=}" "${BENCH_OPTIONS:=}"
 
 usage() {
@@ -26,7 +26,7 @@ Other steps:
 
 Environment:
   STEP_SECONDS=$STEP_SECONDS    the time limit of each step
-  FUZZ_CASES=$FUZZ_CASES   the fuzz budget
+  FUZZ_EACH=$FUZZ_EACH      the fuzz cases of each combination of operator and types
   FUZZ_OPTIONS        more options for 'moe4 fuzz'
   TEST_SHARDS=$TEST_SHARDS       how many processes share the tests, and racecheck's
   BENCH_OPTIONS       more options for 'moe4 bench'
@@ -117,8 +117,8 @@ step_coverage() {
 step_fuzz() {
     local options
     read -ra options <<<"$FUZZ_OPTIONS"
-    OMP_NUM_THREADS=$CORES ./moe4 fuzz --cases "$FUZZ_CASES" "${options[@]}" --device gpu \
-        --save "$RESULTS/fuzz"
+    OMP_NUM_THREADS=$CORES ./moe4 fuzz --cases-each "$FUZZ_EACH" --keep-going "${options[@]}" \
+        --device gpu --save "$RESULTS/fuzz"
 }
 
 step_bench() {
@@ -225,7 +225,7 @@ parse_arguments() {
     done
     ((${#steps[@]})) || steps=("${REQUIRED[@]}")
     local setting
-    for setting in STEP_SECONDS FUZZ_CASES TEST_SHARDS; do
+    for setting in STEP_SECONDS FUZZ_EACH TEST_SHARDS; do
         [[ ${!setting} =~ ^[1-9][0-9]*$ ]] ||
             { echo "$0: $setting must be a positive whole number" >&2; exit 2; }
     done

@@ -40,14 +40,18 @@ TEST(tables, every_dtype_has_a_row) {
 }
 
 TEST(tables, operand_sizes_hold_at_the_limits) {
-    const int64_t dims[MOE4_DIM_COUNT] = {[MOE4_DIM_TOKENS] = MOE4_MAX_TOKENS,
-                                          [MOE4_DIM_TOP_K] = MOE4_MAX_TOP_K,
-                                          [MOE4_DIM_HIDDEN] = MOE4_MAX_WIDTH,
-                                          [MOE4_DIM_INTERMEDIATE] = 16};
-    const moe4_operand *experts = moe4_operators[MOE4_OP_EXPERTS]->operands;
-    const moe4_operand *step = moe4_operators[MOE4_OP_STEP_F16]->operands;
-    CHECK_EQUAL(moe4_operand_bytes(&experts[MOE4_LAYER_D], dims), 1LL << 43);
-    CHECK_EQUAL(moe4_operand_elements(&experts[MOE4_LAYER_H], dims), 1LL << 30);
-    CHECK_EQUAL(moe4_operand_bytes(&experts[MOE4_LAYER_Y], dims), 0);
-    CHECK_EQUAL(moe4_operand_bytes(&step[MOE4_STEP_C], dims), 1LL << 31);
+    moe4_call call = {.op = MOE4_OP_EXPERTS,
+                      .dims = {[MOE4_DIM_TOKENS] = MOE4_MAX_TOKENS,
+                               [MOE4_DIM_TOP_K] = MOE4_MAX_TOP_K,
+                               [MOE4_DIM_EXPERTS] = MOE4_MAX_EXPERTS,
+                               [MOE4_DIM_HIDDEN] = MOE4_MAX_WIDTH,
+                               [MOE4_DIM_INTERMEDIATE] = 16}};
+    moe4_signature signature;
+    CHECK_OK(moe4_resolve(&call, &signature));
+    CHECK_EQUAL(signature.operands[MOE4_LAYER_D].bytes, 1LL << 43);
+    CHECK_EQUAL(signature.operands[MOE4_LAYER_H].elements, 1LL << 30);
+    CHECK_EQUAL(signature.operands[MOE4_LAYER_Y].bytes, 0);
+    call.op = MOE4_OP_STEP_F16;
+    CHECK_OK(moe4_resolve(&call, &signature));
+    CHECK_EQUAL(signature.operands[MOE4_STEP_C].bytes, 1LL << 31);
 }
