@@ -35,7 +35,8 @@ GPU_SOURCES := $(filter gpu/%,$(LIBRARY_SOURCES))
 COUNTED_OBJECTS := $(GPU_SOURCES:gpu/%.c=$(COUNTED)/%.o)
 BUNDLE_OBJECTS := $(TOOL_OBJECTS) $(COUNTED_OBJECTS) \
                   $(filter-out $(call objects,$(GPU_SOURCES)),$(LIBRARY_OBJECTS))
-BUNDLE_LIBS = --coverage $(patsubst -lxxhash,-l:libxxhash.a,$(MOE4_LIBS:-ljansson=-l:libjansson.a))
+BUNDLE_LIBS = --coverage $(TOOL_LIBS) \
+              $(patsubst -lxxhash,-l:libxxhash.a,$(MOE4_LIBS:-ljansson=-l:libjansson.a))
 
 $(COUNTED)/%.o: private MOE4_CFLAGS += --coverage -fprofile-update=atomic
 $(COUNTED)/%.o: gpu/%.c $(BUILD)/compile.flags
