@@ -93,7 +93,10 @@ static moe4_status measure_x(const moe4_tensor *x, int64_t hidden, moe4_input *i
 
 /* With one route a token, as argmax gives them, the last dimension may be left out. */
 static void add_route_dimension(moe4_tensor *tensor, const moe4_input *input) {
-    if (tensor->rank == 1 && input->tokens != 1 && tensor->shape[0] == input->tokens)
+    bool flat = tensor->rank == 1 && tensor->shape[0] == input->tokens;
+    bool batched = tensor->rank == 2 && input->leading_rank == 2 &&
+                   memcmp(tensor->shape, input->leading, sizeof input->leading) == 0;
+    if (flat || batched)
         tensor->shape[tensor->rank++] = 1;
 }
 
@@ -176,6 +179,11 @@ static moe4_status read_safetensors(const void *data, size_t bytes, moe4_safeten
     for (int i = 0; i < TENSOR_COUNT; i++)
         if (moe4_safetensors_find(*file, NAMES[i]))
             tensors[i] = *moe4_safetensors_find(*file, NAMES[i]);
+    if (!tensors[X].data && moe4_safetensors_count(*file) > 0)
+        return MOE4_FAIL(MOE4_ERROR_FILE,
+                         "%s: tensor 'x' is missing; the file has '%s', but the tokens must be "
+                         "named x",
+                         tensors->file, moe4_safetensors_at(*file, 0)->name);
     return MOE4_OK;
 }
 

@@ -115,6 +115,10 @@ TEST(input, names_what_is_missing) {
     CHECK_FAILS(write_and_read(plain_tensors(), 1, &input), MOE4_ERROR_UNSUPPORTED, "router");
     CHECK_FAILS(write_and_read(plain_tensors(), 2, &input), MOE4_ERROR_FILE,
                 "'weights' is missing");
+    moe4_tensor *misnamed = plain_tensors();
+    misnamed->name = "hidden_states";
+    CHECK_FAILS(write_and_read(misnamed, 1, &input), MOE4_ERROR_FILE,
+                "'x' is missing; the file has 'hidden_states'");
 }
 
 TEST(input, f64_is_rounded_once) {
@@ -160,6 +164,7 @@ static const struct {
     {"batch", {3, {2, 3, HIDDEN}}, {3, {2, 3, 2}}, 6, 2},
     {"flat_routes", {3, {2, 3, HIDDEN}}, {2, {6, 2}}, 6, 2},
     {"argmax", {2, {4, HIDDEN}}, {1, {4}}, 4, 1},
+    {"argmax_of_a_batch", {3, {2, 3, HIDDEN}}, {2, {2, 3}}, 6, 1},
     {"empty_batch", {3, {0, 5, HIDDEN}}, {3, {0, 5, 2}}, 0, 2},
     {"sequence_first", {3, {2, 3, HIDDEN}}, {3, {3, 2, 2}}, 6, 0},
     {"one_row_for_all", {2, {4, HIDDEN}}, {1, {2}}, 4, 0},
