@@ -81,8 +81,13 @@ $(BUILD)/libmoe4.a: $(LIBRARY_OBJECTS) $(BUILD)/link.flags
 
 link = $(call say,LINK,$@) $(CC) $(MOE4_LDFLAGS) -o $@ $(filter %.o %.a,$^)
 
-$(BUILD)/libmoe4.so: $(LIBRARY_OBJECTS) $(BUILD)/link.flags
-	$(link) -shared -Wl,-soname,libmoe4.so -Wl,--exclude-libs,ALL $(MOE4_LIBS)
+# Its number changes only if a program built for an earlier release would break.
+SONAME := libmoe4.so.0
+SHARED_LDFLAGS := -shared -Wl,--version-script=make/exports.map -Wl,--exclude-libs,ALL
+
+$(BUILD)/libmoe4.so: $(LIBRARY_OBJECTS) $(BUILD)/link.flags make/exports.map
+	$(link) $(SHARED_LDFLAGS) -Wl,-soname,$(SONAME) $(MOE4_LIBS)
+	@ln -sf libmoe4.so $(BUILD)/$(SONAME)
 
 $(BUILD)/moe4: $(MAIN_OBJECT) $(TOOL_OBJECTS) $(BUILD)/libmoe4.a
 	$(link) $(TOOL_LIBS) $(MOE4_LIBS)

@@ -1,9 +1,10 @@
 # Formatters and linters. FILES narrows them to some files.
 
-FILES ?= $(shell find .ci common coverage cpu fuzz golden gpu kernels tests tools -type f \
-                      2>/dev/null | sort)
+FILES ?= $(shell find .ci common coverage cpu examples fuzz golden gpu kernels python tests tools \
+                      -type f 2>/dev/null | sort)
 C_FILES = $(filter %.c %.h %.cu %.cuh,$(FILES))
 PYTHON_FILES = $(filter %.py,$(FILES))
+TYPED_FILES = $(filter-out tests/%,$(PYTHON_FILES))
 SHELL_FILES = $(filter %.sh .ci/run,$(FILES))
 # Without the toolkit's headers, only absent.c of gpu/ can be parsed.
 TIDY_FILES = $(filter %.c,$(if $(filter 1,$(CUDA)),$(FILES),$(filter-out gpu/%,$(FILES)) \
@@ -28,7 +29,7 @@ lint-python: $(if $(PYTHON_FILES),$(LINT_VENV)/ready)
 ifneq ($(PYTHON_FILES),)
 	@$(LINT_VENV)/bin/ruff check -q $(PYTHON_FILES)
 	@$(LINT_VENV)/bin/ruff format -q --diff $(PYTHON_FILES)
-	@$(LINT_VENV)/bin/mypy --no-error-summary $(PYTHON_FILES)
+	$(if $(TYPED_FILES),@$(LINT_VENV)/bin/mypy --no-error-summary $(TYPED_FILES))
 endif
 
 $(LINT_VENV)/ready: tools/setup/lint-requirements.txt
@@ -37,6 +38,9 @@ $(LINT_VENV)/ready: tools/setup/lint-requirements.txt
 	@touch $@
 
 lint-tidy: $(TIDY_FILES:%=$(BUILD)/tidy/%.clean)
+
+# Examples include the header as it is installed.
+$(BUILD)/tidy/examples/%.clean: private MOE4_CPPFLAGS += -Icommon
 
 # Without carets, clang does not count aloud the warnings that it hid in system headers.
 $(BUILD)/tidy/%.clean: % .clang-tidy tests/.clang-tidy
