@@ -9,15 +9,17 @@ MAX_STAGES = 32
 # The names of each enum's values, in their order.
 PROFILES = ("sm90", "sm100", "sm80")
 CPU_PATHS = ("auto", "plain", "avx2")
-DTYPES = ("bf16", "f16", "f32")
+DTYPES = ("bf16", "f16", "f32", "f64")
+WEIGHTS_DTYPES = ("f32", "bf16", "f16")
 FORMATS = ("nvfp4", "bf16", "mxfp4", *(f"affine{bits}" for bits in (2, 3, 4, 5, 6, 8)))
 ACTIVATIONS = ("silu", "gelu_tanh", "relu2", "clamped_swiglu")
 GEMM_ACTIVATIONS = ("identity", "silu", "gelu_tanh")
 SCORINGS = ("softmax", "top_softmax", "sigmoid")
+RULINGS = ("wrong", "rounding", "exact")
 SCHEDULES = ("auto", "decode", "prefill")
-STAGES = tuple(
-    "g u h d gate_input up_input down_input router_input logits ids weights shared_logit "  # noqa: SIM905
-    "shared_d latent_x latent_y".split()
+STAGES = (
+    *("g", "u", "h", "d", "gate_input", "up_input", "down_input", "router_input", "logits"),
+    *("ids", "weights", "shared_logit", "shared_d", "latent_x", "latent_y"),
 )
 
 Taps = ctypes.c_void_p * MAX_STAGES
@@ -82,10 +84,13 @@ _LAYOUTS = {
         ptr x ids gate_packed gate_scales gate_offsets up_packed up_scales up_offsets g u h
         stream""",
     "checkpoint_info": """text model_type; ptr layers; i32 layer_count experts;
-        i64 hidden intermediate top_k""",
+        i64 hidden intermediate; i32 top_k reserved""",
+    "judge_args": """ptr desc checkpoint; i64 tokens; ptr x router_x y ids weights;
+        i32 top_k layer x_dtype y_dtype activation_bits without_shared trust_routes reserved""",
+    "judgement_info": "i32 ruling activation_bits; f64 error; text recipe fault text json",
 }
 
-# "result: parameters". A status is an i32. Any other function takes two pointers and gives one.
+# "result: parameters". A status is an i32. Any other function is "i32: ptr ptr".
 SIGNATURES = {
     "last_error": "text:",
     "version": "text:",
@@ -102,6 +107,8 @@ SIGNATURES = {
     "checkpoint_layer": "i32: ptr i32 ptr",
     "checkpoint_require_router": "i32: ptr i32",
     "checkpoint_release_layer": "void: ptr i32",
+    "judge": "i32: ptr ptr ptr",
+    "judgement_destroy": "void: ptr",
 }
 
 

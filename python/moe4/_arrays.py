@@ -1,7 +1,10 @@
 """Checks NumPy arrays and PyTorch tensors, and takes their addresses. Nothing here copies."""
 
+import ctypes
+import functools
+import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -22,6 +25,7 @@ _HOLDERS = {
     "bf16": ("bfloat16",),
     "f16": ("float16",),
     "f32": ("float32",),
+    "f64": ("float64",),
     "i32": ("int32",),
     "u32": ("uint32", "int32"),
     "u8": ("uint8",),
@@ -40,13 +44,25 @@ def _either(names: Sequence[str]) -> str:
     return f"{', '.join(names[:-1])} or {names[-1]}" if len(names) > 1 else names[0]
 
 
+def _address_reader() -> Callable[[Any], int]:
+    """`array.ctypes.data` takes over a microsecond. NumPy's C ABI has the address as the first
+    field of the object, which is read here if a probe finds it so."""
+    field, header, probe = ctypes.c_size_t.from_address, object.__basicsize__, np.empty(1)
+    ids_are_addresses = sys.implementation.name == "cpython"
+    if ids_are_addresses and field(id(probe) + header).value == probe.ctypes.data:
+        return lambda array: field(id(array) + header).value
+    return lambda array: int(array.ctypes.data)
+
+
+_address_of = _address_reader()
+
+
 class Arrays:
     """One library's arrays in one device's memory. The arrays of a call are all of one kind."""
 
-    array_type: type
-    array_name: str
     place: str  # "cpu" or "cuda:N"
     holders = _HOLDERS
+    stream: Callable[[], int]
 
     def __init__(self) -> None:
         self._holds: dict[Any, frozenset[str]] = {}
@@ -54,8 +70,12 @@ class Arrays:
     def check_kind(self, name: str, array: Any) -> None:
         raise NotImplementedError
 
+    def start(self, name: str, array: Any) -> int:
+        """The address of a checked array, which must be contiguous."""
+        raise NotImplementedError
+
     def address(self, name: str, array: Any, dtype: str, shape: tuple[int, ...]) -> int:
-        """Of an array that is contiguous and has just this type and shape."""
+        """`check` and `start`, in less time."""
         raise NotImplementedError
 
     def output_address(self, name: str, array: Any, dtype: str, shape: tuple[int, ...]) -> int:
@@ -65,27 +85,16 @@ class Arrays:
         """A new array and its address. `like` is the call's first array."""
         raise NotImplementedError
 
-    def stream(self) -> int:
-        return 0
-
-    def _check_type(self, name: str, array: Any) -> None:
-        if not isinstance(array, self.array_type):
-            raise ArgumentError(
-                f"{name} is of type {type(array).__name__}, but must be {self.array_name}, "
-                "like the call's first array"
-            )
-
     def _types_in(self, dtype: Any) -> frozenset[str]:
-        if (types := self._holds.get(dtype)) is None:
-            name = str(dtype).removeprefix("torch.")
-            types = frozenset(ours for ours, names in self.holders.items() if name in names)
-            self._holds[dtype] = types
+        name = str(dtype).removeprefix("torch.")
+        types = frozenset(ours for ours, names in self.holders.items() if name in names)
+        self._holds[dtype] = types
         return types
 
     def check(self, name: str, array: Any, dtypes: Sequence[str], shape: Shape) -> str:
         """Checks all but the strides, and says which of `dtypes` the array holds."""
         self.check_kind(name, array)
-        held = self._types_in(array.dtype)
+        held = self._holds.get(array.dtype) or self._types_in(array.dtype)
         for dtype in dtypes:
             if dtype in held:
                 break
@@ -94,24 +103,36 @@ class Arrays:
             raise ArgumentError(f"{name} has dtype {array.dtype}, but must be {_either(names)}")
         sizes = array.shape
         if len(sizes) == len(shape):
-            for size, wanted in zip(sizes, shape, strict=False):
-                if size != wanted and type(wanted) is not str:
+            for axis, wanted in enumerate(shape):
+                if type(wanted) is not str and sizes[axis] != wanted:
                     break
             else:
                 return dtype
         raise ArgumentError(f"{name} has shape {spell(sizes)}, but must be {spell(shape)}")
 
 
+def _wrong_kind(name: str, array: Any, wanted: str) -> ArgumentError:
+    return ArgumentError(f"{name} is of type {type(array).__name__}, but must be {wanted}")
+
+
 class _NumPyArrays(Arrays):
-    array_type = np.ndarray
-    array_name = "a NumPy array"
     place = "cpu"
     holders = _HOLDERS | {"bf16": ("uint16", "bfloat16")}
+    stream = int  # 0
 
     def check_kind(self, name: str, array: Any) -> None:
-        self._check_type(name, array)
+        if not issubclass(type(array), np.ndarray):
+            raise _wrong_kind(name, array, "a NumPy array, like the call's first")
         if not array.dtype.isnative:
             raise ArgumentError(f"{name} is not in this machine's byte order")
+
+    def start(self, name: str, array: Any) -> int:
+        if not array.flags.c_contiguous:
+            raise ArgumentError(
+                f"{name} is not contiguous (its strides are {spell(array.strides)} bytes): "
+                f"pass numpy.ascontiguousarray({name})"
+            )
+        return _address_of(array)
 
     def address(self, name: str, array: Any, dtype: str, shape: tuple[int, ...]) -> int:
         if not (
@@ -120,12 +141,7 @@ class _NumPyArrays(Arrays):
             and array.shape == shape
         ):
             self.check(name, array, (dtype,), shape)
-        if not array.flags.c_contiguous:
-            raise ArgumentError(
-                f"{name} is not contiguous (its strides are {spell(array.strides)} bytes): "
-                f"pass numpy.ascontiguousarray({name})"
-            )
-        return int(array.ctypes.data)
+        return self.start(name, array)
 
     def output_address(self, name: str, array: Any, dtype: str, shape: tuple[int, ...]) -> int:
         address = self.address(name, array, dtype, shape)
@@ -134,61 +150,69 @@ class _NumPyArrays(Arrays):
         return address
 
     def empty(self, dtype: str, shape: tuple[int, ...], like: Any) -> tuple[Any, int]:
-        follows = dtype == "bf16" and dtype in self._types_in(like.dtype)
-        array = np.empty(shape, like.dtype if follows else self.holders[dtype][0])
-        return array, array.ctypes.data
+        if dtype != "bf16":
+            holder = self.holders[dtype][0]
+        elif dtype in self._holds.get(like.dtype, ()):
+            holder = like.dtype
+        else:
+            holder = importlib.import_module("ml_dtypes").bfloat16
+        array = np.empty(shape, holder)
+        return array, _address_of(array)
 
 
 class _Tensors(Arrays):
-    array_name = "a PyTorch tensor"
-
     def __init__(self, device: Any) -> None:
         super().__init__()
         torch = sys.modules["torch"]
-        self.array_type = torch.Tensor
         self.place = str(device)
         self._device = device
-        self._strided = torch.strided
-        self._empty = torch.empty
+        self._tensor, self._strided, self._empty = torch.Tensor, torch.strided, torch.empty
         self._dtypes = {ours: getattr(torch, names[0], None) for ours, names in _HOLDERS.items()}
-        if device.type == "cuda":
-            index = device.index
+        if device.type != "cuda":
+            self.stream = int
+        elif raw := getattr(torch._C, "_cuda_getCurrentRawStream", None):
             # The public call builds a Stream object, which costs microseconds.
-            raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-            self.stream = (  # type: ignore[method-assign]
-                (lambda: raw(index))
-                if raw
-                else lambda: torch.cuda.current_stream(index).cuda_stream
-            )
+            self.stream = functools.partial(raw, device.index)
+        else:
+            self.stream = lambda: torch.cuda.current_stream(device).cuda_stream
 
     def check_kind(self, name: str, array: Any) -> None:
-        self._check_type(name, array)
+        if type(array) is not self._tensor and not isinstance(array, self._tensor):
+            raise _wrong_kind(name, array, "a PyTorch tensor, like the call's first")
         if array.device != self._device:
             raise ArgumentError(f"{name} is on {array.device}, but must be on {self.place}")
         if array.layout is not self._strided or array.is_nested:
             raise ArgumentError(f"{name} is sparse or nested, but must be a dense tensor")
 
-    def address(self, name: str, array: Any, dtype: str, shape: tuple[int, ...]) -> int:
-        if not (
-            type(array) is self.array_type
-            and array.dtype is self._dtypes[dtype]  # type: ignore[attr-defined]
-            and array.layout is self._strided  # type: ignore[attr-defined]
-            and array.device == self._device  # type: ignore[attr-defined]
-            and array.shape == shape  # type: ignore[attr-defined]
-        ):
-            self.check(name, array, (dtype,), shape)
+    def start(self, name: str, array: Any) -> int:
         if not array.is_contiguous():
             raise ArgumentError(
                 f"{name} is not contiguous (its strides are {spell(array.stride())}): "
                 f"pass {name}.contiguous()"
             )
         address: int = array.data_ptr()
-        if not address and 0 not in shape:
+        if not address and array.numel():
             raise ArgumentError(f"{name} is a {type(array).__name__} without memory of its own")
         return address
 
+    def address(self, name: str, array: Any, dtype: str, shape: tuple[int, ...]) -> int:
+        if not (
+            type(array) is self._tensor
+            and array.dtype is self._dtypes[dtype]
+            and array.layout is self._strided
+            and array.device == self._device
+            and array.shape == shape
+        ):
+            self.check(name, array, (dtype,), shape)
+        return self.start(name, array)
+
     def empty(self, dtype: str, shape: tuple[int, ...], like: Any) -> tuple[Any, int]:
-        tensor = self._empty(*shape, dtype=self._dtypes[dtype], device=self._device)
+        holder = self._dtypes[dtype]
+        # Each keyword costs time, as does a shape that is not spread out.
+        if like.dtype is holder and type(like) is self._tensor:
+            tensor = like.new_empty(*shape)
+        else:
+            tensor = self._empty(*shape, dtype=holder, device=self._device)
         return tensor, tensor.data_ptr()
 
 
@@ -197,14 +221,11 @@ _tensors: dict[Any, _Tensors] = {}
 
 
 def kind_of(name: str, array: Any) -> Arrays:
-    if isinstance(array, np.ndarray):
+    if issubclass(type(array), np.ndarray):
         return NUMPY
     # Whoever has a tensor has imported PyTorch.
     if (torch := sys.modules.get("torch")) is None or not isinstance(array, torch.Tensor):
-        raise ArgumentError(
-            f"{name} is of type {type(array).__name__}, but must be a NumPy array or a PyTorch "
-            "tensor"
-        )
+        raise _wrong_kind(name, array, "a NumPy array or a PyTorch tensor")
     device = array.device
     if (kind := _tensors.get(device)) is None:
         if device.type not in ("cpu", "cuda"):
@@ -224,6 +245,6 @@ def host_view(
     dtype = kind.check(name, array, dtypes, shape)
     if kind is not NUMPY:
         torch = sys.modules["torch"]
-        integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[array.element_size()]
-        array = array.detach().view(integers).numpy()
+        integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+        array = array.detach().view(integers[array.element_size()]).numpy()
     return array.view(NUMPY.holders[dtype][0], np.ndarray), dtype

@@ -1,17 +1,23 @@
 """Fills the struct of an operator's call, field by field, from checked arrays."""
 
 import ctypes
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from moe4 import _abi
-from moe4._arrays import FLOATS, Shape, kind_of
+from moe4._arrays import FLOATS, kind_of
 from moe4._device import Device, as_device, default_device
 from moe4._errors import ArgumentError
-from moe4._library import call, choice, int32, real, struct
+from moe4._library import call, choice, failure, function, int32, real, struct
 
-_ENUMS = {"activation": _abi.ACTIVATIONS, "scoring": _abi.SCORINGS, "schedule": _abi.SCHEDULES}
-_REALS = ("scale", "global_scale", "input_scale", "epsilon", "activation_limit")
+# For the fields that are not integers.
+_READERS: dict[str, Callable[[str, Any], float]] = {
+    "activation": functools.partial(choice, names=_abi.ACTIVATIONS),
+    "scoring": functools.partial(choice, names=_abi.SCORINGS),
+    "schedule": functools.partial(choice, names=_abi.SCHEDULES),
+    **dict.fromkeys(("scale", "global_scale", "input_scale", "epsilon", "activation_limit"), real),
+}
 
 
 class Call:
@@ -28,21 +34,19 @@ class Call:
         self._device = (as_device(device) if device else default_device(self._kind.place))._handle
         self.args = struct(args or f"{operator}_args")
 
-    def sizes(self, name: str, array: Any, dtypes: Sequence[str], *shape: int | str) -> Any:
+    def sizes(self, name: str, array: Any, dtype: str, *shape: int | str) -> Any:
         """Takes an input, and gives its shape. Strings in `shape` name the sizes that are free."""
-        self._read(name, array, dtypes, shape)
+        self._kind.check(name, array, (dtype,), shape)
+        setattr(self.args, name, self._kind.start(name, array))
         return array.shape
 
     def floats(self, name: str, array: Any, dtype_field: str, *shape: int | str) -> Any:
         """The same for an input of any float type, which comes first in the result."""
-        dtype = self._read(name, array, FLOATS, shape)
-        setattr(self.args, dtype_field, _abi.DTYPES.index(dtype))
+        dtype = self._kind.check(name, array, FLOATS, shape)
+        setattr(self.args, name, self._kind.start(name, array))
+        names = _abi.WEIGHTS_DTYPES if dtype_field == "weights_dtype" else _abi.DTYPES
+        setattr(self.args, dtype_field, names.index(dtype))
         return dtype, *array.shape
-
-    def _read(self, name: str, array: Any, dtypes: Sequence[str], shape: Shape) -> str:
-        dtype = self._kind.check(name, array, dtypes, shape)
-        self.input(name, array, dtype, *array.shape)
-        return dtype
 
     def input(self, name: str, array: Any, dtype: str, *shape: int) -> None:
         setattr(self.args, name, self._kind.address(name, array, dtype, shape))
@@ -54,11 +58,9 @@ class Call:
 
     def set(self, **values: Any) -> None:
         for name, value in values.items():
-            if name in _ENUMS:
-                value = choice(name, value, _ENUMS[name])
-            elif name in _REALS:
-                value = real(name, value)
-            elif type(value) is not int or not 0 <= value < 2**31:
+            if name in _READERS:
+                value = _READERS[name](name, value)
+            elif type(value) is not int or value >> 31:
                 value = int32(name, value)
             setattr(self.args, name, value)
 
@@ -73,4 +75,5 @@ class Call:
 
     def run(self) -> None:
         self.args.stream = self._kind.stream()
-        call(self._operator, self._device, ctypes.addressof(self.args))
+        if status := function(self._operator)(self._device, ctypes.addressof(self.args)):
+            raise failure(status)

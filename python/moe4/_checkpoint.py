@@ -80,6 +80,7 @@ class Checkpoint:
                 f"within range(0, {self.experts})"
             )
         layer, parts, desc = Layer.__new__(Layer), Description(), struct("layer_desc")
+        parts.desc, parts.origin = desc, (files, number)
         release = files.hold(number, parts)
         try:
             with files.lock:
@@ -93,7 +94,7 @@ class Checkpoint:
             desc.variant = text("variant", variant)
             if experts is not None:
                 parts.narrow(desc, experts)
-            layer._create(device, desc, parts)
+            layer._create(device, parts)
         except BaseException:
             release()
             raise

@@ -69,7 +69,7 @@ class Layer:
             activation_limit=activation_limit,
             variant=variant,
         )
-        desc = parts.experts("", routed)
+        desc = parts.desc = parts.experts("", routed)
         desc.first_expert = int32("first_expert", first_expert)
         desc.weights_scale_input = bool(weights_scale_input)
         desc.router = parts.router(router)
@@ -78,15 +78,15 @@ class Layer:
             desc.shared_gate = parts.bank("shared.logit", shared.logit)
         desc.latent_in = parts.bank("latent_in", latent_in)
         desc.latent_out = parts.bank("latent_out", latent_out)
-        self._create(as_device(device), desc, parts)
+        self._create(as_device(device), parts)
 
-    def _create(self, device: Device, desc: Any, host_memory: object) -> None:
-        """`host_memory` keeps alive what `desc` points to."""
-        owners = (device, None if device.is_gpu else host_memory)
+    def _create(self, device: Device, parts: Description) -> None:
+        desc = parts.desc
+        self._parts = None if device.is_gpu else parts  # the oracle reads them in place
+        owners = (device, self._parts)
         self._handle: Handle | None = Handle(
             "layer_create", "layer_destroy", device._handle, ctypes.byref(desc), owners=owners
         )
-        self._desc = None if device.is_gpu else desc  # valid while the handle lives
         info = struct("layer_info")
         call("layer_describe", self._handle, ctypes.byref(info))
         self.device = device
@@ -189,8 +189,8 @@ class Layer:
         results = {}
         for stage in present if stages is None else stages:
             choice("a stage", stage, present)
-            dtype, shape = self._stage_type(stage, args.top_k)
-            results[stage], address = kind.empty(dtype, (args.tokens, *shape), x)
+            dtype, shape = self._stage_type(stage, args.tokens, args.top_k)
+            results[stage], address = kind.empty(dtype, shape, x)
             args.taps[_abi.STAGES.index(stage)] = address
         results["y"], args.y = kind.empty("bf16", (args.tokens, self.block_hidden), x)
         self._run(_BLOCK, kind, args, x)
@@ -198,7 +198,7 @@ class Layer:
 
     def close(self) -> None:
         """Frees the layer now, and not when it is collected. Later calls raise."""
-        self._handle = None
+        self._handle = self._parts = None
 
     def __enter__(self) -> "Layer":
         return self
@@ -219,8 +219,7 @@ class Layer:
             f"intermediate {self.intermediate}, {self.variant}>"
         )
 
-    def _stage_type(self, stage: str, top_k: int) -> tuple[str, tuple[int, ...]]:
-        """Its dtype, and its shape after the tokens."""
+    def _stage_type(self, stage: str, tokens: int, top_k: int) -> tuple[str, tuple[int, ...]]:
         types: dict[tuple[str, ...], tuple[str, tuple[int, ...]]] = {
             ("g", "u", "h", "down_input"): ("bf16", (top_k, self.intermediate)),
             ("d", "gate_input", "up_input"): ("bf16", (top_k, self.hidden)),
@@ -231,7 +230,8 @@ class Layer:
             ("weights",): ("f32", (top_k,)),
             ("shared_logit",): ("f32", ()),
         }
-        return next(found for names, found in types.items() if stage in names)
+        dtype, shape = next(found for names, found in types.items() if stage in names)
+        return dtype, (tokens, *shape)
 
     def _begin_block(
         self, x: Any, ids: Any, weights: Any, router_x: Any, schedule: str
@@ -269,7 +269,7 @@ class Layer:
         self, x: Any, width: int, ids: Any, weights: Any, has_weights: bool, schedule: str
     ) -> tuple[Arrays, Any]:
         kind, args = self._begin_with_x(x, width, schedule)
-        sizes = getattr(ids, "shape", ())
+        sizes: Any = getattr(ids, "shape", ())
         if len(sizes) != 2:
             kind.check("ids", ids, ("i32",), (args.tokens, "top_k"))
         shape = (args.tokens, sizes[1])

@@ -95,6 +95,8 @@ class Description:
 
     def __init__(self) -> None:
         self._kept: list[object] = []
+        self.desc: Any = None
+        self.origin: Any = None  # a checkpoint's files and the layer's number
 
     def keep(self, value: Any) -> int:
         self._kept.append(value)

@@ -43,7 +43,7 @@ def combine(d: Array, ids: Array, weights: Array, experts: int) -> Array:
     """y bf16 [T, H]: the sum of weights * d in slot order, for d bf16 [T, k, H].
     An id below 0 or from `experts` up is skipped."""
     call = Call("combine", "d", d)
-    tokens, k, hidden = call.sizes("d", d, ("bf16",), "tokens", "top_k", "hidden")
+    tokens, k, hidden = call.sizes("d", d, "bf16", "tokens", "top_k", "hidden")
     call.input("ids", ids, "i32", tokens, k)
     call.input("weights", weights, "f32", tokens, k)
     call.set(tokens=tokens, top_k=k, hidden=hidden, experts=experts)
@@ -86,7 +86,7 @@ def prepare_buckets(ids: Array, experts: int) -> tuple[Array, Array, Array, Arra
     """A stable sort of the routes by expert: counts [E], offsets [E], order [A] from row to route,
     positions [A] from route to row, and indices [E]."""
     call = Call("prepare_buckets", "ids", ids)
-    tokens, k = call.sizes("ids", ids, ("i32",), "tokens", "top_k")
+    tokens, k = call.sizes("ids", ids, "i32", "tokens", "top_k")
     call.set(tokens=tokens, top_k=k, experts=experts)
     call.add_workspace()
     results = (
@@ -104,7 +104,7 @@ def permute(x: Array, ids: Array, experts: int) -> tuple[Array, Array, Array]:
     """Float x [T, H] in the buckets' order: rows [A, H], offsets [E + 1] and sort_indices [A]."""
     call = Call("permute", "x", x)
     dtype, tokens, hidden = call.floats("x", x, "dtype", "tokens", "hidden")
-    _, k = call.sizes("ids", ids, ("i32",), tokens, "top_k")
+    _, k = call.sizes("ids", ids, "i32", tokens, "top_k")
     call.set(tokens=tokens, hidden=hidden, top_k=k, experts=experts)
     call.add_workspace()
     results = (
@@ -155,7 +155,7 @@ def grouped_gemm(
     Its bits depend on the tensor core, so `device` may be an oracle with another profile."""
     call = Call("grouped_gemm", "x", x, device=device)
     dtype, rows, depth = call.floats("x", x, "dtype", "rows", "in_features")
-    experts, _, width = call.sizes("w", w, (dtype,), "experts", depth, "out_features")
+    experts, _, width = call.sizes("w", w, dtype, "experts", depth, "out_features")
     call.input("offsets", offsets, "i32", experts + 1)
     call.set(rows=rows, in_features=depth, out_features=width, experts=experts, schedule=schedule)
     call.args.activation = choice("activation", activation, _abi.GEMM_ACTIVATIONS)
@@ -173,7 +173,7 @@ def _tiled(rows: int, columns: int) -> tuple[int, int, int]:
 
 
 def _read_codes(call: Call, codes: Array) -> tuple[int, int]:
-    rows, width = call.sizes("codes", codes, ("e2m1x2",), "rows", "columns / 2")
+    rows, width = call.sizes("codes", codes, "e2m1x2", "rows", "columns / 2")
     if width % 8:
         raise ArgumentError(f"codes has {2 * width} columns, but needs a multiple of 16")
     call.set(rows=rows, columns=2 * width)
@@ -181,7 +181,7 @@ def _read_codes(call: Call, codes: Array) -> tuple[int, int]:
 
 
 def _read_values(call: Call, name: str, values: Array) -> tuple[int, int]:
-    rows, columns = call.sizes(name, values, ("bf16",), "rows", "columns")
+    rows, columns = call.sizes(name, values, "bf16", "rows", "columns")
     call.set(rows=rows, columns=columns)
     return rows, columns
 
@@ -276,7 +276,7 @@ def nvfp4_norm_quantize(
     call.input("weight", weight, "bf16", columns)
     call.set(epsilon=epsilon)
     inverse_rms = call.output("inverse_rms", "f32", rows)
-    codes, scales = _quantize(call, rows, columns, input_scale)  # type: ignore[var-annotated]
+    codes, scales = _quantize(call, rows, columns, input_scale)
     return codes, scales, inverse_rms
 
 
@@ -293,7 +293,7 @@ def _set_bits(call: Call, bits: int) -> None:
 def _read_packed(call: Call, name: str, packed: Array, bits: int, *front: int | str) -> list[int]:
     """Its shape, in columns and not words."""
     _set_bits(call, bits)
-    *sizes, words = call.sizes(name, packed, ("u32",), *front, "words")
+    *sizes, words = call.sizes(name, packed, "u32", *front, "words")
     if words % bits:
         raise ArgumentError(f"{name} has {words} words a row, but needs a multiple of {bits}")
     return [*sizes, words // bits * 32]
@@ -312,7 +312,7 @@ def _read_groups(call: Call, prefix: str, scales: Array, offsets: Array, *shape:
 def affine_pack(codes: Array, bits: int) -> Array:
     """Packs the low `bits` of each of the codes, uint8 [rows, columns]."""
     call = Call("affine_pack", "codes", codes)
-    rows, columns = call.sizes("codes", codes, ("u8",), "rows", "columns")
+    rows, columns = call.sizes("codes", codes, "u8", "rows", "columns")
     _set_bits(call, bits)
     call.set(rows=rows, columns=columns)
     packed = call.output("packed", "u32", rows, columns * bits // 32)
@@ -351,15 +351,15 @@ def affine_pair(
     activation: Activation = "silu",
     activation_limit: float = 7.0,
 ) -> tuple[Array, Array, Array]:
-    """g, u and h, bf16 [T, k, I]. `gate` and `up` are (packed, scales, offsets), each [E, I, ...]."""
+    """g, u and h, bf16 [T, k, I]. `gate` and `up` are (packed, scales, offsets) of [E, I]."""
     call = Call("affine_pair", "x", x)
     experts, rows, hidden = _read_packed(call, "gate_packed", gate[0], bits, "experts", "rows")
     dtype = _read_groups(call, "gate_", gate[1], gate[2], experts, rows, hidden)
     call.input("up_packed", up[0], "u32", *gate[0].shape)
     call.input("up_scales", up[1], dtype, *gate[1].shape)
     call.input("up_offsets", up[2], dtype, *gate[1].shape)
-    tokens, _ = call.sizes("x", x, ("bf16",), "tokens", hidden)
-    _, k = call.sizes("ids", ids, ("i32",), tokens, "top_k")
+    tokens, _ = call.sizes("x", x, "bf16", "tokens", hidden)
+    _, k = call.sizes("ids", ids, "i32", tokens, "top_k")
     call.set(tokens=tokens, hidden=hidden, intermediate=rows, top_k=k, experts=experts)
     call.set(activation=activation, activation_limit=nonzero("activation_limit", activation_limit))
     g, u, h = (call.output(name, "bf16", tokens, k, rows) for name in "guh")
