@@ -706,6 +706,57 @@ MOE4_API moe4_status moe4_checkpoint_require_router(moe4_checkpoint *checkpoint,
  * for again, and one that was not read is harmless. */
 MOE4_API void moe4_checkpoint_release_layer(moe4_checkpoint *checkpoint, int32_t layer);
 
+/* ---- Judging someone else's output ---- */
+
+typedef enum moe4_ruling {
+    MOE4_RULING_WRONG = 0,
+    MOE4_RULING_ROUNDING = 1, /* within the roundings that a correct kernel may make */
+    MOE4_RULING_EXACT = 2     /* the bits of one of moe4's recipes */
+} moe4_ruling;
+
+/* Tensors are in host memory. W is the block's width. A dtype is bf16, f16, f32 or f64. */
+typedef struct moe4_judge_args {
+    size_t size;
+    const moe4_layer_desc *desc; /* its variant is not read */
+    moe4_checkpoint *checkpoint; /* if not NULL, the report tells the health of its `layer` */
+    int64_t tokens;              /* from 1 */
+    const void *x;               /* [T, W] */
+    const void *router_x;        /* like x, and what the router sees in its place; NULL: x */
+    const void *y;               /* [T, W], the candidate */
+    const int32_t *ids;          /* [T, k]; NULL: the router's, or at a near tie those that fit y */
+    const float *weights;        /* [T, k]; NULL: the router's, for those ids */
+    int32_t top_k;               /* of `ids` */
+    int32_t layer;
+    moe4_dtype x_dtype;
+    moe4_dtype y_dtype;
+    int32_t activation_bits; /* of the candidate's kernel, 16 or 4; 0: whichever y shows */
+    int32_t without_shared;  /* if not 0, y leaves out the shared expert */
+    int32_t trust_routes;    /* if not 0, routes that are not the router's are no fault */
+    int32_t reserved;
+} moe4_judge_args;
+
+/* It borrows nothing from the arguments. */
+typedef struct moe4_judgement moe4_judgement;
+
+/* The strings live as long as the judgement. */
+typedef struct moe4_judgement_info {
+    size_t size;
+    moe4_ruling ruling;
+    int32_t activation_bits; /* with which y was judged */
+    double error;            /* relative L2, of y's finite values against float64 */
+    const char *recipe;      /* the first that gives these bits; NULL unless exact */
+    const char *fault;       /* "gate_up_swapped"; NULL unless wrong, and if none fits */
+    const char *text;        /* the report, for people */
+    const char *json;        /* and for programs */
+} moe4_judgement_info;
+
+/* `cpu` is a CPU device, whose profile decides what is exact. A wrong y is no failure. */
+MOE4_API moe4_status moe4_judge(moe4_device *cpu, const moe4_judge_args *args,
+                                moe4_judgement **judgement);
+MOE4_API moe4_status moe4_judgement_describe(const moe4_judgement *judgement,
+                                             moe4_judgement_info *info);
+MOE4_API void moe4_judgement_destroy(moe4_judgement *judgement);
+
 #ifdef __cplusplus
 }
 #endif

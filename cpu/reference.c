@@ -1,4 +1,6 @@
 /* The layer in float64, with libm's activations and no rounding to bf16. */
+#include "cpu/reference.h"
+
 #include "common/core/check.h"
 #include "common/internal.h"
 #include "common/numeric/bf16.h"
@@ -14,9 +16,6 @@
  * its threads do not compete with ours. */
 enum { DEPTH = 64 };
 
-/* OpenBLAS has buffers for only so many callers at once. */
-enum { MOST_THREADS = 32 };
-
 typedef double block_values[MOE4_BLOCK_INPUTS][MOE4_BLOCK_ROWS];
 
 typedef struct reference {
@@ -27,7 +26,7 @@ typedef struct reference {
 } reference;
 
 /* The comparisons pass a NaN on. */
-static double activate(const moe4_layer *layer, double g, double u) {
+double moe4_reference_activation(const moe4_layer *layer, double g, double u) {
     const double sqrt_2_over_pi = 0.79788456080286535588;
     double limit = (double)layer->activation_limit;
     double x = layer->has_gate ? g : u;
@@ -118,7 +117,7 @@ static void gate_up_task(const void *context, int64_t task) {
     store(job->batch->stages[MOE4_STAGE_U], group, &block, u);
     for (int i = 0; i < group->count; i++)
         for (int row = 0; row < block.rows; row++)
-            u[i][row] = activate(job->batch->layer, g[i][row], u[i][row]);
+            u[i][row] = moe4_reference_activation(job->batch->layer, g[i][row], u[i][row]);
     store(job->batch->stages[MOE4_STAGE_H], group, &block, u);
 }
 
@@ -147,8 +146,8 @@ static void run_batch(const moe4_batch *batch, const void *context) {
     const moe4_layer *layer = batch->layer;
     reference job = *(const reference *)context;
     job.batch = batch;
-    int threads =
-        (int)moe4_min(moe4_thread_count(moe4_as_cpu(layer->device)->threads), MOST_THREADS);
+    int threads = (int)moe4_min(moe4_thread_count(moe4_as_cpu(layer->device)->threads),
+                                MOE4_MOST_BLAS_THREADS);
     int64_t d_work = batch->held_routes * layer->hidden * MOE4_SCALAR_COST;
     int64_t work = d_work * layer->intermediate;
     moe4_parallel_for(threads, moe4_batch_task_count(batch, MOE4_UP), work, gate_up_task, &job);

@@ -1,0 +1,304 @@
+/* Each token's residual is split into a factor for each route and a remainder. The factors are
+ * tested by route and by expert, and the remainder by token, by element and by channel. */
+#include "cpu/judge/assess.h"
+
+#include "cpu/judge/fit.h"
+#include "cpu/parallel.h"
+
+#include <float.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* For each family of tests, if the errors were Gaussian and as large as they are allowed to be. */
+static const double FALSE_ALARMS = 1e-4;
+
+/* A factor that all of an expert's routes may share. With 16 bits it is three global scales rounded
+ * to bf16, the gate's steepened by the activation; a quantizer also shrinks what it rounds. */
+static const double SHARED_GAINS[MOE4_ARITHMETIC_COUNT] = {3.3 * MOE4_ROUNDOFF, 0.02, 0.02, 0.08};
+
+/* A rounded weight errs alike for every token, so no number of tokens narrows a channel's limit on
+ * its mean square, in variances, below this. */
+static const double LEAST_CHANNEL_LIMIT = 6;
+
+typedef struct expert_sums {
+    double gain, precision;
+} expert_sums;
+
+typedef struct channel_sums {
+    double misfit, variance, energy;
+    int64_t count;
+} channel_sums;
+
+typedef struct tally {
+    const moe4_subject *subject;
+    const moe4_change *change;
+    moe4_assessment *out;
+    int32_t slots;
+    double error, unexplained, energy;
+    double *residual, *variances, *remainder; /* [W], of the token in hand */
+    expert_sums *experts;
+    channel_sums *channels;
+    double *misfits; /* [T], of the tokens that are judged */
+    double *scratch; /* for medians */
+} tally;
+
+static int compare_doubles(const void *a, const void *b) {
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+double moe4_median(double *values, int64_t count) {
+    qsort(values, (size_t)count, sizeof *values, compare_doubles);
+    return count ? values[count / 2] : 0;
+}
+
+/* -log of the chance that is left to each of so many tests. */
+static double surprise(int64_t tests) {
+    return log((double)tests / FALSE_ALARMS);
+}
+
+/* Laurent and Massart's bound on a mean of squares of unit Gaussians. */
+static double mean_square_limit(double inverse_freedom, int64_t tests) {
+    double x = surprise(tests) * inverse_freedom;
+    return 1 + 2 * sqrt(x) + 2 * x;
+}
+
+static double gain_limit(const tally *t, double variance, int64_t tests) {
+    return sqrt(moe4_square(SHARED_GAINS[t->out->arithmetic]) + 2 * surprise(tests) * variance);
+}
+
+static bool exceeds(const tally *t, double statistic, double limit) {
+    if (statistic > 0)
+        t->out->usage = fmax(t->out->usage, statistic / limit);
+    return !(statistic <= limit);
+}
+
+static double relative(double energy, double whole) {
+    return energy == 0 ? 0 : sqrt(energy / whole);
+}
+
+/* Of storing y. f16 also underflows on the way, once for each slot at most. */
+static double storage_variance(const tally *t, double value) {
+    double least = t->subject->args->y_dtype == MOE4_F16 ? 0x1p-24 * t->slots : (double)FLT_MIN;
+    return MOE4_ROUNDING * value * value + least * least / 3;
+}
+
+/* Returns how many values of the candidate are not finite. */
+static int64_t load_residual(const tally *t, int64_t token, moe4_noisy reference) {
+    int64_t width = t->subject->width;
+    const double *y = t->subject->y + token * width;
+    int64_t not_finite = 0;
+    for (int64_t i = 0; i < width; i++) {
+        bool is_ignored = t->change->ignored_channels && t->change->ignored_channels[i];
+        bool counts = isfinite(y[i]) && !is_ignored;
+        not_finite += !counts && !is_ignored;
+        t->residual[i] = counts ? y[i] - reference.values[i] : 0;
+        t->variances[i] = counts ? reference.variances[i] + storage_variance(t, reference.values[i])
+                                 : (double)INFINITY;
+    }
+    return not_finite;
+}
+
+static double energy_of(const double *values, int64_t count) {
+    double sum = 0;
+    for (int64_t i = 0; i < count; i++)
+        sum += values[i] * values[i];
+    return sum;
+}
+
+/* 1 / the degrees of freedom of a token's errors, which are few where outliers of h make them. */
+static double concentration_of(const tally *t, moe4_noisy parts, const moe4_route_noise *noise) {
+    int64_t width = t->subject->width;
+    double total = 0;
+    double squares = 0;
+    for (int32_t slot = 0; slot < t->slots; slot++) {
+        double variance = 0;
+        for (int64_t i = 0; i < width; i++)
+            variance += parts.variances[slot * width + i];
+        total += variance;
+        squares += variance * variance * noise[slot].concentration;
+    }
+    return 1 / (double)width + (squares > 0 ? squares / total / total : 0);
+}
+
+/* Returns the norm that the routes' factors may add to the residual. */
+static double test_routes(const tally *t, const moe4_query *query, const moe4_fit *fit,
+                          const moe4_route_noise *noise, bool pools, moe4_factor *routes) {
+    int64_t tests = t->subject->tokens * t->slots;
+    double room = 0;
+    for (int32_t slot = 0; slot < t->slots; slot++) {
+        double energy = energy_of(fit->parts + slot * fit->width, fit->width);
+        routes[slot].factor = 1 + fit->gains[slot];
+        if (energy == 0)
+            continue;
+        double own = MOE4_ROUNDING + t->subject->weight_variances[query->token];
+        double variance = own + noise[slot].gain_variance + fit->gain_variances[slot];
+        room += energy * moe4_square(gain_limit(t, own, tests));
+        routes[slot].limit = gain_limit(t, variance, tests);
+        routes[slot].is_off = exceeds(t, fabs(fit->gains[slot]), routes[slot].limit);
+        t->out->routes_off += routes[slot].is_off;
+        expert_sums *sums = &t->experts[moe4_slot_expert(t->subject, query->ids, slot)];
+        sums->gain += pools ? fit->gains[slot] / variance : 0;
+        sums->precision += pools ? 1 / variance : 0;
+    }
+    return sqrt(room);
+}
+
+static bool test_remainder(const tally *t, const double *reference, double limit, bool pools) {
+    int64_t width = t->subject->width;
+    double misfit = 0;
+    double worst = 0;
+    for (int64_t i = 0; i < width; i++) {
+        if (isinf(t->variances[i]))
+            continue;
+        double square = moe4_square(t->remainder[i]) / t->variances[i];
+        misfit += square;
+        worst = fmax(worst, square);
+        if (pools) {
+            channel_sums *sums = &t->channels[i];
+            *sums = (channel_sums){sums->misfit + square, sums->variance + t->variances[i],
+                                   sums->energy + moe4_square(reference[i]), sums->count + 1};
+        }
+    }
+    t->misfits[t->out->tokens_judged] = misfit / (double)width;
+    bool has_wild_element = exceeds(t, sqrt(worst), sqrt(2 * surprise(t->subject->tokens * width)));
+    return exceeds(t, sqrt(misfit / (double)width), sqrt(limit)) || has_wild_element;
+}
+
+/* A token that repeats an earlier one repeats its errors, and is no new evidence of them. */
+static bool is_new(const moe4_subject *subject, const moe4_query *queries, int64_t query) {
+    const double *x = subject->x;
+    for (int64_t earlier = 0; earlier < query; earlier++)
+        if (memcmp(x + queries[earlier].token * subject->width,
+                   x + queries[query].token * subject->width,
+                   (size_t)subject->width * sizeof *x) == 0)
+            return false;
+    return true;
+}
+
+static void test_token(tally *t, const moe4_prediction *prediction, const moe4_query *queries,
+                       int64_t query) {
+    int64_t token = queries[query].token;
+    int64_t width = t->subject->width;
+    moe4_noisy y = moe4_noisy_at(prediction->y, query * width);
+    moe4_noisy parts = moe4_noisy_at(prediction->parts, query * t->slots * width);
+    const moe4_route_noise *noise = prediction->noise + query * t->slots;
+    memcpy(t->out->reference + token * width, y.values, (size_t)width * sizeof *y.values);
+    double energy = energy_of(y.values, width);
+    if (!isfinite(energy))
+        return;
+    int64_t not_finite = load_residual(t, token, y);
+    moe4_fit fit = {t->slots,    width,        parts.values,
+                    t->residual, t->variances, .remainder = t->remainder};
+    moe4_fit_routes(&fit);
+
+    bool pools = is_new(t->subject, queries, query);
+    int64_t routes_off = t->out->routes_off;
+    double limit = mean_square_limit(concentration_of(t, parts, noise), t->subject->tokens);
+    double variance = 0;
+    for (int64_t i = 0; i < width; i++)
+        variance += y.variances[i] + storage_variance(t, y.values[i]);
+    double bound = sqrt(limit * variance) + test_routes(t, &queries[query], &fit, noise, pools,
+                                                        t->out->routes + token * t->slots);
+    double error = energy_of(t->residual, width);
+    bool is_off = test_remainder(t, y.values, limit, pools);
+    is_off |= exceeds(t, sqrt(error), bound) || t->out->routes_off > routes_off;
+    double unexplained = energy_of(t->remainder, width);
+    t->out->tokens[token] = (moe4_token_result){.error = relative(error, energy),
+                                                .bound = relative(bound * bound, energy),
+                                                .remainder = relative(unexplained, energy),
+                                                .factor = 1 + fit.common_gain,
+                                                .is_judged = true,
+                                                .is_off = is_off || not_finite};
+    t->scratch[t->out->tokens_judged++] = relative(limit * variance, energy);
+    t->out->tokens_off += is_off || not_finite;
+    t->out->passes &= !is_off;
+    t->unexplained += unexplained;
+    t->out->not_finite += not_finite;
+    t->error += error;
+    t->energy += energy;
+}
+
+static void test_experts(const tally *t) {
+    int32_t experts = t->subject->layer->experts + 1;
+    int64_t seen = 0;
+    for (int32_t e = 0; e < experts; e++) {
+        moe4_factor *expert = &t->out->experts[e];
+        expert->factor = 1;
+        if (!(t->experts[e].precision > 0))
+            continue;
+        expert->factor += t->experts[e].gain / t->experts[e].precision;
+        expert->limit = t->scratch[seen++] = gain_limit(t, 1 / t->experts[e].precision, experts);
+        expert->is_off = exceeds(t, fabs(expert->factor - 1), expert->limit);
+        t->out->experts_off += expert->is_off;
+    }
+    t->out->expert_limit = moe4_median(t->scratch, seen);
+}
+
+static void test_channels(const tally *t) {
+    int64_t seen = 0;
+    for (int64_t i = 0; i < t->subject->width; i++) {
+        const channel_sums *sums = &t->channels[i];
+        if (!sums->count)
+            continue;
+        double limit = fmax(LEAST_CHANNEL_LIMIT,
+                            mean_square_limit(1 / (double)sums->count, t->subject->width));
+        t->out->channel_is_off[i] =
+            exceeds(t, sqrt(sums->misfit / (double)sums->count), sqrt(limit));
+        t->out->channels_off += t->out->channel_is_off[i];
+        t->scratch[seen++] = relative(limit * sums->variance, sums->energy);
+    }
+    t->out->channel_limit = moe4_median(t->scratch, seen);
+}
+
+static moe4_status test_batch(tally *t, int64_t first, int64_t count, moe4_pool *pool) {
+    moe4_query *queries = MOE4_TAKE(pool, moe4_query, count);
+    MOE4_TRY(moe4_pool_check(pool));
+    for (int64_t i = 0; i < count; i++)
+        queries[i] = moe4_query_of(t->subject, first + i, t->out->arithmetic);
+    moe4_prediction prediction;
+    MOE4_TRY(moe4_predict(t->subject, t->change, queries, count, pool, &prediction));
+    for (int64_t i = 0; i < count; i++)
+        test_token(t, &prediction, queries, i);
+    return MOE4_OK;
+}
+
+moe4_status moe4_assess(const moe4_subject *subject, const moe4_change *change,
+                        moe4_arithmetic arithmetic, moe4_pool *pool, moe4_assessment *assessment) {
+    int64_t count = subject->tokens;
+    int64_t width = subject->width;
+    int32_t slots = subject->top_k + 1;
+    int32_t experts = subject->layer->experts + 1;
+    *assessment = (moe4_assessment){.arithmetic = arithmetic,
+                                    .passes = true,
+                                    .reference = MOE4_TAKE(pool, double, width *count),
+                                    .tokens = MOE4_TAKE(pool, moe4_token_result, count),
+                                    .routes = MOE4_TAKE(pool, moe4_factor, count * slots),
+                                    .experts = MOE4_TAKE(pool, moe4_factor, experts),
+                                    .channel_is_off = MOE4_TAKE(pool, bool, width)};
+    tally t = {.subject = subject,
+               .change = change,
+               .out = assessment,
+               .slots = slots,
+               .residual = MOE4_TAKE(pool, double, width),
+               .variances = MOE4_TAKE(pool, double, width),
+               .remainder = MOE4_TAKE(pool, double, width),
+               .experts = MOE4_TAKE(pool, expert_sums, experts),
+               .channels = MOE4_TAKE(pool, channel_sums, width),
+               .misfits = MOE4_TAKE(pool, double, count),
+               .scratch = MOE4_TAKE(pool, double, count + width + experts)};
+    MOE4_TRY(moe4_pool_check(pool));
+    for (int64_t first = 0; first < count; first += moe4_query_batch(subject)) {
+        moe4_pool batch_pool = {0};
+        int64_t batch = moe4_min(moe4_query_batch(subject), count - first);
+        MOE4_TRY(moe4_pool_release(&batch_pool, test_batch(&t, first, batch, &batch_pool)));
+    }
+    assessment->token_limit = moe4_median(t.scratch, assessment->tokens_judged);
+    test_experts(&t);
+    test_channels(&t);
+    assessment->error = relative(t.error, t.energy);
+    assessment->remainder = relative(t.unexplained, t.energy);
+    assessment->misfit = moe4_median(t.misfits, assessment->tokens_judged);
+    assessment->passes &= !assessment->experts_off && !assessment->channels_off;
+    return MOE4_OK;
+}

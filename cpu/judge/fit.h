@@ -1,0 +1,24 @@
+/* The regression of one token's residual on the contributions of its routes. */
+#ifndef MOE4_JUDGE_FIT_H
+#define MOE4_JUDGE_FIT_H
+
+#include "common/moe4.h"
+
+enum { MOE4_MOST_SLOTS = MOE4_MAX_TOP_K + 1 };
+
+typedef struct moe4_fit {
+    int32_t slots;
+    int64_t width;
+    const double *parts;     /* [slots, width] */
+    const double *residual;  /* [width] */
+    const double *variances; /* [width], each positive; an infinite one leaves its channel out */
+    double *remainder;       /* [width]; it and the rest are the results */
+    double gains[MOE4_MOST_SLOTS]; /* residual = the sum of gain * part, + remainder */
+    double gain_variances[MOE4_MOST_SLOTS];
+    double common_gain; /* if all the slots but the last must have the same */
+} moe4_fit;
+
+/* Weighted least squares, in which a few wild channels count for little. */
+void moe4_fit_routes(moe4_fit *fit);
+
+#endif

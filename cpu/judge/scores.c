@@ -1,0 +1,234 @@
+#include "cpu/judge/scores.h"
+
+#include "common/block/block.h"
+#include "common/block/routing.h"
+
+#include <math.h>
+#include <string.h>
+
+enum { DRAWS = 256 };
+
+/* How far a logit may lie from its exact value, in deviations. */
+static const double REACH = 4;
+
+/* Where each expert's rank, its score plus its bias, may lie. */
+typedef struct ranks {
+    double low[MOE4_MAX_EXPERTS], exact[MOE4_MAX_EXPERTS], high[MOE4_MAX_EXPERTS];
+} ranks;
+
+static void load_input(const moe4_subject *subject, int64_t token, moe4_noisy row) {
+    const moe4_block *block = subject->layer->block;
+    const float *norm = block->vectors[MOE4_VECTOR_NORM_WEIGHTS];
+    const double *x = subject->router_x + token * subject->width;
+    double squares = 0;
+    for (int64_t i = 0; i < subject->width; i++)
+        squares += x[i] * x[i];
+    double rms = sqrt(squares / (double)subject->width + (double)block->norm_epsilon);
+    for (int64_t i = 0; i < subject->width; i++) {
+        row.values[i] = norm ? x[i] / rms * (double)norm[i] : x[i];
+        /* A norm has three factors, and each product may be rounded. */
+        row.variances[i] =
+            norm ? 4 * MOE4_ROUNDING * moe4_square(row.values[i]) : moe4_input_variance(x[i]);
+    }
+}
+
+moe4_status moe4_scores_compute(const moe4_subject *subject, moe4_pool *pool, moe4_scores *scores) {
+    const moe4_block *block = subject->layer->block;
+    const moe4_layer *router = block->parts[MOE4_PART_ROUTER];
+    *scores = (moe4_scores){.rule = moe4_routing_of(&block->routing).rule,
+                            .bias = block->vectors[MOE4_VECTOR_SELECTION_BIAS],
+                            .expert_scales = block->vectors[MOE4_VECTOR_EXPERT_SCALES],
+                            .logits = moe4_noisy_take(pool, subject->tokens * router->hidden)};
+    moe4_noisy x = moe4_noisy_take(pool, subject->tokens * subject->width);
+    MOE4_TRY(moe4_pool_check(pool));
+    for (int64_t token = 0; token < subject->tokens; token++)
+        load_input(subject, token, moe4_noisy_at(x, token * subject->width));
+    moe4_noisy_project((moe4_expert_view){router, 0, &(moe4_change){0}}, MOE4_DOWN, subject->tokens,
+                       x, scores->logits);
+    return MOE4_OK;
+}
+
+static moe4_noisy logits_of(const moe4_scores *scores, int64_t token) {
+    return moe4_noisy_at(scores->logits, token * scores->rule.experts);
+}
+
+bool moe4_scores_decide(const moe4_scores *scores, int64_t token) {
+    for (int32_t e = 0; e < scores->rule.experts; e++)
+        if (!isfinite(logits_of(scores, token).values[e]))
+            return false;
+    return true;
+}
+
+static double log_sum_exp(const double *logits, int32_t count) {
+    double highest = -(double)INFINITY;
+    double total = 0;
+    for (int32_t e = 0; e < count; e++)
+        highest = fmax(highest, logits[e]);
+    for (int32_t e = 0; e < count; e++)
+        total += exp(logits[e] - highest);
+    return highest + log(total);
+}
+
+static double sigmoid(double logit) {
+    return 1 / (1 + exp(-logit));
+}
+
+/* `side` is -1, 0 or 1. The score, the bias and their sum may each be rounded too. */
+static double rank_of(const moe4_scores *scores, moe4_noisy logits, double total, int32_t expert,
+                      int side) {
+    double score = logits.values[expert] + side * REACH * sqrt(logits.variances[expert]);
+    if (scores->rule.scoring == MOE4_SCORING_SOFTMAX)
+        score = exp(score - total);
+    else if (scores->rule.scoring == MOE4_SCORING_SIGMOID)
+        score = sigmoid(score);
+    double bias = scores->bias ? (double)scores->bias[expert] : 0;
+    double rounded = fabs(score) + (scores->bias ? fabs(bias) + fabs(score + bias) : 0);
+    return score + bias + side * MOE4_ROUNDOFF * rounded;
+}
+
+static void find_ranks(const moe4_scores *scores, int64_t token, ranks *found) {
+    moe4_noisy logits = logits_of(scores, token);
+    double total = log_sum_exp(logits.values, scores->rule.experts);
+    for (int32_t e = 0; e < scores->rule.experts; e++) {
+        found->low[e] = rank_of(scores, logits, total, e, -1);
+        found->exact[e] = rank_of(scores, logits, total, e, 0);
+        found->high[e] = rank_of(scores, logits, total, e, 1);
+    }
+}
+
+/* The sum of its best two. */
+static double group_rank(const moe4_routing_rule *rule, const double *values, int32_t group) {
+    int32_t size = rule->experts / rule->groups;
+    double best = -(double)INFINITY;
+    double second = best;
+    for (int32_t e = group * size; e < (group + 1) * size; e++) {
+        second = fmax(second, fmin(best, values[e]));
+        best = fmax(best, values[e]);
+    }
+    return best + second;
+}
+
+/* Which groups are kept if each has its `own` ranks, and its rivals theirs. */
+static void keep_groups(const moe4_routing_rule *rule, const double *own, const double *rivals,
+                        bool *is_kept) {
+    double rival_ranks[MOE4_MAX_EXPERTS / 2];
+    for (int32_t group = 0; group < rule->groups; group++)
+        rival_ranks[group] = group_rank(rule, rivals, group);
+    is_kept[0] = true;
+    for (int32_t group = 0; group < rule->groups; group++) {
+        double rank = group_rank(rule, own, group);
+        int32_t ahead = 0;
+        for (int32_t other = 0; other < rule->groups; other++)
+            ahead += other != group && rival_ranks[other] > rank;
+        is_kept[group] = ahead < rule->top_groups;
+    }
+}
+
+static int32_t group_of(const moe4_routing_rule *rule, int32_t expert) {
+    return rule->groups ? expert / (rule->experts / rule->groups) : 0;
+}
+
+static bool holds(const int32_t *ids, int32_t count, int32_t id) {
+    for (int32_t slot = 0; slot < count; slot++)
+        if (ids[slot] == id)
+            return true;
+    return false;
+}
+
+bool moe4_same_ids(const int32_t *a, const int32_t *b, int32_t count) {
+    for (int32_t slot = 0; slot < count; slot++)
+        if (!holds(a, count, b[slot]))
+            return false;
+    return true;
+}
+
+static void choose(const moe4_routing_rule *rule, const double *values, int32_t *ids) {
+    bool is_kept[MOE4_MAX_EXPERTS / 2] = {false};
+    keep_groups(rule, values, values, is_kept);
+    for (int32_t slot = 0; slot < rule->top_k; slot++) {
+        ids[slot] = -1;
+        for (int32_t e = 0; e < rule->experts; e++)
+            if (is_kept[group_of(rule, e)] && (ids[slot] < 0 || values[e] > values[ids[slot]]) &&
+                !holds(ids, slot, e))
+                ids[slot] = e;
+    }
+}
+
+/* From -1 to 1, and the same on every run. */
+static double draw(uint64_t *state) {
+    *state = *state * UINT64_C(6364136223846793005) + UINT64_C(1442695040888963407);
+    return (double)(*state >> 11) * 0x1p-52 - 1;
+}
+
+/* The draws reach further and further, so that the likeliest choices come first. */
+int moe4_scores_choices(const moe4_scores *scores, int64_t token, int most, int32_t *ids) {
+    const moe4_routing_rule *rule = &scores->rule;
+    ranks found;
+    double values[MOE4_MAX_EXPERTS];
+    find_ranks(scores, token, &found);
+    uint64_t state = 0;
+    int count = 0;
+    for (int round = 0; round < DRAWS && count < most; round++) {
+        for (int32_t e = 0; e < rule->experts; e++) {
+            double move = draw(&state) * fmin(1, 2.0 * round / DRAWS);
+            values[e] = found.exact[e] + move * (found.high[e] - found.low[e]) / 2;
+        }
+        int32_t *choice = ids + (ptrdiff_t)count * rule->top_k;
+        choose(rule, values, choice);
+        bool is_new = true;
+        for (const int32_t *earlier = ids; earlier < choice; earlier += rule->top_k)
+            is_new &= !moe4_same_ids(earlier, choice, rule->top_k);
+        count += is_new;
+    }
+    return count;
+}
+
+bool moe4_scores_allow(const moe4_scores *scores, int64_t token, const int32_t *ids) {
+    const moe4_routing_rule *rule = &scores->rule;
+    ranks found;
+    bool may_be_kept[MOE4_MAX_EXPERTS / 2] = {false};
+    bool is_kept[MOE4_MAX_EXPERTS / 2] = {false};
+    find_ranks(scores, token, &found);
+    keep_groups(rule, found.high, found.low, may_be_kept);
+    keep_groups(rule, found.low, found.high, is_kept);
+    double weakest = (double)INFINITY;
+    for (int32_t slot = 0; slot < rule->top_k; slot++) {
+        int32_t e = ids[slot];
+        if (e < 0 || e >= rule->experts || holds(ids, slot, e) || !may_be_kept[group_of(rule, e)])
+            return false;
+        is_kept[group_of(rule, e)] = true;
+        weakest = fmin(weakest, found.high[e]);
+    }
+    for (int32_t e = 0; e < rule->experts; e++)
+        if (is_kept[group_of(rule, e)] && found.low[e] > weakest && !holds(ids, rule->top_k, e))
+            return false;
+    return true;
+}
+
+bool moe4_scores_normalize(const moe4_scores *scores) {
+    return scores->rule.normalize || scores->rule.scoring == MOE4_SCORING_TOP_SOFTMAX;
+}
+
+double moe4_scores_weigh(const moe4_scores *scores, int64_t token, const int32_t *ids,
+                         int32_t count, bool toggled, float *weights) {
+    const moe4_routing_rule *rule = &scores->rule;
+    moe4_noisy logits = logits_of(scores, token);
+    double total = log_sum_exp(logits.values, rule->experts);
+    bool is_sigmoid = rule->scoring == MOE4_SCORING_SIGMOID;
+    double terms[MOE4_MAX_TOP_K] = {0};
+    double sum = 0;
+    double variance = 0;
+    for (int32_t slot = 0; slot < count; slot++) {
+        int32_t e = ids[slot];
+        if (e < 0 || e >= rule->experts)
+            continue;
+        double term = is_sigmoid ? sigmoid(logits.values[e]) : exp(logits.values[e] - total);
+        sum += term;
+        variance = fmax(variance, logits.variances[e] * (is_sigmoid ? moe4_square(1 - term) : 1));
+        terms[slot] = term * (scores->expert_scales ? (double)scores->expert_scales[e] : 1);
+    }
+    double divisor = moe4_scores_normalize(scores) != toggled && sum > 0 ? sum : 1;
+    for (int32_t slot = 0; slot < count; slot++)
+        weights[slot] = (float)(terms[slot] / divisor * (double)rule->scale);
+    return variance + 2 * MOE4_ROUNDING; /* of the score, and of its quotient */
+}
