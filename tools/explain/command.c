@@ -1,0 +1,140 @@
+/* moe4 explain: one element of what moe4 run computes, rounding by rounding. */
+#include "tools/cli/options.h"
+#include "tools/commands.h"
+#include "tools/exact_json.h"
+#include "tools/explain/output.h"
+#include "tools/report.h"
+#include "tools/run_call.h"
+
+#include <inttypes.h>
+
+typedef struct explain_request {
+    const char *checkpoint, *input, *variant, *profile;
+    int64_t layer, token;
+    moe4_element element;
+    bool steps, products, json;
+} explain_request;
+
+typedef struct explain_state {
+    moe4_run_call call;
+    moe4_device *cpu;
+    moe4_layer *layer;
+    moe4_block_outputs trace;
+    moe4_explanation explanation;
+} explain_state;
+
+/* A token's bits do not depend on its batch. The result borrows the input's memory. */
+static moe4_input one_token(const moe4_input *input, int64_t token) {
+    return (moe4_input){.tokens = 1,
+                        .hidden = input->hidden,
+                        .top_k = input->top_k,
+                        .x = input->x + token * input->hidden,
+                        .router_x =
+                            input->router_x ? input->router_x + token * input->hidden : NULL,
+                        .ids = input->ids ? input->ids + token * input->top_k : NULL,
+                        .weights = input->ids ? input->weights + token * input->top_k : NULL};
+}
+
+static moe4_status print_result(const explain_request *request, const explain_state *state) {
+    moe4_detail detail = request->products ? MOE4_ALL_PRODUCTS
+                         : request->steps  ? MOE4_ALL_STEPS
+                                           : MOE4_SOME_STEPS;
+    const moe4_variant *variant = state->layer->variant;
+    const char *profile = moe4_profiles[state->cpu->profile].name;
+    const char *scope = moe4_run_call_scope(&state->call);
+    if (!request->json) {
+        printf("Token %" PRId64 " in layer %" PRId64 ", %s, profile %s (%s)\n", request->token,
+               request->layer, variant->name, profile, scope);
+        moe4_explanation_print(&state->explanation, detail);
+        return MOE4_OK;
+    }
+    json_t *report = moe4_json_merge(
+        json_pack("{si ss ss sI sI ss ss ss ss}", "version", MOE4_REPORT_VERSION, "command",
+                  "explain", "moe4", moe4_version(), "layer", (json_int_t)request->layer, "token",
+                  (json_int_t)request->token, "variant", variant->name, "recipe",
+                  variant->recipe->name, "profile", profile, "computed", scope),
+        moe4_explanation_to_json(&state->explanation, detail));
+    moe4_status status = moe4_print_exact_json(report, stdout);
+    json_decref(report);
+    return status;
+}
+
+static moe4_status explain(const explain_request *request, explain_state *state) {
+    const moe4_variant *variant;
+    moe4_cpu_options options = {.size = sizeof options};
+    MOE4_TRY(moe4_find_variant(request->variant, &variant));
+    MOE4_TRY(moe4_find_profile(request->profile, &options.profile));
+    MOE4_TRY(moe4_run_call_read(request->checkpoint, (int32_t)request->layer, request->input,
+                                &state->call));
+    if (request->token >= state->call.input.tokens)
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
+                         "--token is %" PRId64 ", but %s has %" PRId64 " token%s", request->token,
+                         request->input, state->call.input.tokens,
+                         state->call.input.tokens == 1 ? "" : "s");
+    state->call.desc.variant = variant->name;
+    moe4_input token = one_token(&state->call.input, request->token);
+    MOE4_TRY(moe4_cpu_open(&options, &state->cpu));
+    MOE4_TRY(moe4_layer_create(state->cpu, &state->call.desc, &state->layer));
+    MOE4_TRY(moe4_run_block(state->layer, &token, MOE4_SCHEDULE_AUTO, true, &state->trace));
+    MOE4_TRY(
+        moe4_explain(state->layer, &token, &state->trace, request->element, &state->explanation));
+    return print_result(request, state);
+}
+
+static int explain_and_release(const explain_request *request) {
+    explain_state state = {0};
+    int exit_code = moe4_exit_code(explain(request, &state));
+    if (state.explanation.disagrees)
+        exit_code = MOE4_EXIT_FINDING;
+    moe4_explanation_free(&state.explanation);
+    moe4_block_outputs_free(&state.trace);
+    moe4_layer_destroy(state.layer);
+    moe4_device_close(state.cpu);
+    moe4_run_call_free(&state.call);
+    return exit_code;
+}
+
+int moe4_explain_command(int argc, char **argv) {
+    explain_request request = {.profile = moe4_profiles[0].name,
+                               .element = {"y", MOE4_NO_INDEX, MOE4_NO_INDEX}};
+    const moe4_option options[] = {
+        {"layer", "N", "the layer's number, as in its tensors' names", .required = true,
+         .integer = &request.layer, .max = INT32_MAX},
+        {"input", "IN", "as for 'moe4 run'", .required = true, .text = &request.input},
+        {"token", "T", "from 0, counting through batch and sequence", .required = true,
+         .integer = &request.token, .max = MOE4_MAX_TOKENS - 1},
+        {"channel", "C", "the element's column; in the logits, its expert",
+         .integer = &request.element.channel, .max = MOE4_MAX_WIDTH - 1},
+        {"stage", "NAME", "a tensor of 'moe4 run --trace' (default y)",
+         .text = &request.element.stage},
+        {"slot", "S", "which of the token's routes, in a stage that each route has",
+         .integer = &request.element.slot, .max = MOE4_MAX_TOP_K - 1},
+        {"variant", "NAME", "the routed experts' arithmetic, from 'moe4 variants' (default w4a16)",
+         .text = &request.variant},
+        {"profile", "NAME", "the tensor core: sm90 (default), sm100 or sm80",
+         .text = &request.profile},
+        {"steps", NULL, "show every step of each sum", .flag = &request.steps},
+        {"products", NULL, "show every step, and every product in it", .flag = &request.products},
+        {"json", NULL, "print it as JSON, with every step", .flag = &request.json},
+    };
+    const moe4_syntax syntax = {
+        .name = "explain",
+        .usage = "CHECKPOINT --layer N --input IN --token T --channel C [OPTIONS]",
+        .about =
+            "Takes one element of what 'moe4 run' computes apart: its routes, codes and scales,\n"
+            "the steps of its sums and each rounding, beside the exact values. It follows the\n"
+            "largest term back to x, and checks every part against the oracle's bits.",
+        .examples = "moe4 explain tests/data/granite/checkpoint --layer 12 \\\n"
+                    "    --input tests/data/granite/input.safetensors --token 3 --channel 20\n"
+                    "moe4 explain model --layer 0 --input in.npz --token 3 --stage h --slot 1 "
+                    "--channel 7",
+        .options = options,
+        .option_count = MOE4_COUNT_OF(options),
+        .min_operands = 1,
+        .max_operands = 1};
+    moe4_parsed parsed;
+    if (!moe4_parse_options(&syntax, argc, argv, &parsed))
+        return parsed.exit_code;
+    request.checkpoint = parsed.operands[0];
+    return explain_and_release(&request);
+}
