@@ -45,13 +45,16 @@ static const char *value_of(const char *header, const char *key) {
 static moe4_status read_type(const char *descr, moe4_tensor *tensor, storage *stored) {
     stored->big_endian = *descr == '>';
     const char *code = descr + (*descr && strchr("<>|=", *descr));
+    if (*code && strchr("OSU", *code))
+        tensor->dtype = MOE4_NPY_NO_NUMBERS;
     if (*code == 'O')
         return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
                          "it holds Python objects, which are a pickle; save an array of numbers");
     for (size_t i = 0; i < sizeof TYPES / sizeof *TYPES; i++) {
-        tensor->dtype = TYPES[i].dtype;
-        if (strcspn(code, "'\"") == 2 && strncmp(code, TYPES[i].code, 2) == 0)
+        if (strcspn(code, "'\"") == 2 && strncmp(code, TYPES[i].code, 2) == 0) {
+            tensor->dtype = TYPES[i].dtype;
             return MOE4_OK;
+        }
     }
     return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED, "unsupported NumPy dtype '%.*s'",
                      (int)strcspn(descr, "'\""), descr);

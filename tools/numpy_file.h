@@ -4,6 +4,9 @@
 
 #include "common/checkpoint/safetensors.h"
 
+/* The dtype that a refused array is left with if it holds strings or Python objects. */
+#define MOE4_NPY_NO_NUMBERS ((moe4_dtype)MOE4_DTYPE_COUNT)
+
 /* Each goes by the first bytes. */
 bool moe4_is_npy(const void *data, size_t bytes);
 bool moe4_is_npz(const void *data, size_t bytes);

@@ -14,8 +14,6 @@
 #include <string.h>
 #include <xxhash.h>
 
-static const char OUTPUT_VERSION[] = "1";
-
 typedef struct run_request {
     const char *checkpoint, *input, *output;
     const char *variant, *schedule, *profile; /* the profile may be NULL */
@@ -115,7 +113,7 @@ static moe4_status write_output(const run_request *request, const run_state *run
     (void)snprintf(layer, sizeof layer, "%" PRId64, request->layer);
     (void)snprintf(digest, sizeof digest, "%016" PRIx64, digest_of(&run->call.input));
     const moe4_metadata metadata[] = {
-        {"moe4_output_version", OUTPUT_VERSION},
+        {MOE4_OUTPUT_VERSION_KEY, MOE4_OUTPUT_VERSION},
         {"moe4", moe4_version()},
         {"layer", layer},
         {"input_digest", digest},

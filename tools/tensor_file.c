@@ -1,6 +1,7 @@
 #include "tools/tensor_file.h"
 
 #include "common/core/check.h"
+#include "tools/cli/cli.h"
 #include "tools/numpy_file.h"
 #include "tools/zip_file.h"
 
@@ -26,7 +27,7 @@ static moe4_status add_member(void *context, const char *name, size_t name_bytes
     static const char suffix[] = ".npy";
     size_t stem = name_bytes - strlen(suffix);
     if (name_bytes < strlen(suffix) || memcmp(name + stem, suffix, strlen(suffix)) != 0 ||
-        memchr(name, 0, stem))
+        strnlen(name, stem) < stem)
         return MOE4_FAIL(MOE4_ERROR_FILE,
                          "'%.*s' is not a NumPy array; save with numpy.savez or safetensors, not "
                          "torch.save",
@@ -38,10 +39,21 @@ static moe4_status read_npz(moe4_tensor_file *file) {
     MOE4_TRY(moe4_zip_list(file->mapped.data, file->mapped.bytes, add_member, file));
     if (file->count)
         qsort(file->tensors, file->count, sizeof *file->tensors, by_name);
-    for (moe4_tensor *tensor = file->tensors; tensor != file->tensors + file->count; tensor++) {
-        if (tensor > file->tensors && by_name(tensor - 1, tensor) == 0)
-            return MOE4_FAIL(MOE4_ERROR_FILE, "two arrays are named '%s'", tensor->name);
-        MOE4_TRY(moe4_npz_read(file->mapped.data, file->mapped.bytes, tensor));
+    for (size_t i = 1; i < file->count; i++)
+        if (by_name(&file->tensors[i - 1], &file->tensors[i]) == 0)
+            return MOE4_FAIL(MOE4_ERROR_FILE, "two arrays are named '%s'", file->tensors[i].name);
+    for (size_t i = 0; i < file->count;) {
+        moe4_tensor *tensor = &file->tensors[i];
+        moe4_status status = moe4_npz_read(file->mapped.data, file->mapped.bytes, tensor);
+        if (status == MOE4_OK) {
+            i++;
+        } else if (status == MOE4_ERROR_UNSUPPORTED && tensor->dtype == MOE4_NPY_NO_NUMBERS) {
+            moe4_note("%s: left out %s", file->path, moe4_last_error());
+            free((void *)tensor->name);
+            memmove(tensor, tensor + 1, (--file->count - i) * sizeof *tensor);
+        } else {
+            return status;
+        }
     }
     return MOE4_OK;
 }
@@ -51,6 +63,15 @@ static moe4_status read_npy(moe4_tensor_file *file) {
     if (!tensor)
         return MOE4_FAIL(MOE4_ERROR_MEMORY, "out of memory");
     return moe4_npy_read(file->mapped.data, file->mapped.bytes, tensor);
+}
+
+static moe4_status check_version(const moe4_tensor_file *file) {
+    const char *version = moe4_tensor_file_metadata(file, MOE4_OUTPUT_VERSION_KEY);
+    if (!version || strcmp(version, MOE4_OUTPUT_VERSION) == 0)
+        return MOE4_OK;
+    return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED, "%s: its %s is '%s', but moe4 %s reads version %s",
+                     file->path, MOE4_OUTPUT_VERSION_KEY, version, moe4_version(),
+                     MOE4_OUTPUT_VERSION);
 }
 
 moe4_status moe4_tensor_file_open(const char *path, moe4_tensor_file *file) {
@@ -63,6 +84,7 @@ moe4_status moe4_tensor_file_open(const char *path, moe4_tensor_file *file) {
     if (moe4_is_npz(data, bytes))
         return moe4_in_context(path, read_npz(file));
     MOE4_TRY(moe4_safetensors_parse(path, data, bytes, &file->safetensors));
+    MOE4_TRY(check_version(file));
     size_t count = moe4_safetensors_count(file->safetensors);
     file->tensors = calloc(count + 1, sizeof *file->tensors);
     if (!file->tensors)

@@ -5,6 +5,10 @@
 #include "common/checkpoint/mapped_file.h"
 #include "common/checkpoint/safetensors.h"
 
+/* In the metadata of what moe4 run writes. A file of another version is refused. */
+#define MOE4_OUTPUT_VERSION_KEY "moe4_output_version"
+#define MOE4_OUTPUT_VERSION "1"
+
 typedef struct moe4_tensor_file {
     const char *path;
     size_t count;
@@ -13,7 +17,8 @@ typedef struct moe4_tensor_file {
     moe4_safetensors *safetensors; /* NULL for NumPy's formats */
 } moe4_tensor_file;
 
-/* `path` is borrowed. Close the file after a failure too. */
+/* `path` is borrowed. Close the file after a failure too. Strings and Python objects in a .npz are
+ * left out, with a note on standard error. */
 moe4_status moe4_tensor_file_open(const char *path, moe4_tensor_file *file);
 
 /* Harmless on a zeroed file. */

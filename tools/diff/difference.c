@@ -6,21 +6,11 @@
 
 #include <stdlib.h>
 
-const moe4_bucket moe4_buckets[MOE4_BUCKET_COUNT] = {{"0", 0},
-                                                     {"<= 0.5", 0.5},
-                                                     {"<= 1", 1},
-                                                     {"<= 2", 2},
-                                                     {"<= 4", 4},
-                                                     {"<= 8", 8},
-                                                     {"<= 16", 16},
-                                                     {"<= 32", 32},
-                                                     {"<= 64", 64},
-                                                     {"<= 128", 128},
-                                                     {"<= 256", 256},
-                                                     {"<= 4096", 4096},
-                                                     {"<= 65536", 65536},
-                                                     {"more", DBL_MAX},
-                                                     {"NaN, Inf", INFINITY}};
+const moe4_bucket moe4_buckets[MOE4_BUCKET_COUNT] = {
+    {"+0, -0", 0},      {"<= 0.5", 0.5},   {"<= 1", 1},           {"<= 2", 2},
+    {"<= 4", 4},        {"<= 8", 8},       {"<= 16", 16},         {"<= 32", 32},
+    {"<= 64", 64},      {"<= 128", 128},   {"<= 256", 256},       {"<= 2^12", 4096},
+    {"<= 2^16", 65536}, {"more", DBL_MAX}, {"NaN, Inf", INFINITY}};
 
 /* In long double, whose range holds the square of any f64. */
 typedef struct sums {
@@ -120,17 +110,36 @@ static void count(moe4_difference *d, const moe4_element_pair *pair, sums *total
     total->gaps += (pair->b - pair->a) * (pair->b - pair->a);
 }
 
-static void scan(moe4_difference *d, int64_t most_worst, bool *lines, bool *columns) {
+/* Of its finite values. */
+static long double root_mean_square_of_a(const moe4_difference *d, int64_t line) {
+    long double squares = 0;
+    for (int64_t index = line * d->layout.columns; index < (line + 1) * d->layout.columns;
+         index++) {
+        long double a = moe4_element_value(&d->a, (size_t)index);
+        squares += isfinite(a) ? a * a : 0;
+    }
+    return sqrtl(squares / d->layout.columns);
+}
+
+static void scan(moe4_difference *d, int64_t most_worst, moe4_marks all, moe4_marks large) {
     sums total = {0};
-    for (int64_t index = 0; index < d->elements; index++) {
-        moe4_element_pair pair = moe4_difference_at(d, index);
-        if (isfinite(pair.a) && isfinite(pair.b))
-            total.all_aa += pair.a * pair.a;
-        if (!pair.differs)
-            continue;
-        lines[index / d->layout.columns] = columns[index % d->layout.columns] = true;
-        count(d, &pair, &total);
-        keep_if_worst(d, most_worst, &pair);
+    for (int64_t line = 0; line < d->layout.rows * d->layout.slots; line++) {
+        long double typical = root_mean_square_of_a(d, line);
+        for (int64_t column = 0; column < d->layout.columns; column++) {
+            moe4_element_pair pair = moe4_difference_at(d, line * d->layout.columns + column);
+            if (isfinite(pair.a) && isfinite(pair.b))
+                total.all_aa += pair.a * pair.a;
+            if (!pair.differs)
+                continue;
+            all.lines[line] = all.columns[column] = true;
+            if (isinf(pair.distance) ||
+                pair.distance > MOE4_LARGE_SHARE * fmaxl(fabsl(pair.a), typical)) {
+                large.lines[line] = large.columns[column] = true;
+                d->large++;
+            }
+            count(d, &pair, &total);
+            keep_if_worst(d, most_worst, &pair);
+        }
     }
     d->relative_l2 = total.gaps > 0 ? (double)sqrtl(total.gaps / total.all_aa) : 0;
     long double factor = total.ab / total.aa;
@@ -139,21 +148,22 @@ static void scan(moe4_difference *d, int64_t most_worst, bool *lines, bool *colu
 }
 
 static moe4_status compare(moe4_difference *d, int64_t most_worst) {
-    const moe4_layout *layout = &d->layout;
-    bool *lines = calloc((size_t)(layout->rows * layout->slots), sizeof *lines);
-    bool *columns = calloc((size_t)layout->columns, sizeof *columns);
+    size_t lines = (size_t)(d->layout.rows * d->layout.slots), columns = (size_t)d->layout.columns;
     d->worst = calloc((size_t)most_worst + 1, sizeof *d->worst);
-    bool has_memory = lines && columns && d->worst;
-    if (has_memory)
-        scan(d, most_worst, lines, columns);
-    if (has_memory && d->differing) {
+    bool *memory = d->worst ? calloc(2 * (lines + columns), sizeof *memory) : NULL;
+    if (!memory)
+        return MOE4_FAIL(MOE4_ERROR_MEMORY, "out of memory for '%s'", d->name);
+    moe4_marks all = {memory, memory + lines};
+    moe4_marks large = {all.columns + columns, all.columns + columns + lines};
+    scan(d, most_worst, all, large);
+    if (d->differing) {
         d->outcome = MOE4_VALUES_DIFFER;
-        d->patterns = moe4_find_patterns(d, lines, columns);
-        has_memory = d->patterns != NULL;
+        d->patterns = moe4_find_patterns(d, all, large);
     }
-    free(lines);
-    free(columns);
-    return has_memory ? MOE4_OK : MOE4_FAIL(MOE4_ERROR_MEMORY, "out of memory for '%s'", d->name);
+    free(memory);
+    if (d->differing && !d->patterns)
+        return MOE4_FAIL(MOE4_ERROR_MEMORY, "out of memory for the patterns of '%s'", d->name);
+    return MOE4_OK;
 }
 
 moe4_status moe4_difference_measure(const char *name, const moe4_tensor *a, const moe4_tensor *b,

@@ -23,6 +23,10 @@ typedef struct moe4_bucket {
 
 extern const moe4_bucket moe4_buckets[MOE4_BUCKET_COUNT];
 
+/* A difference is large if it is not finite, or above this share of both A's element and the root
+ * mean square of A's line. That is 8 to 16 ulps of bf16. */
+#define MOE4_LARGE_SHARE 0.0625
+
 typedef struct moe4_element_pair {
     int64_t index;
     uint64_t a_bits, b_bits;
@@ -39,6 +43,7 @@ typedef struct moe4_difference {
     moe4_layout layout;
     moe4_dtype ulp_dtype; /* the coarser of the two */
     int64_t elements, differing;
+    int64_t large; /* see MOE4_LARGE_SHARE */
     int64_t histogram[MOE4_BUCKET_COUNT];
     int64_t not_finite[2], zeros[2]; /* among the differing elements of A and of B */
     double most_ulps, most_distance; /* these four are of the finite pairs */

@@ -70,7 +70,7 @@ static size_t pair_by_name(const moe4_diff_request *request, const moe4_tensor_f
 
 /* moe4 run without --trace has left the other stages out on purpose. */
 static bool is_untraced_output(const moe4_tensor_file *file) {
-    return file->count == 1 && moe4_tensor_file_metadata(file, "moe4_output_version");
+    return file->count == 1 && moe4_tensor_file_metadata(file, MOE4_OUTPUT_VERSION_KEY);
 }
 
 static void find_first(const moe4_diff_request *request, moe4_diff *diff) {

@@ -45,7 +45,7 @@ static json_t *describe_values(const moe4_difference *d) {
     json_t *worst = json_array();
     for (int64_t i = 0; i < d->worst_count; i++)
         worst = moe4_json_append(worst, describe_element(d, &d->worst[i]));
-    return json_pack("{sI so so so ss so sO so}", "not_finite",
+    return json_pack("{sI sI so so so ss so sO so}", "large", (json_int_t)d->large, "not_finite",
                      (json_int_t)d->histogram[MOE4_NOT_FINITE_BUCKET], "max_distance",
                      moe4_json_number(d->most_distance), "relative_l2",
                      moe4_json_number(d->relative_l2), "max_ulps", moe4_json_number(d->most_ulps),

@@ -109,9 +109,7 @@ static void write_section(moe4_page *page, const moe4_difference *d, bool is_fir
     moe4_page_heading(page, "%s%s", d->name, is_first ? " (the first difference)" : "");
     moe4_page_paragraph(page, "%s", moe4_words_for_errors(d).text);
     for (size_t i = 0; i < json_array_size(d->patterns); i++)
-        moe4_page_paragraph(
-            page, "Pattern: %s.",
-            json_string_value(json_object_get(json_array_get(d->patterns, i), "text")));
+        moe4_page_paragraph(page, "%s", moe4_words_for_pattern(d, i).text);
     draw_by_row(page, d);
     if (d->layout.experts > 0)
         draw_by_expert(page, d);

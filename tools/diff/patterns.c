@@ -11,7 +11,9 @@
 typedef struct finder {
     const moe4_difference *difference;
     const moe4_layout *layout;
-    const bool *lines;
+    const bool *lines, *columns;
+    bool *rows;
+    bool among_large;
     int64_t line_count, marked_lines, last_marked_line;
     json_t *patterns;
     bool incomplete;
@@ -22,7 +24,9 @@ __attribute__((format(printf, 4, 5))) static void add(finder *f, const char *kin
                                                       const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    json_t *pattern = json_pack("{ss so}", "kind", kind, "text", json_vsprintf(format, arguments));
+    json_t *pattern =
+        json_pack("{ss ss so}", "kind", kind, "among", f->among_large ? "large" : "all", "text",
+                  json_vsprintf(format, arguments));
     va_end(arguments);
     f->incomplete |= json_object_update_new(pattern, numbers) != 0;
     f->incomplete |= json_array_append_new(f->patterns, pattern) != 0;
@@ -185,28 +189,56 @@ static void find_values(finder *f) {
 
 /* ---- All of them ---- */
 
-static void find_places(finder *f, const bool *rows, const bool *columns) {
-    const moe4_layout *layout = f->layout;
-    moe4_axis_pattern by_row = moe4_axis_pattern_of(rows, layout->rows);
-    moe4_axis_pattern by_column = moe4_axis_pattern_of(columns, layout->columns);
-    if (layout->ids)
-        find_experts(f);
-    add_axis(f, "row", layout->row_name, by_row);
-    find_one_slot(f);
-    add_axis(f, "column", layout->column_name, by_column);
-    if (json_array_size(f->patterns) > 0)
-        return;
-    char in_columns[96] = "";
-    if (layout->has_columns)
-        (void)snprintf(in_columns, sizeof in_columns, " and %" PRId64 " of %" PRId64 " %ss",
-                       by_column.marked, layout->columns, layout->column_name);
-    add(f, "none", json_object(), "none; the differences lie in %" PRId64 " of %" PRId64 " %ss%s",
-        by_row.marked, layout->rows, layout->row_name, in_columns);
+static void look_at(finder *f, moe4_marks marks) {
+    f->lines = marks.lines;
+    f->columns = marks.columns;
+    f->marked_lines = 0;
+    memset(f->rows, 0, (size_t)f->layout->rows * sizeof *f->rows);
+    for (int64_t line = 0; line < f->line_count; line++) {
+        if (!f->lines[line])
+            continue;
+        f->rows[line / f->layout->slots] = true;
+        f->marked_lines++;
+        f->last_marked_line = line;
+    }
 }
 
-static void add_one_element(finder *f, const bool *columns) {
+/* Whether it found any. */
+static bool find_places(finder *f) {
+    const moe4_layout *layout = f->layout;
+    if (layout->ids)
+        find_experts(f);
+    add_axis(f, "row", layout->row_name, moe4_axis_pattern_of(f->rows, layout->rows));
+    find_one_slot(f);
+    add_axis(f, "column", layout->column_name, moe4_axis_pattern_of(f->columns, layout->columns));
+    return json_array_size(f->patterns) > 0;
+}
+
+/* In someone else's kernel rounding differs everywhere, and would hide a fault's pattern. */
+static bool find_large_places(finder *f, moe4_marks large) {
+    look_at(f, large);
+    f->among_large = true;
+    bool found = f->marked_lines > 0 && find_places(f);
+    f->among_large = false;
+    return found;
+}
+
+static void add_none(finder *f, moe4_marks all) {
+    const moe4_layout *layout = f->layout;
+    char in_columns[96] = "";
+    look_at(f, all);
+    if (layout->has_columns)
+        (void)snprintf(in_columns, sizeof in_columns, " and %" PRId64 " of %" PRId64 " %ss",
+                       moe4_axis_pattern_of(f->columns, layout->columns).marked, layout->columns,
+                       layout->column_name);
+    add(f, "none", json_object(), "none; the differences lie in %" PRId64 " of %" PRId64 " %ss%s",
+        moe4_axis_pattern_of(f->rows, layout->rows).marked, layout->rows, layout->row_name,
+        in_columns);
+}
+
+static void add_one_element(finder *f) {
     int64_t index = f->last_marked_line * f->layout->columns;
-    while (!*columns++)
+    for (const bool *column = f->columns; !*column; column++)
         index++;
     const moe4_difference *d = f->difference;
     moe4_element_pair pair = moe4_difference_at(d, index);
@@ -219,31 +251,32 @@ static void add_one_element(finder *f, const bool *columns) {
         add(f, "one_element", json_object(), "one element: %s", place.text);
 }
 
-json_t *moe4_find_patterns(const moe4_difference *difference, const bool *lines,
-                           const bool *columns) {
-    const moe4_layout *layout = &difference->layout;
-    finder f = {difference, layout, lines, layout->rows * layout->slots, .patterns = json_array()};
-    bool *rows = calloc((size_t)layout->rows, sizeof *rows);
-    for (int64_t line = 0; rows && line < f.line_count; line++) {
-        if (!lines[line])
-            continue;
-        rows[line / layout->slots] = true;
-        f.marked_lines++;
-        f.last_marked_line = line;
-    }
-    if (!rows) {
-        f.incomplete = true;
-    } else if (difference->differing == 1) {
-        add_one_element(&f, columns);
-    } else if (are_reordered_ids(difference)) {
-        add(&f, "reordered", json_object(),
+static void find_all(finder *f, moe4_marks all, moe4_marks large) {
+    look_at(f, all);
+    if (f->difference->differing == 1) {
+        add_one_element(f);
+    } else if (are_reordered_ids(f->difference)) {
+        add(f, "reordered", json_object(),
             "each token has the same experts in another order, so the routes' stages do not line "
             "up");
     } else {
-        find_places(&f, rows, columns);
-        find_values(&f);
+        if (!find_places(f) && !find_large_places(f, large))
+            add_none(f, all);
+        find_values(f);
     }
-    free(rows);
+}
+
+json_t *moe4_find_patterns(const moe4_difference *difference, moe4_marks all, moe4_marks large) {
+    const moe4_layout *layout = &difference->layout;
+    finder f = {.difference = difference,
+                .layout = layout,
+                .rows = calloc((size_t)layout->rows, sizeof *f.rows),
+                .line_count = layout->rows * layout->slots,
+                .patterns = json_array()};
+    f.incomplete = !f.rows;
+    if (f.rows)
+        find_all(&f, all, large);
+    free(f.rows);
     if (f.incomplete)
         json_decref(f.patterns);
     return f.incomplete ? NULL : f.patterns;

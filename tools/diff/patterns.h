@@ -4,9 +4,14 @@
 
 #include "tools/diff/difference.h"
 
-/* `lines` marks each row * slots + slot that differs, and `columns` each column. Returns at least
- * one {"kind", "text", and the kind's numbers}, as docs/diff.md lists them; NULL without memory. */
-json_t *moe4_find_patterns(const moe4_difference *difference, const bool *lines,
-                           const bool *columns);
+/* Where some elements lie. */
+typedef struct moe4_marks {
+    bool *lines; /* by row * slots + slot */
+    bool *columns;
+} moe4_marks;
+
+/* Returns at least one {"kind", "text", and the kind's numbers}, as docs/diff.md lists them; NULL
+ * without memory. The large differences are searched if all of them together show nothing. */
+json_t *moe4_find_patterns(const moe4_difference *difference, moe4_marks all, moe4_marks large);
 
 #endif

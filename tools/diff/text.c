@@ -94,8 +94,7 @@ static void print_details(const moe4_difference *d) {
     moe4_print_text(stdout, d->name);
     printf(": %s\n", moe4_words_for_errors(d).text);
     for (size_t i = 0; i < json_array_size(d->patterns); i++)
-        printf("  Pattern: %s.\n",
-               json_string_value(json_object_get(json_array_get(d->patterns, i), "text")));
+        printf("  %s\n", moe4_words_for_pattern(d, i).text);
     print_histogram(d);
     print_worst(d);
 }

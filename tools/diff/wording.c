@@ -7,16 +7,8 @@
 
 const char *const moe4_worst_headings[] = {"element", "A", "B", "|A - B|", "ulps", "where", NULL};
 
-const char *const moe4_run_keys[] = {"moe4_output_version",
-                                     "moe4",
-                                     "layer",
-                                     "input_digest",
-                                     "computed",
-                                     "variant",
-                                     "recipe",
-                                     "profile",
-                                     "device",
-                                     NULL};
+const char *const moe4_run_keys[] = {"moe4",   "layer",   "input_digest", "computed", "variant",
+                                     "recipe", "profile", "device",       NULL};
 
 __attribute__((format(printf, 2, 3))) static void append(moe4_words *words, const char *format,
                                                          ...) {
@@ -126,6 +118,15 @@ moe4_words moe4_words_for_errors(const moe4_difference *d) {
     if (d->histogram[MOE4_NOT_FINITE_BUCKET])
         append(&words, " Of them, NaN or Inf: %" PRId64 " in A, %" PRId64 " in B.",
                d->not_finite[0], d->not_finite[1]);
+    return words;
+}
+
+moe4_words moe4_words_for_pattern(const moe4_difference *d, size_t number) {
+    const json_t *pattern = json_array_get(d->patterns, number);
+    moe4_words words = {"Pattern"};
+    if (strcmp(json_string_value(json_object_get(pattern, "among")), "large") == 0)
+        append(&words, " of the %" PRId64 " large difference%s", d->large, plural(d->large));
+    append(&words, ": %s.", json_string_value(json_object_get(pattern, "text")));
     return words;
 }
 

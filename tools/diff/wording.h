@@ -19,11 +19,14 @@ moe4_diff_verdict moe4_diff_verdict_of(const moe4_diff *diff);
 /* "BF16 [4, 64]", or "BF16 [4, 64] / F32 [2, 2, 64]" if the files differ in that. */
 moe4_words moe4_words_for_types(const moe4_difference *difference);
 
-/* "equal", "only in A", "3 of 256 differ, by up to 2 ulps" */
+/* "equal", "only in A", "3 of 256 differ, relative L2 0.004" */
 moe4_words moe4_words_for_outcome(const moe4_difference *difference);
 
 /* The counts and the sizes of the errors, in a sentence or two. */
 moe4_words moe4_words_for_errors(const moe4_difference *difference);
+
+/* "Pattern: one token: 3." */
+moe4_words moe4_words_for_pattern(const moe4_difference *difference, size_t number);
 
 /* "ulps of BF16", or "units" */
 moe4_words moe4_words_for_unit(const moe4_difference *difference);
