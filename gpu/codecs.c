@@ -31,17 +31,21 @@ static void *unit_of(const moe4_row_place *place, int64_t step, size_t unit_byte
 }
 
 /* A step's 8 bytes of E2M1 codes, each changed to (byte & keep) ^ flip. */
-static void pack_fp4_step(const moe4_row_place *place, uint32_t (*to)[MOE4_UNIT_STEPS],
-                          int64_t step, const uint8_t *row, uint8_t keep, uint8_t flip) {
+static inline void pack_fp4_step(const moe4_row_place *place, uint32_t (*to)[MOE4_UNIT_STEPS],
+                                 int64_t step, const uint8_t *row, uint8_t keep, uint8_t flip) {
     const uint32_t *first_pair = code_bits[place->half], *second_pair = code_bits[2 + place->half];
-    const uint8_t *codes = row + step * STEP_PAIRS;
+    const uint64_t every_byte = 0x0101010101010101u;
+    uint64_t codes = 0;
+    memcpy(&codes, row + step * STEP_PAIRS, sizeof codes);
+    codes = (codes & keep * every_byte) ^ flip * every_byte;
+#pragma GCC unroll 4
     for (int c = 0; c < 4; c++)
         to[4 * place->r + c][step % MOE4_UNIT_STEPS] |=
-            first_pair[(codes[c] & keep) ^ flip] | second_pair[(codes[4 + c] & keep) ^ flip];
+            first_pair[(uint8_t)(codes >> 8 * c)] | second_pair[(uint8_t)(codes >> 8 * (4 + c))];
 }
 
 /* Zeroed codes keep their signs, which a sum by lanes can see. */
-static void pack_nvfp4_row(const moe4_row_place *place) {
+static void pack_nvfp4_row(const moe4_row_place *restrict place) {
     const uint8_t sign = 0x80, code_signs = 0x88;
     const uint8_t *codes = moe4_bank_weight_row(place->bank, place->expert, place->row);
     const uint8_t *scales = moe4_bank_scale_row(place->bank, place->expert, place->row);
@@ -55,7 +59,7 @@ static void pack_nvfp4_row(const moe4_row_place *place) {
     }
 }
 
-static void pack_mxfp4_row(const moe4_row_place *place) {
+static void pack_mxfp4_row(const moe4_row_place *restrict place) {
     const uint32_t least_scale = 0x0040; /* 2^-127 is subnormal */
     const uint8_t *codes = moe4_bank_weight_row(place->bank, place->expert, place->row);
     const uint8_t *scales = moe4_bank_scale_row(place->bank, place->expert, place->row);
@@ -67,7 +71,7 @@ static void pack_mxfp4_row(const moe4_row_place *place) {
     }
 }
 
-static void pack_bf16_row(const moe4_row_place *place) {
+static void pack_bf16_row(const moe4_row_place *restrict place) {
     const uint8_t *weights = moe4_bank_weight_row(place->bank, place->expert, place->row);
     for (int64_t step = 0; step < steps_of(place); step++) {
         moe4_bf16_unit *unit = unit_of(place, step, sizeof *unit);
@@ -90,15 +94,21 @@ static int32_t group_bytes(const moe4_bank *bank) {
                                                         : sizeof(moe4_f32_group));
 }
 
-static void pack_affine_step(const moe4_row_place *place, uint32_t *words, int64_t step,
-                             const uint8_t *row) {
-    int stored = moe4_formats[place->bank->format].weight_bits, bits = packed_bits(place->bank);
+/* Always inlined, so that the usual widths are constants. */
+__attribute__((always_inline)) static inline void pack_affine_codes(const moe4_row_place *place,
+                                                                    uint32_t *words, int64_t step,
+                                                                    const uint8_t *row,
+                                                                    int stored) {
+    int bits = stored <= 4 ? 4 : 8;
+#pragma GCC unroll 2
     for (int second = 0; second < 2; second++) {
         uint64_t eight = 0; /* codes, which fill `stored` bytes */
+#pragma GCC unroll 8
         for (int byte = 0; byte < stored; byte++)
             eight |= (uint64_t)row[(2 * step + second) * stored + byte] << 8 * byte;
         int pair = 2 * second + place->half;
         int word = moe4_affine_word(bits, (int)(step % MOE4_UNIT_STEPS), pair);
+#pragma GCC unroll 4
         for (int c = 0; c < 4; c++, eight >>= 2 * stored) {
             uint32_t mask = (1u << stored) - 1;
             uint32_t both = ((uint32_t)eight & mask) | ((uint32_t)(eight >> stored) & mask) << 16;
@@ -106,6 +116,17 @@ static void pack_affine_step(const moe4_row_place *place, uint32_t *words, int64
                 both << moe4_affine_shift(bits, pair);
         }
     }
+}
+
+static void pack_affine_step(const moe4_row_place *place, uint32_t *words, int64_t step,
+                             const uint8_t *row) {
+    int stored = moe4_formats[place->bank->format].weight_bits;
+    if (stored == 4)
+        pack_affine_codes(place, words, step, row, 4);
+    else if (stored == 8)
+        pack_affine_codes(place, words, step, row, 8);
+    else
+        pack_affine_codes(place, words, step, row, stored);
 }
 
 static void pack_affine_group(const moe4_row_place *place, void *entries, int64_t group) {
@@ -123,7 +144,7 @@ static void pack_affine_group(const moe4_row_place *place, void *entries, int64_
     }
 }
 
-static void pack_affine_row(const moe4_row_place *place) {
+static void pack_affine_row(const moe4_row_place *restrict place) {
     const moe4_bank *bank = place->bank;
     const uint8_t *codes = moe4_bank_weight_row(bank, place->expert, place->row);
     int32_t unit_bytes = moe4_unit_bytes(bank);
