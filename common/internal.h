@@ -29,6 +29,10 @@ moe4_status moe4_reference_block(const moe4_layer *layer, const moe4_forward_arg
 
 /* ---- From the GPU side, so that harnesses hold no CUDA ---- */
 
+/* Opens even an H100 with the kernels of the other GPUs, as moe4_gpu_open does if the environment
+ * has MOE4_PORTABLE=1. */
+moe4_status moe4_gpu_open_portable(int32_t index, moe4_device **device);
+
 typedef struct moe4_graph moe4_graph;
 typedef moe4_status moe4_enqueue_fn(void *context, void *stream);
 

@@ -13,6 +13,10 @@ moe4_status moe4_gpu_open(int32_t index, moe4_device **device) {
     return absent();
 }
 
+moe4_status moe4_gpu_open_portable(int32_t index, moe4_device **device) {
+    return moe4_gpu_open(index, device);
+}
+
 moe4_status moe4_graph_capture(moe4_device *gpu, moe4_enqueue_fn *enqueue, void *context,
                                moe4_graph **graph) {
     (void)gpu, (void)enqueue, (void)context;

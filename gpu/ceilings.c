@@ -33,6 +33,7 @@ static moe4_status allocate_noise(moe4_device *gpu, size_t bytes, void **memory)
 /* ---- Reading ---- */
 
 typedef struct read_job {
+    const moe4_device *gpu;
     void *memory;
     size_t pieces;
     size_t regions;
@@ -44,7 +45,7 @@ static moe4_status enqueue_reads(void *context, void *stream) {
     for (size_t region = 0; region < job->regions; region++) {
         moe4_read_params params = {(uint8_t *)job->memory + region * job->pieces * 16, job->pieces,
                                    job->memory};
-        MOE4_TRY(moe4_launch(&moe4_read_kernel, job->blocks, &params, stream));
+        MOE4_TRY(moe4_launch(job->gpu, &moe4_read_kernel, job->blocks, &params, stream));
     }
     return MOE4_OK;
 }
@@ -53,7 +54,8 @@ moe4_status moe4_gpu_time_read(moe4_device *gpu, size_t bytes, double *microseco
     enum { L2_MULTIPLE = 16, MIN_REGIONS = 4, MAX_REGIONS = 256, LINE_PIECES = 8 };
     if (!gpu || !gpu->is_gpu || bytes == 0)
         return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "timing a read needs a GPU and at least one byte");
-    read_job job = {.pieces = (size_t)moe4_divide_up((int64_t)bytes, 16 * (int64_t)LINE_PIECES) *
+    read_job job = {.gpu = gpu,
+                    .pieces = (size_t)moe4_divide_up((int64_t)bytes, 16 * (int64_t)LINE_PIECES) *
                               LINE_PIECES};
     job.regions = L2_MULTIPLE * moe4_as_gpu(gpu)->l2_bytes / bytes;
     job.regions = job.regions < MIN_REGIONS   ? MIN_REGIONS
@@ -153,7 +155,7 @@ moe4_status moe4_gpu_time_dense(moe4_device *gpu, double *teraflops) {
     const double flop = 2.0 * DENSE_SIZE * DENSE_SIZE * DENSE_SIZE * DENSE_CALLS;
     dense_job job = {0};
     double microseconds = 0;
-    int previous = 0;
+    CUcontext previous = NULL;
     MOE4_TRY(load_cublas(&job));
     MOE4_TRY(moe4_gpu_enter(gpu, &previous));
     moe4_status status =

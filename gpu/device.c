@@ -1,11 +1,15 @@
 /* The GPU device: opening it, and its memory. */
 #include "common/block/block.h"
+#include "common/core/probe.h"
 #include "gpu/gpu.h"
 #include "gpu/matrix.h"
 #include "gpu/plan.h"
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+
+enum { HOPPER = 90 };
 
 moe4_status moe4_cuda_status(cudaError_t error, const char *action) {
     if (error == cudaSuccess)
@@ -15,17 +19,8 @@ moe4_status moe4_cuda_status(cudaError_t error, const char *action) {
                      "GPU: %s: %s", action, cudaGetErrorString(error));
 }
 
-moe4_status moe4_gpu_enter(const moe4_device *device, int *previous) {
-    if (!device || !device->is_gpu)
-        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "device: a GPU is needed");
-    int index = moe4_as_gpu(device)->index;
-    MOE4_TRY(moe4_cuda_status(cudaGetDevice(previous), "finding the current device"));
-    return *previous == index ? MOE4_OK
-                              : moe4_cuda_status(cudaSetDevice(index), "selecting the device");
-}
-
 static moe4_status gpu_alloc(moe4_device *device, size_t bytes, void **memory) {
-    int previous = 0;
+    CUcontext previous = NULL;
     MOE4_TRY(moe4_gpu_enter(device, &previous));
     moe4_status status = moe4_cuda_status(cudaMalloc(memory, bytes), "cudaMalloc");
     if (status != MOE4_OK)
@@ -34,7 +29,7 @@ static moe4_status gpu_alloc(moe4_device *device, size_t bytes, void **memory) {
 }
 
 static void gpu_free(moe4_device *device, void *memory) {
-    int previous = 0;
+    CUcontext previous = NULL;
     if (moe4_gpu_enter(device, &previous) != MOE4_OK)
         return;
     (void)cudaFree(memory);
@@ -50,7 +45,7 @@ static moe4_status finish(cudaError_t error, const char *action) {
 
 static moe4_status copy(moe4_device *device, void *to, const void *from, size_t bytes,
                         enum cudaMemcpyKind kind) {
-    int previous = 0;
+    CUcontext previous = NULL;
     MOE4_TRY(moe4_gpu_enter(device, &previous));
     cudaError_t error = cudaMemcpyAsync(to, from, bytes, kind, cudaStreamPerThread);
     return moe4_gpu_leave(
@@ -67,14 +62,14 @@ static moe4_status gpu_download(moe4_device *device, void *to, const void *from,
 }
 
 static moe4_status gpu_fill(moe4_device *device, void *to, uint8_t byte, size_t bytes) {
-    int previous = 0;
+    CUcontext previous = NULL;
     MOE4_TRY(moe4_gpu_enter(device, &previous));
     cudaError_t error = cudaMemsetAsync(to, byte, bytes, cudaStreamPerThread);
     return moe4_gpu_leave(device, previous, finish(error, "filling memory"));
 }
 
 static moe4_status gpu_synchronize(moe4_device *device, void *stream) {
-    int previous = 0;
+    CUcontext previous = NULL;
     MOE4_TRY(moe4_gpu_enter(device, &previous));
     return moe4_gpu_leave(
         device, previous,
@@ -156,14 +151,48 @@ static moe4_status find_gpu(int32_t index, struct cudaDeviceProp *properties) {
         error = cudaGetDeviceProperties(properties, index);
     if (error != cudaSuccess)
         return MOE4_FAIL(MOE4_ERROR_NO_GPU, "no usable GPU: %s", cudaGetErrorString(error));
-    if (properties->major != 9 || properties->minor != 0)
+    if (properties->major < 8)
         return MOE4_FAIL(MOE4_ERROR_NO_GPU,
-                         "no usable GPU: %s is sm_%d%d, and the kernels are built for sm_90",
+                         "no usable GPU: %s is sm_%d%d, and moe4 needs sm_80 or later",
                          properties->name, properties->major, properties->minor);
     return MOE4_OK;
 }
 
-moe4_status moe4_gpu_open(int32_t index, moe4_device **device) {
+static moe4_gpu describe_gpu(const struct cudaDeviceProp *properties, bool portable) {
+    int architecture = 10 * properties->major + properties->minor;
+    moe4_gpu gpu = {
+        .device = {.table = &gpu_table,
+                   .is_gpu = true,
+                   .profile = architecture < HOPPER    ? MOE4_PROFILE_SM80
+                              : architecture == HOPPER ? MOE4_PROFILE_SM90
+                                                       : MOE4_PROFILE_SM100,
+                   .alignment = 16},
+        .architecture = architecture,
+        .portable = portable || architecture != HOPPER,
+        .multiprocessors = properties->multiProcessorCount,
+        .l2_bytes = (size_t)properties->l2CacheSize,
+    };
+    (void)snprintf(gpu.device.name, sizeof gpu.device.name, "%.200s%s", properties->name,
+                   portable && architecture == HOPPER ? " (portable kernels)" : "");
+    (void)snprintf(gpu.device.toolkit, sizeof gpu.device.toolkit, "CUDA %d.%d",
+                   CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
+    return gpu;
+}
+
+/* Only Hopper's profile is known from running there. Any other GPU is asked for its own. */
+static moe4_status start(moe4_device *gpu) {
+    CUcontext previous = NULL;
+    MOE4_TRY(moe4_gpu_enter(gpu, &previous));
+    MOE4_TRY(moe4_gpu_leave(gpu, previous, moe4_load_kernels(gpu)));
+    if (!moe4_is_portable(gpu))
+        return MOE4_OK;
+    moe4_probe probe;
+    MOE4_TRY(moe4_probe_profile(gpu, &probe));
+    gpu->profile = probe.nearest;
+    return MOE4_OK;
+}
+
+static moe4_status open_gpu(int32_t index, bool portable, moe4_device **device) {
     if (!device)
         return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "device is NULL");
     *device = NULL;
@@ -171,22 +200,9 @@ moe4_status moe4_gpu_open(int32_t index, moe4_device **device) {
         return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "index is %d, below 0", index);
     struct cudaDeviceProp properties;
     MOE4_TRY(find_gpu(index, &properties));
-
-    moe4_gpu opened = {
-        .device = {.table = &gpu_table,
-                   .is_gpu = true,
-                   .profile = MOE4_PROFILE_SM90,
-                   .alignment = 16},
-        .index = index,
-        .multiprocessors = properties.multiProcessorCount,
-        .l2_bytes = (size_t)properties.l2CacheSize,
-    };
-    (void)snprintf(opened.device.name, sizeof opened.device.name, "%s", properties.name);
-    (void)snprintf(opened.device.toolkit, sizeof opened.device.toolkit, "CUDA %d.%d",
-                   CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
-    int previous = 0;
-    MOE4_TRY(moe4_gpu_enter(&opened.device, &previous));
-    MOE4_TRY(moe4_gpu_leave(&opened.device, previous, moe4_load_kernels()));
+    moe4_gpu opened = describe_gpu(&properties, portable);
+    MOE4_TRY(moe4_find_contexts(index, &opened.contexts));
+    MOE4_TRY(start(&opened.device));
 
     moe4_gpu *gpu = malloc(sizeof *gpu);
     if (!gpu)
@@ -194,4 +210,13 @@ moe4_status moe4_gpu_open(int32_t index, moe4_device **device) {
     *gpu = opened;
     *device = &gpu->device;
     return MOE4_OK;
+}
+
+moe4_status moe4_gpu_open(int32_t index, moe4_device **device) {
+    const char *portable = getenv("MOE4_PORTABLE");
+    return open_gpu(index, portable && portable[0] && strcmp(portable, "0") != 0, device);
+}
+
+moe4_status moe4_gpu_open_portable(int32_t index, moe4_device **device) {
+    return open_gpu(index, true, device);
 }

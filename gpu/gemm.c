@@ -3,31 +3,20 @@
 #include "gpu/gpu.h"
 #include "kernels/dense.h"
 
-#include <cudaTypedefs.h>
-
-/* `matrices` of `rows` by `columns` 16-bit values. The driver's library is never linked, so its
- * function comes through the runtime. */
+/* `matrices` of `rows` by `columns` 16-bit values. */
 static moe4_status map_tensor(CUtensorMap *map, const void *tensor, int64_t matrices, int64_t rows,
                               int64_t columns, cuuint32_t box_rows) {
     PFN_cuTensorMapEncodeTiled_v12000 encode = NULL;
-    enum cudaDriverEntryPointQueryResult found = cudaDriverEntryPointSymbolNotFound;
-    MOE4_TRY(moe4_cuda_status(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled",
-                                                               (void **)&encode, 12000,
-                                                               cudaEnableDefault, &found),
-                              "finding cuTensorMapEncodeTiled"));
+    MOE4_TRY(moe4_find_driver_function("cuTensorMapEncodeTiled", (void **)&encode));
     const cuuint64_t extents[] = {(cuuint64_t)columns, (cuuint64_t)rows, (cuuint64_t)matrices};
     const cuuint64_t strides[] = {extents[0] * sizeof(uint16_t),
                                   extents[0] * extents[1] * sizeof(uint16_t)};
     const cuuint32_t box[] = {MOE4_GEMM_BOX_COLUMNS, box_rows, 1}, steps[] = {1, 1, 1};
-    CUresult result = CUDA_ERROR_NOT_FOUND;
-    if (found == cudaDriverEntryPointSuccess)
-        result = encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, (void *)tensor, extents, strides,
-                        box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                        CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-    if (result != CUDA_SUCCESS)
-        return MOE4_FAIL(MOE4_ERROR_GPU, "GPU: encoding a tensor map: driver error %d",
-                         (int)result);
-    return MOE4_OK;
+    CUresult result =
+        encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, (void *)tensor, extents, strides, box, steps,
+               CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+               CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    return moe4_driver_status(result, "encoding a tensor map");
 }
 
 /* No more blocks than any offsets can give tiles. */
@@ -39,20 +28,17 @@ static int64_t block_count(const moe4_kernel *kernel, const moe4_gemm_params *ge
     return tiles < resident ? tiles : resident;
 }
 
-/* The driver's function needs a context, which a thread has only after its first CUDA call of
- * substance. Asking for a kernel's attributes is one, and is allowed during a capture. */
-static moe4_status launch_mapped(const moe4_kernel *kernel, const moe4_gemm_params *gemm,
-                                 int multiprocessors, void *stream) {
+static moe4_status launch_mapped(const moe4_device *gpu, const moe4_kernel *kernel,
+                                 const moe4_gemm_params *gemm, void *stream) {
     moe4_mapped_gemm_params params = {.gemm = *gemm};
-    struct cudaFuncAttributes unused;
-    MOE4_TRY(moe4_cuda_status(cudaFuncGetAttributes(&unused, kernel->function), kernel->name));
     MOE4_TRY(map_tensor(&params.x, gemm->x, 1, gemm->rows, gemm->depth, MOE4_GEMM_X_BOX_ROWS));
     MOE4_TRY(map_tensor(&params.w, gemm->w, gemm->experts, gemm->depth, gemm->columns,
                         MOE4_GEMM_W_BOX_ROWS));
-    return moe4_launch(kernel, block_count(kernel, gemm, multiprocessors), &params, stream);
+    int64_t blocks = block_count(kernel, gemm, moe4_as_gpu(gpu)->multiprocessors);
+    return moe4_launch(gpu, kernel, blocks, &params, stream);
 }
 
-static moe4_status enqueue(int multiprocessors, const moe4_call *call) {
+static moe4_status enqueue(const moe4_device *gpu, const moe4_call *call) {
     moe4_dtype dtype = (moe4_dtype)call->settings[MOE4_SETTING_DTYPE];
     moe4_gemm_params gemm = {
         .x = call->tensors[MOE4_GEMM_X],
@@ -66,19 +52,20 @@ static moe4_status enqueue(int multiprocessors, const moe4_call *call) {
         .activation = (moe4_gemm_activation)call->settings[MOE4_SETTING_ACTIVATION],
     };
     bool rows_align = gemm.depth % 8 == 0 && gemm.columns % 8 == 0;
-    if (dtype != MOE4_F32 && rows_align && call->schedule != MOE4_SCHEDULE_DECODE)
-        return launch_mapped(dtype == MOE4_BF16 ? &moe4_gemm_wgmma_bf16_kernel
-                                                : &moe4_gemm_wgmma_f16_kernel,
-                             &gemm, multiprocessors, call->stream);
+    bool may_use_wgmma = call->schedule != MOE4_SCHEDULE_DECODE && !moe4_is_portable(gpu);
+    if (dtype != MOE4_F32 && rows_align && may_use_wgmma)
+        return launch_mapped(
+            gpu, dtype == MOE4_BF16 ? &moe4_gemm_wgmma_bf16_kernel : &moe4_gemm_wgmma_f16_kernel,
+            &gemm, call->stream);
     const moe4_kernel *kernel = dtype == MOE4_F32    ? &moe4_gemm_f32_kernel
                                 : dtype == MOE4_BF16 ? &moe4_gemm_mma_bf16_kernel
                                                      : &moe4_gemm_mma_f16_kernel;
-    int64_t resident = (int64_t)MOE4_GEMM_PLAIN_RESIDENTS * multiprocessors;
-    return moe4_launch(kernel, block_count(kernel, &gemm, resident), &gemm, call->stream);
+    int64_t resident = (int64_t)MOE4_GEMM_PLAIN_RESIDENTS * moe4_as_gpu(gpu)->multiprocessors;
+    return moe4_launch(gpu, kernel, block_count(kernel, &gemm, resident), &gemm, call->stream);
 }
 
 moe4_status moe4_gpu_grouped_gemm(moe4_device *device, const moe4_call *call) {
-    int previous = 0;
+    CUcontext previous = NULL;
     MOE4_TRY(moe4_gpu_enter(device, &previous));
-    return moe4_gpu_leave(device, previous, enqueue(moe4_as_gpu(device)->multiprocessors, call));
+    return moe4_gpu_leave(device, previous, enqueue(device, call));
 }

@@ -6,11 +6,22 @@
 #include "kernels/combine.h"
 #include "kernels/kernels.h"
 
+#include <cudaTypedefs.h>
 #include <cuda_runtime_api.h>
+
+typedef struct moe4_contexts {
+    CUdevice device;
+    CUcontext primary;
+    PFN_cuCtxGetCurrent_v4000 get_current;
+    PFN_cuCtxSetCurrent_v4000 set_current;
+    PFN_cuCtxGetDevice_v2000 get_device;
+} moe4_contexts;
 
 typedef struct moe4_gpu {
     moe4_device device;
-    int index;
+    moe4_contexts contexts;
+    int architecture; /* 90 for sm_90 */
+    bool portable;    /* it runs the portable kernels, and none of Hopper's */
     int multiprocessors;
     size_t l2_bytes;
 } moe4_gpu;
@@ -28,6 +39,10 @@ static inline const moe4_gpu *moe4_as_gpu(const moe4_device *device) {
     return (const moe4_gpu *)device;
 }
 
+static inline bool moe4_is_portable(const moe4_device *device) {
+    return device->is_gpu && moe4_as_gpu(device)->portable;
+}
+
 static inline int64_t moe4_divide_up(int64_t value, int64_t divisor) {
     return (value + divisor - 1) / divisor;
 }
@@ -43,21 +58,28 @@ static inline size_t moe4_reserve(size_t *total, size_t bytes) {
 /* MOE4_OK, or a failure that says "GPU: `action`: CUDA's message". */
 moe4_status moe4_cuda_status(cudaError_t error, const char *action);
 
-/* Between these the thread's current CUDA device is the GPU's. Leaving returns `status`. */
-moe4_status moe4_gpu_enter(const moe4_device *device, int *previous);
+/* context.c */
+moe4_status moe4_find_driver_function(const char *name, void **function);
+moe4_status moe4_driver_status(CUresult result, const char *action);
+moe4_status moe4_find_contexts(int index, moe4_contexts *contexts);
+void moe4_restore_context(const moe4_device *device, CUcontext previous);
 
-static inline moe4_status moe4_gpu_leave(const moe4_device *device, int previous,
+/* Between these the thread has a context on the GPU, and afterwards the one that it had, or none.
+ * Leaving returns `status`. */
+moe4_status moe4_gpu_enter(const moe4_device *device, CUcontext *previous);
+
+static inline moe4_status moe4_gpu_leave(const moe4_device *device, CUcontext previous,
                                          moe4_status status) {
-    if (previous != moe4_as_gpu(device)->index)
-        (void)cudaSetDevice(previous);
+    moe4_restore_context(device, previous);
     return status;
 }
 
 /* launch.c. The GPU must be current to load or launch. */
 const moe4_kernel *moe4_product_kernel_of(moe4_codec codec, moe4_product_kernel kind);
-moe4_status moe4_load_kernel(const moe4_kernel *kernel);
-moe4_status moe4_load_kernels(void);
-moe4_status moe4_launch(const moe4_kernel *kernel, int64_t blocks, void *params, void *stream);
+moe4_status moe4_load_kernels(const moe4_device *gpu);
+/* A portable device launches the kernel's twin, if it has one. */
+moe4_status moe4_launch(const moe4_device *gpu, const moe4_kernel *kernel, int64_t blocks,
+                        void *params, void *stream);
 
 /* permute.c, which also has bucket preparation and the reduces, and gemm.c */
 moe4_operator_fn moe4_gpu_permute, moe4_gpu_grouped_gemm;
@@ -76,6 +98,7 @@ moe4_operator_fn moe4_gpu_top_k, moe4_gpu_router_norm;
 /* operators.c */
 moe4_operator_fn moe4_gpu_combine, moe4_gpu_step;
 /* The call supplies the sizes, the shared term and the stream. The GPU must be current. */
-moe4_status moe4_launch_combine(const moe4_call *call, moe4_combine_params params);
+moe4_status moe4_launch_combine(const moe4_device *gpu, const moe4_call *call,
+                                moe4_combine_params params);
 
 #endif

@@ -32,7 +32,7 @@ static moe4_status capture(moe4_graph *graph, moe4_enqueue_fn *enqueue, void *co
 
 moe4_status moe4_graph_capture(moe4_device *gpu, moe4_enqueue_fn *enqueue, void *context,
                                moe4_graph **graph) {
-    int previous = 0;
+    CUcontext previous = NULL;
     *graph = NULL;
     MOE4_TRY(moe4_gpu_enter(gpu, &previous));
     moe4_graph *created = calloc(1, sizeof *created);
@@ -63,7 +63,7 @@ static moe4_status replay(moe4_graph *graph, double *microseconds) {
 }
 
 moe4_status moe4_graph_replay(moe4_graph *graph, double *microseconds) {
-    int previous = 0;
+    CUcontext previous = NULL;
     MOE4_TRY(moe4_gpu_enter(graph->device, &previous));
     return moe4_gpu_leave(graph->device, previous, replay(graph, microseconds));
 }

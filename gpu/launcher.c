@@ -25,6 +25,7 @@ moe4_launcher moe4_launcher_for(const moe4_call *call, uint8_t *workspace,
 moe4_status moe4_launch_buckets(const moe4_launcher *launcher) {
     if (!launcher->plan.bucketed)
         return MOE4_OK;
+    const moe4_device *gpu = launcher->call->layer->device;
     int32_t blocks = moe4_bucket_blocks(launcher->call->dims);
     moe4_bucket_params params = {
         .routes = launcher->routes,
@@ -34,14 +35,15 @@ moe4_status moe4_launch_buckets(const moe4_launcher *launcher) {
         .histograms = blocks > 1 ? launcher->histograms : NULL,
     };
     if (params.histograms)
-        MOE4_TRY(moe4_launch(&moe4_histogram_kernel, blocks, &params, launcher->call->stream));
-    return moe4_launch(&moe4_bucket_kernel, blocks, &params, launcher->call->stream);
+        MOE4_TRY(moe4_launch(gpu, &moe4_histogram_kernel, blocks, &params, launcher->call->stream));
+    return moe4_launch(gpu, &moe4_bucket_kernel, blocks, &params, launcher->call->stream);
 }
 
 static moe4_status launch(moe4_launcher *launcher, const moe4_kernel *kernel, int64_t blocks,
                           void *params) {
     launcher->routes_are_final = true;
-    return moe4_launch(kernel, blocks, params, launcher->call->stream);
+    return moe4_launch(launcher->call->layer->device, kernel, blocks, params,
+                       launcher->call->stream);
 }
 
 moe4_status moe4_launch_prepare(moe4_launcher *launcher, moe4_prepare_params params) {

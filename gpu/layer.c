@@ -151,7 +151,7 @@ static moe4_status run_experts(layer_run *run, const moe4_product *down) {
 static moe4_status run_combine(const layer_run *run, const moe4_product *down) {
     const moe4_call *call = run->call;
     return moe4_launch_combine(
-        call,
+        run->layer->device, call,
         (moe4_combine_params){
             .d = down->out_f32 ? (const void *)down->out_f32 : down->out,
             .d_is_f32 = down->out_f32 != NULL,
@@ -198,7 +198,7 @@ static moe4_status enqueue(const moe4_call *call) {
 }
 
 moe4_status moe4_gpu_layer(moe4_device *device, const moe4_call *call) {
-    int previous = 0;
+    CUcontext previous = NULL;
     MOE4_TRY(moe4_gpu_enter(device, &previous));
     return moe4_gpu_leave(device, previous, enqueue(call));
 }

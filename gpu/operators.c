@@ -1,15 +1,16 @@
 /* The combine and the tensor-core step: from a checked call to a launch on its stream. */
 #include "gpu/gpu.h"
 
-moe4_status moe4_launch_combine(const moe4_call *call, moe4_combine_params params) {
+moe4_status moe4_launch_combine(const moe4_device *gpu, const moe4_call *call,
+                                moe4_combine_params params) {
     params.tokens = (int32_t)call->dims[MOE4_DIM_TOKENS];
     params.top_k = (int32_t)call->dims[MOE4_DIM_TOP_K];
     params.hidden = (int32_t)call->dims[MOE4_DIM_HIDDEN];
     params.experts = (int32_t)call->dims[MOE4_DIM_EXPERTS];
     params.shared = call->shared;
     int64_t threads = (int64_t)params.tokens * (params.hidden / MOE4_COMBINE_COLUMNS);
-    return moe4_launch(&moe4_combine_kernel, moe4_divide_up(threads, moe4_combine_kernel.threads),
-                       &params, call->stream);
+    return moe4_launch(gpu, &moe4_combine_kernel,
+                       moe4_divide_up(threads, moe4_combine_kernel.threads), &params, call->stream);
 }
 
 moe4_status moe4_gpu_combine(moe4_device *device, const moe4_call *call) {
@@ -19,9 +20,9 @@ moe4_status moe4_gpu_combine(moe4_device *device, const moe4_call *call) {
         .weights = call->tensors[MOE4_COMBINE_WEIGHTS],
         .y = call->tensors[MOE4_COMBINE_Y],
     };
-    int previous = 0;
+    CUcontext previous = NULL;
     MOE4_TRY(moe4_gpu_enter(device, &previous));
-    return moe4_gpu_leave(device, previous, moe4_launch_combine(call, params));
+    return moe4_gpu_leave(device, previous, moe4_launch_combine(device, call, params));
 }
 
 moe4_status moe4_gpu_step(moe4_device *device, const moe4_call *call) {
@@ -32,10 +33,11 @@ moe4_status moe4_gpu_step(moe4_device *device, const moe4_call *call) {
         .d = call->tensors[MOE4_STEP_D],
         .f16 = call->op == MOE4_OP_STEP_F16,
     };
-    const moe4_kernel *kernel =
-        call->schedule == MOE4_SCHEDULE_PREFILL ? &moe4_step_wgmma_kernel : &moe4_step_mma_kernel;
-    int previous = 0;
+    bool by_wgmma = call->schedule == MOE4_SCHEDULE_PREFILL && !moe4_is_portable(device);
+    const moe4_kernel *kernel = by_wgmma ? &moe4_step_wgmma_kernel : &moe4_step_mma_kernel;
+    CUcontext previous = NULL;
     MOE4_TRY(moe4_gpu_enter(device, &previous));
-    return moe4_gpu_leave(device, previous,
-                          moe4_launch(kernel, call->dims[MOE4_DIM_TOKENS], &params, call->stream));
+    return moe4_gpu_leave(
+        device, previous,
+        moe4_launch(device, kernel, call->dims[MOE4_DIM_TOKENS], &params, call->stream));
 }

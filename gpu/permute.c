@@ -21,7 +21,8 @@ size_t moe4_gpu_permute_workspace(const moe4_call *call) {
 }
 
 /* `lists` holds the ids and the outputs. */
-static moe4_status sort_routes(const moe4_call *call, moe4_bucket_lists_params lists) {
+static moe4_status sort_routes(const moe4_device *gpu, const moe4_call *call,
+                               moe4_bucket_lists_params lists) {
     int32_t blocks = moe4_bucket_blocks(call->dims);
     moe4_bucket_params *bucket = &lists.bucket;
     bucket->routes.count = (int32_t)moe4_routes_extent(call);
@@ -29,9 +30,9 @@ static moe4_status sort_routes(const moe4_call *call, moe4_bucket_lists_params l
     bucket->block_routes = (int32_t)moe4_divide_up(bucket->routes.count, blocks);
     if (blocks > 1) {
         bucket->histograms = call->workspace;
-        MOE4_TRY(moe4_launch(&moe4_histogram_kernel, blocks, bucket, call->stream));
+        MOE4_TRY(moe4_launch(gpu, &moe4_histogram_kernel, blocks, bucket, call->stream));
     }
-    return moe4_launch(&moe4_bucket_lists_kernel, blocks, &lists, call->stream);
+    return moe4_launch(gpu, &moe4_bucket_lists_kernel, blocks, &lists, call->stream);
 }
 
 static moe4_row_pieces pieces_of(const moe4_call *call) {
@@ -44,14 +45,14 @@ static moe4_row_pieces pieces_of(const moe4_call *call) {
                              .bytes = bytes};
 }
 
-static moe4_status launch_threads(const moe4_kernel *kernel, int64_t threads, void *params,
-                                  const moe4_call *call) {
+static moe4_status launch_threads(const moe4_device *gpu, const moe4_kernel *kernel,
+                                  int64_t threads, void *params, const moe4_call *call) {
     if (threads == 0)
         return MOE4_OK;
-    return moe4_launch(kernel, moe4_divide_up(threads, kernel->threads), params, call->stream);
+    return moe4_launch(gpu, kernel, moe4_divide_up(threads, kernel->threads), params, call->stream);
 }
 
-static moe4_status prepare_buckets(const moe4_call *call) {
+static moe4_status prepare_buckets(const moe4_device *gpu, const moe4_call *call) {
     moe4_bucket_lists_params lists = {
         .bucket.routes = {.ids = call->tensors[MOE4_BUCKETS_IDS],
                           .order = call->tensors[MOE4_BUCKETS_ORDER]},
@@ -60,10 +61,10 @@ static moe4_status prepare_buckets(const moe4_call *call) {
         .counts = call->tensors[MOE4_BUCKETS_COUNTS],
         .indices = call->tensors[MOE4_BUCKETS_INDICES],
     };
-    return sort_routes(call, lists);
+    return sort_routes(gpu, call, lists);
 }
 
-static moe4_status permute(const moe4_call *call) {
+static moe4_status permute(const moe4_device *gpu, const moe4_call *call) {
     int32_t *offsets = call->tensors[MOE4_PERMUTE_OFFSETS];
     moe4_bucket_lists_params lists = {
         .bucket.routes = {.ids = call->tensors[MOE4_PERMUTE_IDS],
@@ -79,12 +80,12 @@ static moe4_status permute(const moe4_call *call) {
                                   .positions = lists.positions,
                                   .total = lists.total,
                                   .rows = call->tensors[MOE4_PERMUTE_ROWS]};
-    MOE4_TRY(sort_routes(call, lists));
-    return launch_threads(&moe4_scatter_kernel,
+    MOE4_TRY(sort_routes(gpu, call, lists));
+    return launch_threads(gpu, &moe4_scatter_kernel,
                           (int64_t)params.pieces.tokens * params.pieces.per_row, &params, call);
 }
 
-static moe4_status reduce(const moe4_call *call, const int32_t *positions) {
+static moe4_status reduce(const moe4_device *gpu, const moe4_call *call, const int32_t *positions) {
     moe4_reduce_params params = {
         .pieces = pieces_of(call),
         .dtype = (moe4_dtype)call->settings[MOE4_SETTING_DTYPE],
@@ -94,11 +95,11 @@ static moe4_status reduce(const moe4_call *call, const int32_t *positions) {
         .weights = call->tensors[MOE4_REDUCE_WEIGHTS],
         .y = call->tensors[MOE4_REDUCE_Y],
     };
-    return launch_threads(&moe4_reduce_kernel,
+    return launch_threads(gpu, &moe4_reduce_kernel,
                           (int64_t)params.pieces.tokens * params.pieces.per_row, &params, call);
 }
 
-static moe4_status unpermute(const moe4_call *call) {
+static moe4_status unpermute(const moe4_device *gpu, const moe4_call *call) {
     const int all_minus_one = 0xff;
     moe4_invert_params params = {.order = call->tensors[MOE4_REDUCE_MAP],
                                  .positions = call->workspace,
@@ -106,25 +107,25 @@ static moe4_status unpermute(const moe4_call *call) {
     MOE4_TRY(moe4_cuda_status(
         cudaMemsetAsync(params.positions, all_minus_one, position_bytes(call), call->stream),
         "clearing the positions"));
-    MOE4_TRY(launch_threads(&moe4_invert_kernel, params.count, &params, call));
-    return reduce(call, params.positions);
+    MOE4_TRY(launch_threads(gpu, &moe4_invert_kernel, params.count, &params, call));
+    return reduce(gpu, call, params.positions);
 }
 
-static moe4_status enqueue(const moe4_call *call) {
+static moe4_status enqueue(const moe4_device *gpu, const moe4_call *call) {
     switch (call->op) {
     case MOE4_OP_PREPARE_BUCKETS:
-        return prepare_buckets(call);
+        return prepare_buckets(gpu, call);
     case MOE4_OP_PERMUTE:
-        return permute(call);
+        return permute(gpu, call);
     case MOE4_OP_UNPERMUTE:
-        return unpermute(call);
+        return unpermute(gpu, call);
     default:
-        return reduce(call, call->tensors[MOE4_REDUCE_MAP]);
+        return reduce(gpu, call, call->tensors[MOE4_REDUCE_MAP]);
     }
 }
 
 moe4_status moe4_gpu_permute(moe4_device *device, const moe4_call *call) {
-    int previous = 0;
+    CUcontext previous = NULL;
     MOE4_TRY(moe4_gpu_enter(device, &previous));
-    return moe4_gpu_leave(device, previous, enqueue(call));
+    return moe4_gpu_leave(device, previous, enqueue(device, call));
 }

@@ -27,16 +27,28 @@ static bool has_ids(const moe4_call *call) {
 }
 
 /* Decode wins only while saving the bucketing kernel counts for more than prefill's deeper ring. */
-static moe4_product_kernel choose_kernel(const moe4_call *call) {
+static bool takes_prefill(const moe4_call *call) {
+    if (moe4_is_portable(call->layer->device) || call->op == MOE4_OP_LINEAR_F32)
+        return false;
+    return call->schedule == MOE4_SCHEDULE_AUTO ? route_count(call->dims) > AUTO_DECODE_ROUTES
+                                                : call->schedule == MOE4_SCHEDULE_PREFILL;
+}
+
+static moe4_product_kernel choose_decode(const moe4_call *call) {
     int64_t routes = route_count(call->dims);
-    bool prefill = call->schedule == MOE4_SCHEDULE_AUTO ? routes > AUTO_DECODE_ROUTES
-                                                        : call->schedule == MOE4_SCHEDULE_PREFILL;
-    if (prefill && call->op != MOE4_OP_LINEAR_F32)
-        return MOE4_PREFILL;
     if (routes <= (has_ids(call) ? NARROW_ROUTES : NARROW_ROUTES_WITHOUT_IDS))
         return MOE4_DECODE_NARROW;
     bool few_each = call->dims[MOE4_DIM_TOKENS] <= 8 || routes <= 4 * call->dims[MOE4_DIM_EXPERTS];
     return few_each ? MOE4_DECODE_8 : MOE4_DECODE_32;
+}
+
+static const moe4_kernel *chain_kernel(const moe4_layer *layer, moe4_projection projection,
+                                       moe4_product_kernel kind) {
+    moe4_codec codec = moe4_bank_codec(&layer->banks[projection]);
+    if (!moe4_is_portable(layer->device))
+        return moe4_product_kernel_of(codec, kind);
+    return &moe4_portable_products[codec]
+                                  [kind == MOE4_DECODE_32 ? MOE4_PORTABLE_32 : MOE4_PORTABLE_8];
 }
 
 /* Room for an expert with half as many routes again as the mean, and no more: what chunks do not
@@ -47,7 +59,7 @@ static int64_t wanted_chunk_routes(int64_t mean) {
 }
 
 moe4_plan moe4_plan_call(const moe4_call *call) {
-    moe4_product_kernel kind = choose_kernel(call);
+    moe4_product_kernel kind = takes_prefill(call) ? MOE4_PREFILL : choose_decode(call);
     int64_t routes = route_count(call->dims), mean = routes / call->dims[MOE4_DIM_EXPERTS];
     int64_t chunk_routes = wanted_chunk_routes(mean);
     moe4_plan plan = {.prefill = kind == MOE4_PREFILL};
@@ -59,7 +71,7 @@ moe4_plan moe4_plan_call(const moe4_call *call) {
             plan.kernels[p] = sum == MOE4_SUM_LANES_2 ? &moe4_lanes2_kernel : &moe4_lanes16_kernel;
             continue;
         }
-        plan.kernels[p] = moe4_product_kernel_of(moe4_bank_codec(&call->layer->banks[p]), kind);
+        plan.kernels[p] = chain_kernel(call->layer, p, kind);
         plan.bucketed = plan.prefill || (has_ids(call) && routes > MOE4_UNBUCKETED_ROUTES);
         chunk_routes = least(chunk_routes, plan.kernels[p]->chunk_routes);
     }

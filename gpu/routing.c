@@ -4,9 +4,9 @@
 
 static moe4_status launch_on(moe4_device *device, const moe4_kernel *kernel, int64_t blocks,
                              void *params, void *stream) {
-    int previous = 0;
+    CUcontext previous = NULL;
     MOE4_TRY(moe4_gpu_enter(device, &previous));
-    return moe4_gpu_leave(device, previous, moe4_launch(kernel, blocks, params, stream));
+    return moe4_gpu_leave(device, previous, moe4_launch(device, kernel, blocks, params, stream));
 }
 
 moe4_status moe4_gpu_top_k(moe4_device *device, const moe4_call *call) {

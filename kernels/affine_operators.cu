@@ -3,6 +3,7 @@
 #include "common/numeric/affine.h"
 #include "common/numeric/lanes.h"
 #include "common/operators/affine.h"
+#include "kernels/builds.cuh"
 #include "kernels/matrix.h"
 #include "kernels/ptx.cuh"
 
@@ -170,8 +171,6 @@ __global__ void __launch_bounds__(THREADS)
 
 } // namespace
 
-const moe4_kernel moe4_affine_pack_kernel = {"affine_pack", (const void *)pack, THREADS, 0, 0, 0};
-const moe4_kernel moe4_affine_dequantize_kernel = {
-    "affine_dequantize", (const void *)dequantize, THREADS, 0, 0, 0};
-const moe4_kernel moe4_affine_pair_kernel = {
-    "affine_pair", (const void *)selected_pair, THREADS, 0, 0, 0};
+MOE4_KERNEL(moe4_affine_pack_kernel, "affine_pack", pack, THREADS, 0, 0, 0);
+MOE4_KERNEL(moe4_affine_dequantize_kernel, "affine_dequantize", dequantize, THREADS, 0, 0, 0);
+MOE4_KERNEL(moe4_affine_pair_kernel, "affine_pair", selected_pair, THREADS, 0, 0, 0);

@@ -3,6 +3,7 @@
  *
  * A block takes a run of the routes, and each of its warps a slice of that run. A route's place is
  * its expert's start, plus that expert's routes in earlier blocks, slices and lanes. */
+#include "kernels/builds.cuh"
 #include "kernels/dense.h"
 #include "kernels/routes.cuh"
 
@@ -256,8 +257,6 @@ constexpr int SHARED_BYTES = MOE4_BUCKET_SHARED_COUNTS * sizeof(int);
 
 } // namespace
 
-const moe4_kernel moe4_histogram_kernel = {"histogram", (const void *)histogram, THREADS, 0, 0, 0};
-const moe4_kernel moe4_bucket_kernel = {"bucket", (const void *)bucket, THREADS, SHARED_BYTES, 0,
-                                        0};
-const moe4_kernel moe4_bucket_lists_kernel = {
-    "bucket_lists", (const void *)bucket_lists, THREADS, SHARED_BYTES, 0, 0};
+MOE4_KERNEL(moe4_histogram_kernel, "histogram", histogram, THREADS, 0, 0, 0);
+MOE4_KERNEL(moe4_bucket_kernel, "bucket", bucket, THREADS, SHARED_BYTES, 0, 0);
+MOE4_KERNEL(moe4_bucket_lists_kernel, "bucket_lists", bucket_lists, THREADS, SHARED_BYTES, 0, 0);

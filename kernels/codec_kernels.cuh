@@ -15,8 +15,4 @@
          prefill::SHARED_BYTES, prefill::Multiplier<Decoder>::max_routes(),                        \
          prefill::PARTS * MOE4_PANEL_ROWS},                                                        \
     }}
-
-#define MOE4_DECODE_KERNEL(name, ...)                                                              \
-    {name, (const void *)decode<__VA_ARGS__>, __VA_ARGS__::THREADS, sizeof(__VA_ARGS__::Shared),   \
-     __VA_ARGS__::ROUTES, __VA_ARGS__::BLOCK_ROWS}
 // clang-format on

@@ -1,6 +1,7 @@
 /* y = B(sum), where sum = fmaf(weight, d, sum) over a token's routes in slot order, and then over
  * the shared expert. */
 #include "common/numeric/activation.h"
+#include "kernels/builds.cuh"
 #include "kernels/combine.cuh"
 #include "kernels/combine.h"
 #include "kernels/routes.cuh"
@@ -83,4 +84,4 @@ __global__ void __launch_bounds__(THREADS)
 
 } // namespace
 
-const moe4_kernel moe4_combine_kernel = {"combine", (const void *)combine, THREADS, 0, 0, 0};
+MOE4_KERNEL(moe4_combine_kernel, "combine", combine, THREADS, 0, 0, 0);

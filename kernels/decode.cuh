@@ -7,6 +7,7 @@
  * cover each other's start and end. */
 #pragma once
 
+#include "kernels/builds.cuh"
 #include "kernels/decoders.cuh"
 #include "kernels/epilogue.cuh"
 #include "kernels/routes.cuh"
@@ -254,14 +255,22 @@ struct Decode {
 #pragma unroll
         for (int stage = 0; stage < STAGES - 1; stage++)
             copy_inputs(stage, stage);
-        multiply_and_store<1>();
+        multiply_and_store<PORTABLE ? GROUPS : 1>(); /* one loop, not GROUPS, for each GPU's code */
     }
 };
 
+/* Static, or the linker could take the Hopper build's and the portable one for the same. */
 template <class Block>
-__global__ void __launch_bounds__(Block::THREADS, 4)
+static __global__ void __launch_bounds__(Block::THREADS, 4)
     decode(const __grid_constant__ moe4_decode_params params) {
     extern __shared__ __align__(128) uint8_t decode_memory[];
     Block block{*reinterpret_cast<typename Block::Shared *>(decode_memory), params.product};
     block.run(params.routes, params.routes_are_final);
 }
+
+// clang-format off
+#define MOE4_DECODE_KERNEL(name, ...)                                                              \
+    {name, (const void *)decode<__VA_ARGS__>, __VA_ARGS__::THREADS,                                \
+     fitting_every_gpu<sizeof(__VA_ARGS__::Shared)>(), __VA_ARGS__::ROUTES,                        \
+     __VA_ARGS__::BLOCK_ROWS}
+// clang-format on

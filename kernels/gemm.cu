@@ -2,6 +2,7 @@
  *
  * Operands are loaded an element at a time, so rows need no alignment. While a block multiplies one
  * slice of K from shared memory, the next is on its way to registers. */
+#include "kernels/builds.cuh"
 #include "kernels/gemm_tiles.cuh"
 
 namespace {
@@ -170,9 +171,8 @@ __global__ void __launch_bounds__(THREADS, MOE4_GEMM_PLAIN_RESIDENTS)
 
 } // namespace
 
-const moe4_kernel moe4_gemm_f32_kernel = {"gemm_f32", (const void *)gemm<FmaSums>, THREADS, 0, ROWS,
-                                          COLUMNS};
-const moe4_kernel moe4_gemm_mma_bf16_kernel = {
-    "gemm_mma_bf16", (const void *)gemm<ChainSums<MOE4_BF16>>, THREADS, 0, ROWS, COLUMNS};
-const moe4_kernel moe4_gemm_mma_f16_kernel = {
-    "gemm_mma_f16", (const void *)gemm<ChainSums<MOE4_F16>>, THREADS, 0, ROWS, COLUMNS};
+MOE4_KERNEL(moe4_gemm_f32_kernel, "gemm_f32", gemm<FmaSums>, THREADS, 0, ROWS, COLUMNS);
+MOE4_KERNEL(moe4_gemm_mma_bf16_kernel, "gemm_mma_bf16", gemm<ChainSums<MOE4_BF16>>, THREADS, 0,
+            ROWS, COLUMNS);
+MOE4_KERNEL(moe4_gemm_mma_f16_kernel, "gemm_mma_f16", gemm<ChainSums<MOE4_F16>>, THREADS, 0, ROWS,
+            COLUMNS);

@@ -1,5 +1,5 @@
-/* The kernels as the host sees them. Each takes one struct, and each must be launched so that it
- * may start before the kernel ahead of it ends: it waits by itself where it has to. */
+/* The kernels as the host sees them. Each takes one struct. Hopper's may start before the kernel
+ * ahead ends, and wait by themselves where they have to. The portable ones must not start early. */
 #ifndef MOE4_KERNELS_KERNELS_H
 #define MOE4_KERNELS_KERNELS_H
 
@@ -148,6 +148,11 @@ typedef struct moe4_codec_kernels {
 
 extern const moe4_codec_kernels moe4_nvfp4_kernels, moe4_bf16_kernels, moe4_mxfp4_kernels,
     moe4_affine4_kernels, moe4_affine8_kernels, moe4_affine4_f32_kernels, moe4_affine8_f32_kernels;
+
+/* With decode's parameters, for chunks of up to 8 routes and of up to 32. */
+enum { MOE4_PORTABLE_8, MOE4_PORTABLE_32, MOE4_PORTABLE_PRODUCTS };
+
+extern const moe4_kernel moe4_portable_products[MOE4_CODEC_COUNT][MOE4_PORTABLE_PRODUCTS];
 
 /* NVFP4 products on CUDA cores, with decode's parameters and any number of blocks. */
 extern const moe4_kernel moe4_lanes2_kernel, moe4_lanes16_kernel;

@@ -1,6 +1,7 @@
 /* NVFP4 products on CUDA cores, for the variants that sum by lanes. They read the same packing as
  * the tensor cores. A block takes a route's tile, and warp r its rows r and r + 8. */
 #include "common/numeric/lanes.h"
+#include "kernels/builds.cuh"
 #include "kernels/epilogue.cuh"
 #include "kernels/routes.cuh"
 
@@ -144,7 +145,5 @@ __global__ void __launch_bounds__(THREADS)
 
 } // namespace
 
-const moe4_kernel moe4_lanes2_kernel = {"lanes2", (const void *)lanes<2>, THREADS, 0,
-                                        1,        MOE4_TILE_ROWS};
-const moe4_kernel moe4_lanes16_kernel = {"lanes16", (const void *)lanes<16>, THREADS, 0,
-                                         1,         MOE4_TILE_ROWS};
+MOE4_KERNEL(moe4_lanes2_kernel, "lanes2", lanes<2>, THREADS, 0, 1, MOE4_TILE_ROWS);
+MOE4_KERNEL(moe4_lanes16_kernel, "lanes16", lanes<16>, THREADS, 0, 1, MOE4_TILE_ROWS);

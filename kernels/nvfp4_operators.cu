@@ -2,6 +2,7 @@
 #include "common/numeric/activation.h"
 #include "common/numeric/nvfp4_fast.h"
 #include "common/numeric/rms_norm.h"
+#include "kernels/builds.cuh"
 #include "kernels/matrix.h"
 #include "kernels/ptx.cuh"
 
@@ -143,17 +144,13 @@ __global__ void __launch_bounds__(THREADS) gated(const __grid_constant__ moe4_ga
 
 } // namespace
 
-const moe4_kernel moe4_nvfp4_quantize_kernel = {
-    "nvfp4_quantize", (const void *)quantize<Source::PLAIN>, THREADS, 0, 0, 0};
-const moe4_kernel moe4_nvfp4_gated_quantize_kernel = {
-    "nvfp4_gated_quantize", (const void *)quantize<Source::GATED>, THREADS, 0, 0, 0};
-const moe4_kernel moe4_nvfp4_norm_quantize_kernel = {
-    "nvfp4_norm_quantize", (const void *)quantize<Source::NORMALIZED>, THREADS, 0, 0, 0};
-const moe4_kernel moe4_inverse_rms_kernel = {
-    "inverse_rms", (const void *)inverse_rms, MOE4_NORM_THREADS, 0, 0, 0};
-const moe4_kernel moe4_nvfp4_retile_kernel = {
-    "nvfp4_retile", (const void *)retile, THREADS, 0, 0, 0};
-const moe4_kernel moe4_nvfp4_dequantize_kernel = {
-    "nvfp4_dequantize", (const void *)dequantize, THREADS, 0, 0, 0};
-const moe4_kernel moe4_gated_activation_kernel = {
-    "gated_activation", (const void *)gated, THREADS, 0, 0, 0};
+MOE4_KERNEL(moe4_nvfp4_quantize_kernel, "nvfp4_quantize", quantize<Source::PLAIN>, THREADS, 0, 0,
+            0);
+MOE4_KERNEL(moe4_nvfp4_gated_quantize_kernel, "nvfp4_gated_quantize", quantize<Source::GATED>,
+            THREADS, 0, 0, 0);
+MOE4_KERNEL(moe4_nvfp4_norm_quantize_kernel, "nvfp4_norm_quantize", quantize<Source::NORMALIZED>,
+            THREADS, 0, 0, 0);
+MOE4_KERNEL(moe4_inverse_rms_kernel, "inverse_rms", inverse_rms, MOE4_NORM_THREADS, 0, 0, 0);
+MOE4_KERNEL(moe4_nvfp4_retile_kernel, "nvfp4_retile", retile, THREADS, 0, 0, 0);
+MOE4_KERNEL(moe4_nvfp4_dequantize_kernel, "nvfp4_dequantize", dequantize, THREADS, 0, 0, 0);
+MOE4_KERNEL(moe4_gated_activation_kernel, "gated_activation", gated, THREADS, 0, 0, 0);

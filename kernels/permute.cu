@@ -1,4 +1,5 @@
 /* From the rows of tokens to the rows of routes and back. Both directions touch each row once. */
+#include "kernels/builds.cuh"
 #include "kernels/combine.cuh"
 #include "kernels/dense.h"
 
@@ -162,6 +163,6 @@ __global__ void __launch_bounds__(THREADS)
 
 } // namespace
 
-const moe4_kernel moe4_scatter_kernel = {"scatter", (const void *)scatter, THREADS, 0, 0, 0};
-const moe4_kernel moe4_reduce_kernel = {"reduce", (const void *)reduce, THREADS, 0, 0, 0};
-const moe4_kernel moe4_invert_kernel = {"invert", (const void *)invert, THREADS, 0, 0, 0};
+MOE4_KERNEL(moe4_scatter_kernel, "scatter", scatter, THREADS, 0, 0, 0);
+MOE4_KERNEL(moe4_reduce_kernel, "reduce", reduce, THREADS, 0, 0, 0);
+MOE4_KERNEL(moe4_invert_kernel, "invert", invert, THREADS, 0, 0, 0);

@@ -1,6 +1,7 @@
 /* What some layers need between products: weighting x, the activation where gate and up were
  * separate products, and quantizing a product's input. */
 #include "common/numeric/nvfp4_fast.h"
+#include "kernels/builds.cuh"
 #include "kernels/epilogue.cuh"
 #include "kernels/routes.cuh"
 
@@ -78,4 +79,4 @@ __global__ void __launch_bounds__(THREADS)
 
 } // namespace
 
-const moe4_kernel moe4_prepare_kernel = {"prepare", (const void *)prepare, THREADS, 0, 0, 0};
+MOE4_KERNEL(moe4_prepare_kernel, "prepare", prepare, THREADS, 0, 0, 0);

@@ -1,4 +1,5 @@
-/* The PTX instructions that the kernels use, one small wrapper each. wgmma is in wgmma.cuh. */
+/* The PTX instructions that the kernels use, one small wrapper each. wgmma is in wgmma.cuh.
+ * Barriers in shared memory, bulk copies and stmatrix are for the kernels of Hopper alone. */
 #pragma once
 
 #include <cstdint>
@@ -16,15 +17,19 @@ MOE4_DEVICE int uniform(int value) {
     return __shfl_sync(ALL_LANES, value, 0);
 }
 
-/* ---- Overlapping launches ---- */
+/* ---- Overlapping launches. Portable kernels are launched one after the other. ---- */
 
 /* Returns once the kernel ahead in the stream has ended and its writes are visible. */
 MOE4_DEVICE void wait_for_previous_kernel() {
+#ifndef MOE4_PORTABLE
     asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 MOE4_DEVICE void let_next_kernel_start() {
+#ifndef MOE4_PORTABLE
     asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
 }
 
 /* ---- Barriers in shared memory ---- */

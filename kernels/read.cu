@@ -1,5 +1,5 @@
 /* Reads memory and does nothing with it. */
-#include "kernels/kernels.h"
+#include "kernels/builds.cuh"
 #include "kernels/ptx.cuh"
 
 namespace {
@@ -31,4 +31,4 @@ __global__ void __launch_bounds__(THREADS)
 
 } // namespace
 
-const moe4_kernel moe4_read_kernel = {"read", (const void *)read_only, THREADS, 0, 0, 0};
+MOE4_KERNEL(moe4_read_kernel, "read", read_only, THREADS, 0, 0, 0);

@@ -1,5 +1,6 @@
 /* y = B(rms_norm(x) * weights), a block for each token. */
 #include "common/numeric/rms_norm.h"
+#include "kernels/builds.cuh"
 #include "kernels/ptx.cuh"
 #include "kernels/route.h"
 
@@ -27,5 +28,4 @@ __global__ void __launch_bounds__(MOE4_NORM_THREADS)
 
 } // namespace
 
-const moe4_kernel moe4_router_norm_kernel = {
-    "router_norm", (const void *)router_norm, MOE4_NORM_THREADS, 0, 0, 0};
+MOE4_KERNEL(moe4_router_norm_kernel, "router_norm", router_norm, MOE4_NORM_THREADS, 0, 0, 0);

@@ -1,5 +1,5 @@
 /* One tensor-core instruction on given operands, to hold the oracle's step against the hardware. */
-#include "kernels/kernels.h"
+#include "kernels/builds.cuh"
 #include "kernels/wgmma.cuh"
 
 namespace {
@@ -60,6 +60,8 @@ __global__ void __launch_bounds__(THREADS) step(const __grid_constant__ moe4_ste
 
 } // namespace
 
-const moe4_kernel moe4_step_mma_kernel = {"step_mma", (const void *)step<false>, THREADS, 0, 0, 0};
+MOE4_KERNEL(moe4_step_mma_kernel, "step_mma", step<false>, THREADS, 0, 0, 0);
+#ifndef MOE4_PORTABLE
 const moe4_kernel moe4_step_wgmma_kernel = {
     "step_wgmma", (const void *)step<true>, THREADS, 0, 0, 0};
+#endif

@@ -1,6 +1,7 @@
 /* Top-k routing, a warp for each token. Lane l computes the keys of experts l, l + 32 and so on. */
 #include "common/numeric/bf16.h"
 #include "common/numeric/lanes.h"
+#include "kernels/builds.cuh"
 #include "kernels/ptx.cuh"
 #include "kernels/route.h"
 
@@ -256,4 +257,4 @@ __global__ void __launch_bounds__(THREADS) top_k(const __grid_constant__ moe4_ro
 
 } // namespace
 
-const moe4_kernel moe4_top_k_kernel = {"top_k", (const void *)top_k, THREADS, 0, 0, 0};
+MOE4_KERNEL(moe4_top_k_kernel, "top_k", top_k, THREADS, 0, 0, 0);

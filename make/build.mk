@@ -7,7 +7,8 @@ LIBRARY_SOURCES := $(call sources,common cpu,c)
 TOOL_SOURCES := $(filter-out tools/main.c,$(call sources,tools golden,c) $(wildcard fuzz/*.c))
 TEST_SOURCES := $(call sources,tests,c) $(wildcard tests/*/*/*.c)
 ifeq ($(CUDA),1)
-LIBRARY_SOURCES += $(filter-out gpu/absent.c,$(call sources,gpu,c)) $(wildcard kernels/*.cu)
+LIBRARY_SOURCES += $(filter-out gpu/absent.c,$(call sources,gpu,c))
+LIBRARY_SOURCES += $(wildcard kernels/portable/*.cu kernels/*.cu)
 TEST_SOURCES += $(wildcard kernels/testing/*.cu)
 else
 LIBRARY_SOURCES += gpu/absent.c
@@ -43,11 +44,15 @@ $(BUILD)/link.flags: FORCE
 	    $(LIBRARY_OBJECTS) $(TOOL_OBJECTS) $(TEST_OBJECTS))
 
 $(KERNEL_BUILD)/compile.flags: FORCE
-	$(call remember,$(call quote,$(NVCC) $(MOE4_NVCCFLAGS) $(CUDA_SM90) $(CUDA_SM90A)) \
-	    "$$($(NVCC) --version)")
+	$(call remember,$(call quote,$(NVCC) $(MOE4_NVCCFLAGS) $(CUDA_TUNING) $(CUDA_SM90) \
+	    $(CUDA_SM90A)) "$$($(NVCC) --version)")
 
-GPU_DIGEST = $(shell tools/gate/digest.sh \
-    $(call quote,$(strip $(C_NUMERICS) $(NVCCFLAGS) $(CUDA_NUMERICS) $(CUDA_SM90) $(CUDA_SM90A))))
+$(KERNEL_BUILD)/portable.flags: FORCE
+	@[ -n '$(strip $(CUDA_ARCHS))' ] || { echo 'CUDA_ARCHS must name a GPU, like 90.' >&2; exit 2; }
+	$(call remember,$(call quote,$(CUDA_PORTABLE) $(CUDA_PORTABLE_CODE)))
+
+GPU_DIGEST = $(shell tools/gate/digest.sh $(call quote,$(strip $(C_NUMERICS) $(NVCCFLAGS) \
+    $(CUDA_NUMERICS) $(CUDA_SM90) $(CUDA_SM90A) $(CUDA_PORTABLE))))
 
 $(BUILD)/build_info.c: FORCE
 	$(call remember,'#include "tools/cli/build_info.h"' \
@@ -69,12 +74,19 @@ $(BUILD)/obj/build_info.o: $(BUILD)/build_info.c $(BUILD)/compile.flags
 $(BUILD)/obj/golden/builtin_data.o: $(wildcard golden/data golden/data/*)
 
 # ptxas only notes (as C75xx) that it serialized wgmma or ignored setmaxnreg. Both ruin the speed.
+define compile_kernels
+@mkdir -p $(@D)
+$(call say,NVCC,$<) $(NVCC) $(MOE4_NVCCFLAGS) $(CUDA_PACKING) $(1) -MMD -MP -c $< -o $@ \
+    > $@.log 2>&1; status=$$?; cat $@.log >&2; \
+    [ $$status = 0 ] $(if $(WERROR),&& ! grep -qE 'C75[0-9]{2}|spilled' $@.log)
+endef
+
 $(KERNEL_BUILD)/%.o: %.cu $(KERNEL_BUILD)/compile.flags
-	@mkdir -p $(@D)
-	$(call say,NVCC,$<) $(NVCC) $(MOE4_NVCCFLAGS) $(CUDA_PACKING) \
-	    $(if $(filter %_sm90a.cu,$<),$(CUDA_SM90A),$(CUDA_SM90)) -MMD -MP -c $< -o $@ \
-	    > $@.log 2>&1; status=$$?; cat $@.log >&2; \
-	    [ $$status = 0 ] $(if $(WERROR),&& ! grep -qE 'C75[0-9]{2}|spilled' $@.log)
+	$(call compile_kernels,$(CUDA_TUNING) $(if $(filter %_sm90a.cu,$<),$(CUDA_SM90A),$(CUDA_SM90)))
+
+$(KERNEL_BUILD)/kernels/portable/%.o: kernels/portable/%.cu $(KERNEL_BUILD)/compile.flags \
+                                      $(KERNEL_BUILD)/portable.flags
+	$(call compile_kernels,$(CUDA_PORTABLE) $(CUDA_PORTABLE_CODE))
 
 $(BUILD)/libmoe4.a: $(LIBRARY_OBJECTS) $(BUILD)/link.flags
 	$(call say,AR,$@) rm -f $@ && $(AR) qcs $@ $(LIBRARY_OBJECTS)

@@ -20,6 +20,14 @@ C_NUMERICS := -std=c11 -ffp-contract=off -fno-fast-math
 CUDA_NUMERICS := -std=c++17 -O3 -fmad=false -Xcompiler=-ffp-contract=off
 CUDA_SM90 := -gencode=arch=compute_90,code=sm_90
 CUDA_SM90A := -gencode=arch=compute_90a,code=sm_90a
+# The portable kernels are one PTX, assembled for each GPU. So an H100 runs what the others do.
+CUDA_PORTABLE := -arch=compute_80
+# By default, those of these that this nvcc knows. No bit depends on them.
+ifeq ($(CUDA)$(origin CUDA_ARCHS),1undefined)
+CUDA_ARCHS := $(filter 80 89 90 100 120,$(patsubst sm_%,%,$(shell $(NVCC) --list-gpu-code)))
+endif
+comma := ,
+CUDA_PORTABLE_CODE = -code=$(subst $() ,$(comma),$(strip $(CUDA_ARCHS:%=sm_%)))
 # Only how the finished kernels are stored, so it is no reason to rebuild them.
 CUDA_PACKING := -Xfatbin=-compress-all
 
@@ -29,13 +37,14 @@ COMPILER := $(shell echo __clang_major__/__GNUC__ | $(CC) -E -P -x c - 2>/dev/nu
 C_WERROR := $(if $(filter 14/4 __clang_major__/12,$(COMPILER))$(filter-out file,$(origin WERROR)),\
                  $(WERROR))
 C_WARNINGS := -Wall -Wextra -Wconversion -Wshadow -Wstrict-prototypes -Wformat=2 $(C_WERROR)
-CUDA_WARNINGS := -Xcompiler=-Wall,-Wextra -Xptxas=--warn-on-spills \
-                 $(if $(WERROR),--Werror=all-warnings -Xcompiler=-Werror)
+CUDA_WARNINGS := -Xcompiler=-Wall,-Wextra $(if $(WERROR),--Werror=all-warnings -Xcompiler=-Werror)
+# For Hopper's kernels, which are tuned.
+CUDA_TUNING := -Xptxas=--warn-on-spills -lineinfo
 
 BLAS_INCLUDES := $(patsubst -I%,-isystem %,$(shell pkg-config --cflags-only-I openblas 2>/dev/null))
 MOE4_CPPFLAGS = -I. -D_GNU_SOURCE -D_FILE_OFFSET_BITS=64 $(BLAS_INCLUDES) $(CPPFLAGS)
 MOE4_CFLAGS = $(C_WARNINGS) $(CFLAGS) $(C_NUMERICS) -fopenmp -fPIC -fvisibility=hidden
-MOE4_NVCCFLAGS = -I. $(CUDA_WARNINGS) $(NVCCFLAGS) $(CUDA_NUMERICS) -lineinfo \
+MOE4_NVCCFLAGS = -I. $(CUDA_WARNINGS) $(NVCCFLAGS) $(CUDA_NUMERICS) \
                  -Xcompiler=-fPIC,-fvisibility=hidden
 MOE4_LDFLAGS = $(CFLAGS) -fopenmp -Wl,--as-needed $(LDFLAGS)
 MOE4_LIBS = -ljansson -lxxhash -lopenblas -lm

@@ -1,5 +1,6 @@
 /* `moe4 golden check` */
 #include "common/core/check.h"
+#include "common/core/probe.h"
 #include "golden/catalog.h"
 #include "tools/cli/cli.h"
 #include "tools/cli/progress.h"
@@ -44,13 +45,35 @@ static moe4_status check_on_device(checker *k, const moe4_golden *golden, const 
     return MOE4_OK;
 }
 
+static moe4_status run_oracle(checker *k, moe4_profile profile, const moe4_case *c,
+                              moe4_result *result) {
+    MOE4_TRY(open_oracle(k, profile));
+    MOE4_TRY(moe4_runner_load(&k->oracles[profile], c));
+    return moe4_runner_run(&k->oracles[profile], c, (moe4_run_options){.taps = true}, result);
+}
+
+/* A golden holds for a device of another profile if that profile gives the same bits, as it does
+ * wherever no tensor core is used. */
+static moe4_status holds_for_device(checker *k, const moe4_golden *golden, const moe4_case *c,
+                                    bool *holds) {
+    const moe4_device *device = k->device.device;
+    *holds = !device || moe4_profiles_agree(device->profile, golden->profile);
+    if (*holds)
+        return MOE4_OK;
+    moe4_result result;
+    moe4_match match = {0};
+    MOE4_TRY(run_oracle(k, device->profile, c, &result));
+    moe4_match_result(&k->set, golden, &result, "", &match);
+    moe4_result_free(&result);
+    *holds = !match.failure[0];
+    return MOE4_OK;
+}
+
 static moe4_status check_on_oracle(checker *k, const moe4_golden *golden, const moe4_case *c,
                                    moe4_match *match) {
     moe4_runner *oracle = &k->oracles[golden->profile];
     moe4_result result;
-    MOE4_TRY(open_oracle(k, golden->profile));
-    MOE4_TRY(moe4_runner_load(oracle, c));
-    MOE4_TRY(moe4_runner_run(oracle, c, (moe4_run_options){.taps = true}, &result));
+    MOE4_TRY(run_oracle(k, golden->profile, c, &result));
     moe4_match_result(&k->set, golden, &result, "", match);
     moe4_golden_checked checked = {golden, match, c, oracle->layer, &result};
     moe4_status status = k->job->observe ? k->job->observe(k->job->context, &checked) : MOE4_OK;
@@ -75,12 +98,15 @@ static json_t *details(const moe4_golden *golden, const moe4_match *match) {
                      stages);
 }
 
-static moe4_status match_golden(checker *k, const moe4_golden *golden, moe4_match *match) {
+static moe4_status match_golden(checker *k, const moe4_golden *golden, moe4_match *match,
+                                bool *holds) {
     moe4_golden_case loaded;
     moe4_status status = moe4_golden_case_load(k->job, &golden->source, &loaded);
     if (status == MOE4_OK)
         status = moe4_match_inputs(golden, &loaded.c, match);
     if (status == MOE4_OK && !match->failure[0])
+        status = holds_for_device(k, golden, &loaded.c, holds);
+    if (status == MOE4_OK && !match->failure[0] && *holds)
         status =
             (k->device.device ? check_on_device : check_on_oracle)(k, golden, &loaded.c, match);
     moe4_golden_case_free(&loaded);
@@ -91,12 +117,13 @@ static moe4_status check_golden(checker *k, const moe4_golden *golden) {
     moe4_check check = {.name = golden->source.name};
     moe4_match match = {0};
     double start = moe4_seconds();
+    bool holds = true;
 
-    if (k->device.device && k->device.device->profile != golden->profile) {
+    MOE4_TRY(match_golden(k, golden, &match, &holds));
+    if (!holds) {
         check.verdict = MOE4_SKIPPED;
-        check.message = "it was recorded on a GPU of another profile";
+        check.message = "it was recorded on a GPU of another profile, which gives other bits";
     } else {
-        MOE4_TRY(match_golden(k, golden, &match));
         check.verdict = match.failure[0] ? MOE4_FAILED : MOE4_PASSED;
         check.message = match.failure[0] ? match.failure : NULL;
         check.details = details(golden, &match);

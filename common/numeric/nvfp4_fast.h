@@ -80,9 +80,9 @@ MOE4_INLINE uint16_t moe4_largest_magnitude(const uint32_t *pairs) {
     return low > high ? low : high;
 }
 
-/* Rounds to E4M3, and returns the value of the byte. The GPU has an instruction for each way. */
+/* Rounds to E4M3, and returns the value of the byte. From sm_89 on, each is an instruction. */
 MOE4_INLINE float moe4_round_scale(float ideal, uint8_t *scale) {
-#ifdef __CUDA_ARCH__
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
     uint16_t twice;
     float value;
     asm("{\n"

@@ -3,12 +3,15 @@
 target target_at(int row) {
     if (row == 0)
         return (target){test_cpu(), MOE4_SCHEDULE_AUTO};
+    if (row == TARGET_COUNT - 1)
+        return (target){test_portable_gpu(), MOE4_SCHEDULE_AUTO};
     return (target){test_gpu(), (moe4_schedule)(row - 1)};
 }
 
 const char *gpu_target_name(int row) {
     static char name[64];
-    snprintf(name, sizeof name, "gpu_%s", moe4_schedule_names[row]);
+    snprintf(name, sizeof name, "gpu_%s",
+             row < MOE4_SCHEDULE_COUNT ? moe4_schedule_names[row] : "portable");
     return name;
 }
 

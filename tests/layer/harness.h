@@ -10,8 +10,8 @@ typedef struct target {
     moe4_schedule schedule;
 } target;
 
-/* Row 0 is the CPU, and the others are the GPU's schedules. */
-enum { TARGET_COUNT = 1 + MOE4_SCHEDULE_COUNT };
+/* Row 0 is the CPU. Then come the GPU's schedules, and last its portable kernels. */
+enum { TARGET_COUNT = 2 + MOE4_SCHEDULE_COUNT };
 target target_at(int row);
 const char *target_name(int row);
 const char *gpu_target_name(int row);

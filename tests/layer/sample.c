@@ -48,19 +48,26 @@ TEST_ROWS(gpu_sample, calls, PARTS, part_name) {
     check_calls(test_gpu(), row, PARTS);
 }
 
+TEST_ROWS(gpu_sample, portable_calls, PARTS, part_name) {
+    check_calls(test_portable_gpu(), row, PARTS);
+}
+
 TEST(sample, passes_on_the_cpu) {
     check_calls(NULL, 0, 1);
 }
 
 #ifdef MOE4_WITH_CUDA
-static int calls_that_launch(const moe4_kernel *kernel) {
+static int calls_that_launch(const moe4_kernel *kernel, bool portable) {
+    moe4_gpu gpu = {.device.is_gpu = true, .portable = portable};
     int count = 0;
     for (int i = 0; moe4_fuzz_sample(i); i++) {
         const moe4_trial *trial = &moe4_fuzz_sample(i)->trial;
         if (trial->spec.op != MOE4_OP_FORWARD)
             continue;
         const moe4_case *c = generate(trial->spec);
-        moe4_call call = moe4_case_call(c, build_layer(test_cpu(), &c->desc));
+        moe4_layer layer = *build_layer(test_cpu(), &c->desc);
+        layer.device = &gpu.device;
+        moe4_call call = moe4_case_call(c, &layer);
         call.schedule = trial->schedule;
         count += moe4_plan_call(&call).kernels[MOE4_UP] == kernel;
     }
@@ -69,21 +76,30 @@ static int calls_that_launch(const moe4_kernel *kernel) {
 
 /* So that a change of the plan shows before a GPU is spent on it. */
 TEST(sample, has_a_call_for_every_product_kernel) {
-    for (moe4_codec codec = 0; codec < MOE4_CODEC_COUNT; codec++)
+    for (moe4_codec codec = 0; codec < MOE4_CODEC_COUNT; codec++) {
         for (moe4_product_kernel kind = 0; kind < MOE4_PRODUCT_KERNELS; kind++) {
             const moe4_kernel *kernel = moe4_product_kernel_of(codec, kind);
-            CHECK_THAT(calls_that_launch(kernel) > 0, "none launches %s", kernel->name);
+            CHECK_THAT(calls_that_launch(kernel, false) > 0, "none launches %s", kernel->name);
         }
+        for (int kind = 0; kind < MOE4_PORTABLE_PRODUCTS; kind++) {
+            const moe4_kernel *kernel = &moe4_portable_products[codec][kind];
+            CHECK_THAT(calls_that_launch(kernel, true) > 0, "none launches %s", kernel->name);
+        }
+    }
 }
 
 /* Directly, since the benchmark's own thousands of launches would take a sanitizer minutes. */
-TEST(gpu_sample, the_read_kernel) {
+static void check_read_kernel(moe4_device *gpu) {
     enum { PIECES = 5000, PIECE_BYTES = 16 };
-    moe4_device *gpu = test_gpu();
     moe4_read_params params = {.pieces = PIECES};
     params.memory = to_device(gpu, NULL, PIECES * PIECE_BYTES);
     params.sink = to_device(gpu, NULL, sizeof *params.sink);
-    CHECK_OK(moe4_launch(&moe4_read_kernel, 2, &params, NULL));
+    CHECK_OK(moe4_launch(gpu, &moe4_read_kernel, 2, &params, NULL));
     CHECK_EQUAL(*(uint32_t *)from_device(gpu, params.sink, sizeof *params.sink), UINT32_MAX);
+}
+
+TEST(gpu_sample, the_read_kernel) {
+    check_read_kernel(test_gpu());
+    check_read_kernel(test_portable_gpu());
 }
 #endif

@@ -1,6 +1,7 @@
+#include "common/internal.h"
 #include "tests/support/runner.h"
 
-static moe4_device *cpu, *gpu;
+static moe4_device *cpu, *gpu, *portable_gpu;
 
 moe4_device *test_cpu(void) {
     if (!cpu && moe4_cpu_open(NULL, &cpu) != MOE4_OK)
@@ -18,8 +19,16 @@ moe4_device *test_gpu(void) {
     return gpu;
 }
 
+moe4_device *test_portable_gpu(void) {
+    test_gpu();
+    if (!portable_gpu && moe4_gpu_open_portable(0, &portable_gpu) != MOE4_OK)
+        FAIL("%s", moe4_last_error());
+    return portable_gpu;
+}
+
 void test_close_devices(void) {
     moe4_device_close(cpu);
     moe4_device_close(gpu);
-    cpu = gpu = NULL;
+    moe4_device_close(portable_gpu);
+    cpu = gpu = portable_gpu = NULL;
 }

@@ -92,6 +92,9 @@ moe4_device *test_cpu(void);
  * row must begin with "gpu", which is how the GPU check finds it. */
 moe4_device *test_gpu(void);
 
+/* The same GPU with the kernels that the others run. */
+moe4_device *test_portable_gpu(void);
+
 /* ---- Files. The results last until the test ends. ---- */
 
 /* A new, empty folder. */

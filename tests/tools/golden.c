@@ -81,11 +81,6 @@ TEST(golden_command, a_device_is_checked_in_every_schedule) {
     moe4_device *device = test_device_with_fault(test_fault_in_prefill_h, 0);
     CHECK_CONTAINS(test_first_failure(check_on(device, folder, NULL)),
                    WHOLE ": prefill schedule: first differs at stage h");
-
-    device->profile = MOE4_PROFILE_SM80;
-    const moe4_report *report = check_on(device, folder, NULL);
-    CHECK_EQUAL(report->counts[MOE4_SKIPPED], 2);
-    CHECK(!moe4_report_ok(report));
 }
 
 TEST(golden_command, the_built_in_set_must_have_every_row) {

@@ -1,0 +1,133 @@
+#include "common/core/probe.h"
+
+#include "common/core/error.h"
+
+#include <stddef.h>
+#include <stdlib.h>
+
+/* The biased exponents of a tile's values: from the first of each pair, over as many as the second.
+ * Sums near 1 show the products of a step and the bits kept. Tiny ones show the lowest exponent and
+ * subnormals, and huge ones overflow. */
+typedef struct exponents {
+    uint32_t a[2], b[2], c[2];
+    bool positive; /* so that the terms' truncations add up */
+} exponents;
+
+enum { TILES = 5 };
+
+static const exponents bf16_tiles[TILES] = {
+    {{125, 4}, {125, 4}, {125, 4}, false}, {{115, 24}, {115, 24}, {110, 32}, false},
+    {{0, 6}, {110, 10}, {0, 0}, false},    {{186, 6}, {186, 6}, {248, 7}, false},
+    {{51, 4}, {51, 4}, {0, 0}, true},
+};
+
+static const exponents f16_tiles[TILES] = {
+    {{13, 4}, {13, 4}, {125, 4}, false}, {{1, 30}, {1, 30}, {110, 40}, false},
+    {{0, 2}, {0, 2}, {0, 0}, false},     {{0, 3}, {12, 8}, {0, 3}, false},
+    {{10, 8}, {10, 8}, {120, 8}, true},
+};
+
+typedef struct operands {
+    uint16_t a[TILES][MOE4_STEP_ROWS * MOE4_STEP_DEPTH];
+    uint16_t b[TILES][MOE4_STEP_COLUMNS * MOE4_STEP_DEPTH];
+    uint32_t c[TILES][MOE4_STEP_ROWS * MOE4_STEP_COLUMNS];
+    uint32_t d[TILES][MOE4_STEP_ROWS * MOE4_STEP_COLUMNS];
+} operands;
+
+static uint32_t draw(uint64_t *state) {
+    *state = *state * 6364136223846793005u + 1442695040888963407u;
+    return (uint32_t)(*state >> 32);
+}
+
+/* The bits of a float of `width` bits, or +0 for a range of no exponents. */
+static uint32_t draw_value(uint64_t *state, const uint32_t *range, bool positive, int width,
+                           int fraction_bits) {
+    if (!range[1])
+        return 0;
+    uint32_t exponent = range[0] + draw(state) % range[1];
+    uint32_t sign_and_fraction = (uint32_t)!positive << (width - 1) | ((1u << fraction_bits) - 1);
+    return (draw(state) & sign_and_fraction) | exponent << fraction_bits;
+}
+
+static void draw_operands(moe4_op op, operands *to) {
+    int fraction_bits = op == MOE4_OP_STEP_F16 ? 10 : 7;
+    uint64_t state = 1;
+    for (int tile = 0; tile < TILES; tile++) {
+        const exponents *ranges = op == MOE4_OP_STEP_F16 ? &f16_tiles[tile] : &bf16_tiles[tile];
+        for (int i = 0; i < MOE4_STEP_ROWS * MOE4_STEP_DEPTH; i++)
+            to->a[tile][i] =
+                (uint16_t)draw_value(&state, ranges->a, ranges->positive, 16, fraction_bits);
+        for (int i = 0; i < MOE4_STEP_COLUMNS * MOE4_STEP_DEPTH; i++)
+            to->b[tile][i] =
+                (uint16_t)draw_value(&state, ranges->b, ranges->positive, 16, fraction_bits);
+        for (int i = 0; i < MOE4_STEP_ROWS * MOE4_STEP_COLUMNS; i++)
+            to->c[tile][i] = draw_value(&state, ranges->c, ranges->positive, 32, 23);
+    }
+}
+
+/* `memory` is the device's, with room for the operands. */
+static moe4_status run_in(moe4_device *device, moe4_op op, operands *host, uint8_t *memory) {
+    moe4_call call = {.op = op,
+                      .dims = {[MOE4_DIM_TOKENS] = TILES},
+                      .tensors = {[MOE4_STEP_A] = memory + offsetof(operands, a),
+                                  [MOE4_STEP_B] = memory + offsetof(operands, b),
+                                  [MOE4_STEP_C] = memory + offsetof(operands, c),
+                                  [MOE4_STEP_D] = memory + offsetof(operands, d)}};
+    MOE4_TRY(moe4_device_upload(device, memory, host, offsetof(operands, d)));
+    MOE4_TRY(moe4_dispatch(device, &call));
+    MOE4_TRY(moe4_device_synchronize(device, NULL));
+    return moe4_device_download(device, host->d, call.tensors[MOE4_STEP_D], sizeof host->d);
+}
+
+static moe4_status run(moe4_device *device, moe4_op op, operands *host) {
+    void *memory = NULL;
+    MOE4_TRY(moe4_device_alloc(device, sizeof *host, &memory));
+    moe4_status status = run_in(device, op, host, memory);
+    moe4_device_free(device, memory);
+    return status;
+}
+
+static moe4_status predict(moe4_profile profile, moe4_op op, operands *host) {
+    moe4_cpu_options options = {.size = sizeof options, .profile = profile, .threads = 1};
+    moe4_device *oracle = NULL;
+    MOE4_TRY(moe4_cpu_open(&options, &oracle));
+    moe4_status status = run(oracle, op, host);
+    moe4_device_close(oracle);
+    return status;
+}
+
+static moe4_status compare(moe4_device *device, moe4_op op, operands *found, operands *expected,
+                           moe4_probe *probe) {
+    draw_operands(op, found);
+    draw_operands(op, expected);
+    MOE4_TRY(run(device, op, found));
+    probe->compared += (size_t)TILES * MOE4_STEP_ROWS * MOE4_STEP_COLUMNS;
+    for (moe4_profile profile = 0; profile < (int)MOE4_PROFILE_COUNT; profile++) {
+        MOE4_TRY(predict(profile, op, expected));
+        for (int tile = 0; tile < TILES; tile++)
+            for (int i = 0; i < MOE4_STEP_ROWS * MOE4_STEP_COLUMNS; i++)
+                probe->differing[profile] += found->d[tile][i] != expected->d[tile][i];
+    }
+    return MOE4_OK;
+}
+
+moe4_status moe4_probe_profile(moe4_device *device, moe4_probe *probe) {
+    *probe = (moe4_probe){.nearest = device->profile};
+    operands *both = malloc(2 * sizeof *both);
+    if (!both)
+        return MOE4_FAIL(MOE4_ERROR_MEMORY, "out of memory to probe the tensor core");
+    moe4_status status = compare(device, MOE4_OP_STEP_BF16, both, both + 1, probe);
+    if (status == MOE4_OK)
+        status = compare(device, MOE4_OP_STEP_F16, both, both + 1, probe);
+    free(both);
+    for (moe4_profile profile = 0; profile < (int)MOE4_PROFILE_COUNT; profile++)
+        if (probe->differing[profile] < probe->differing[probe->nearest])
+            probe->nearest = profile;
+    return status;
+}
+
+bool moe4_profiles_agree(moe4_profile a, moe4_profile b) {
+    const moe4_profile_row *first = &moe4_profiles[a], *second = &moe4_profiles[b];
+    return first->products == second->products && first->kept_bits == second->kept_bits &&
+           first->lowest_exponent == second->lowest_exponent;
+}
