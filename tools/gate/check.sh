@@ -2,10 +2,11 @@
 # Checks moe4 on this machine's GPU. It lives in the bundle, and needs no make, git or network.
 set -uo pipefail
 
-readonly REQUIRED=(memcheck racecheck initcheck verify tests goldens fuzz coverage)
+readonly REQUIRED=(memcheck racecheck initcheck verify tests goldens alone fuzz coverage)
 # The steps of a wave run at the same time. Processes take turns on a GPU, so the steps that make
 # the most calls are kept apart from the sanitizers, whose kernels run long.
-readonly WAVES=('record memcheck racecheck initcheck verify' 'tests goldens' 'coverage' 'fuzz')
+readonly WAVES=('record memcheck racecheck initcheck verify' 'tests goldens' 'alone coverage'
+    'fuzz')
 readonly ARCHIVE=moe4-results.tar.gz REAL=tests/data/granite
 
 : "${STEP_SECONDS:=300}" "${FUZZ_EACH:=1000}" "${TEST_SHARDS:=4}"
@@ -100,9 +101,14 @@ step_verify() {
     return $status
 }
 
-# The goldens have a step of their own.
+# The other GPU tests have steps of their own.
 step_tests() {
-    in_shards tests "$TEST_SHARDS" ./moe4-tests --gpu-tests --except gpu_goldens/
+    in_shards tests "$TEST_SHARDS" ./moe4-tests --gpu-tests --except gpu_goldens/ \
+        --except gpu_alone/
+}
+
+step_alone() {
+    MOE4_GPU_ALONE=1 ./moe4-tests gpu_alone/
 }
 
 step_goldens() {
