@@ -62,8 +62,8 @@ class Copy:
         shutil.copytree(original.folder, self.folder)
         patch.apply(self.folder)
 
-    def _other_codecs(self, patch: Patch) -> list[str]:
-        """The objects that a mutant keeps as they are."""
+    def _kept_objects(self, patch: Patch) -> list[str]:
+        """Those of the other codecs and of the portable kernels, which take long to build."""
         codecs = {
             source.stem.removesuffix("_sm90a"): f"build/cuda/kernels/{source.stem}.o"
             for source in self.folder.glob("kernels/*.cu")
@@ -71,7 +71,8 @@ class Copy:
         }
         if codecs.pop(patch.codec, None) is None:
             raise MutantError(f"{patch.path}: kernels/ has no codec {patch.codec}")
-        return list(codecs.values())
+        portable = self.folder.glob("kernels/portable/*.cu")
+        return [*codecs.values(), *(f"build/cuda/kernels/portable/{p.stem}.o" for p in portable)]
 
     def _make(self, target: str) -> None:
         sanitized = target.startswith(SANITIZED)
@@ -85,7 +86,7 @@ class Copy:
         command += [f"BUILD={SANITIZED if sanitized else 'build'}"]
         command += [f"CFLAGS={SANITIZER_FLAGS if sanitized else '-O2'}"]
         if self.patch and self.device == "gpu":
-            command += [f"--assume-old={kept}" for kept in self._other_codecs(self.patch)]
+            command += [f"--assume-old={kept}" for kept in self._kept_objects(self.patch)]
         if not sanitized:
             command.append("build/moe4")  # the tests run it too
         environment = {k: v for k, v in os.environ.items() if k not in ("MAKEFLAGS", "MFLAGS")}
