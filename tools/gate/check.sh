@@ -4,9 +4,8 @@ set -uo pipefail
 
 readonly REQUIRED=(memcheck racecheck initcheck verify tests goldens alone fuzz coverage)
 # The steps of a wave run at the same time. Processes take turns on a GPU, so the steps that make
-# the most calls are kept apart from the sanitizers, whose kernels run long.
-readonly WAVES=('record memcheck racecheck initcheck verify' 'tests goldens' 'alone coverage'
-    'fuzz')
+# the most calls run alone.
+readonly WAVES=(record goldens 'memcheck racecheck initcheck verify' tests 'alone coverage' fuzz)
 readonly ARCHIVE=moe4-results.tar.gz REAL=tests/data/granite
 
 : "${STEP_SECONDS:=300}" "${FUZZ_EACH:=1000}" "${TEST_SHARDS:=4}"
