@@ -85,7 +85,7 @@ struct Multiplier {
                 decode((batch + 1) % BATCHES);
             }
             wgmma_wait<0>();
-            block.control().slot_empty[current.slot].arrive_warp();
+            block.control().slot_empty[current.slot].arrive();
         } while (units > 0);
 #pragma unroll
         for (int tile = 0; tile < TILES; tile++)
@@ -122,7 +122,7 @@ struct Multiplier {
             store_matrices_transposed(
                 &block.staged(part)[8 * group + lane % 8][2 * first_tile + lane / 8], rounded);
         }
-        block.control().staging_full[part].arrive_warp();
+        block.control().staging_full[part].arrive();
         staging_parity ^= 1;
     }
 

@@ -38,20 +38,22 @@ struct Control {
     Barrier slot_gathered[MAX_SLOTS], slot_full[MAX_SLOTS], slot_empty[MAX_SLOTS];
     Barrier staging_full[PARTS], staging_empty[PARTS];
 
+    /* Each thread that touches the data arrives itself. One lane could stand for its warp, but
+     * racecheck cannot follow that. */
     MOE4_DEVICE void init_barriers() {
         job_wanted.init(1);
         for (int i = 0; i < JOBS; i++) {
-            job_planned[i].init(1);
-            job_left[i].init(THREADS / 32 - 1); /* every warp but the planner */
+            job_planned[i].init(32);
+            job_left[i].init(THREADS - 32); /* all but the planner */
         }
         for (int i = 0; i < MAX_SLOTS; i++) {
             slot_gathered[i].init(LOADERS);
             slot_full[i].init(2); /* the weights and the relay */
-            slot_empty[i].init(4 * PARTS);
+            slot_empty[i].init(128 * PARTS);
         }
         for (int i = 0; i < PARTS; i++) {
-            staging_full[i].init(4);
-            staging_empty[i].init(STORERS / 32);
+            staging_full[i].init(128);
+            staging_empty[i].init(STORERS);
         }
         fence_async_proxy();
     }
@@ -115,7 +117,7 @@ struct Block {
 
     /* Once every warp has left a job, the planner may write another over it. */
     MOE4_DEVICE void leave_job(RingCursor &queue) const {
-        control().job_left[queue.slot].arrive_warp();
+        control().job_left[queue.slot].arrive();
         queue.advance(JOBS);
     }
 };

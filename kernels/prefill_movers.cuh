@@ -76,7 +76,7 @@ MOE4_DEVICE void plan_jobs(const Block &block) {
             describe_job(params, control.jobs[queue.slot], which, ticket);
         else if (threadIdx.x % 32 == 0)
             control.jobs[queue.slot].count = 0;
-        control.job_planned[queue.slot].arrive_warp();
+        control.job_planned[queue.slot].arrive();
         if (which == params.product_count)
             return;
         /* Drawing no earlier than needed leaves the last jobs to the blocks that are free. */
@@ -201,9 +201,10 @@ MOE4_DEVICE void store_jobs(const Block &block) {
         for (int part = 0; part < PARTS; part++) {
             control.staging_full[part].wait(staging_parity);
             store_part(block.product(*job), *job, job->parts[part], block.staged(part));
-            control.staging_empty[part].arrive_warp();
+            control.staging_empty[part].arrive();
         }
         staging_parity ^= 1;
+        __syncwarp(); /* one lane releases the whole warp's stores */
         if (job->product + 1 < block.params.product_count && threadIdx.x % 32 == 0)
             increment_release(&block.params.routes.chunks[job->chunk].finished);
     }
