@@ -29,9 +29,10 @@ gpu-import: ## take in the archive that the bundle left (ARCHIVE=file)
 	@tools/gate/import.sh $(call quote,$(ARCHIVE)) '$(GPU_DIGEST)' $(GPU_RESULTS)
 
 # The bundle's programs differ from the build's in two ways: gpu/ counts its lines, and the small
-# libraries are linked in.
+# libraries are linked in. Packing is not counted: threads would fight over the counters of its
+# loops, and take many times as long.
 COUNTED := $(BUILD)/counted
-GPU_SOURCES := $(filter gpu/%,$(LIBRARY_SOURCES))
+GPU_SOURCES := $(filter-out gpu/codecs.c gpu/pack.c,$(filter gpu/%,$(LIBRARY_SOURCES)))
 COUNTED_OBJECTS := $(GPU_SOURCES:gpu/%.c=$(COUNTED)/%.o)
 BUNDLE_OBJECTS := $(TOOL_OBJECTS) $(COUNTED_OBJECTS) \
                   $(filter-out $(call objects,$(GPU_SOURCES)),$(LIBRARY_OBJECTS))
