@@ -1,0 +1,100 @@
+"""What the function under `fuzz` is given."""
+
+import importlib
+import os
+from typing import Any
+
+import numpy as np
+
+from moe4 import ops
+from moe4._device import DeviceLike, full_name
+from moe4._layer import Layer
+from moe4._weights import Activation, Bank
+from moe4.testing._judge import widen
+from moe4.testing._sample import Sample, load
+
+_E2M1 = np.array([sign * size for sign in (1, -1) for size in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)])
+_E4M3 = np.array(
+    [
+        sign * (mantissa + (8 if exponent else 0)) * 2.0 ** (max(exponent, 1) - 10)
+        for sign in (1, -1)
+        for exponent in range(16)
+        for mantissa in range(8)
+    ]
+)
+
+
+class Case:
+    """The inputs and weights of one call of a layer's routed experts.
+
+    The arrays are the case's own copies: NumPy's, or tensors on the `device` given to `fuzz`.
+    """
+
+    x: Any  # bf16 [tokens, hidden]
+    ids: Any  # int32 [tokens, top_k]; a token's ids differ
+    weights: Any  # f32 [tokens, top_k]
+    gate: Bank  # [experts, intermediate, hidden], in the format's storage
+    up: Bank
+    down: Bank  # [experts, hidden, intermediate]
+    activation: Activation
+
+    def __init__(self, sample: Sample, device: "DeviceLike | None") -> None:
+        self._sample = sample
+        self._place = None if device is None else full_name(device)
+        arrays = {name: self._convert(name, array) for name, array in sample.arrays.items()}
+        self.x, self.ids, self.weights = arrays["x"], arrays["ids"], arrays["weights"]
+        self.gate, self.up, self.down = sample.banks(arrays)
+        self.activation = sample.activation
+        self.tokens, self.top_k, self.experts, self.intermediate, self.hidden = (
+            sample.sizes.values()
+        )
+
+    @staticmethod
+    def load(path: str | os.PathLike[str], *, device: "DeviceLike | None" = None) -> "Case":
+        """A case that `fuzz` saved."""
+        return Case(load(path)[0], device)
+
+    def dequantized(self) -> tuple[Any, Any, Any]:
+        """The weights of gate, up and down in f32, each [experts, outputs, inputs]."""
+        banks = self._sample.banks(self._sample.arrays)
+        gate, up, down = (self._convert("", _dequantize(bank)) for bank in banks)
+        return gate, up, down
+
+    def layer(self, *, device: DeviceLike = "cpu", variant: str = "w4a16") -> Layer:
+        """moe4's own layer on these weights, whose `trace` gives each stage."""
+        return self._sample.layer(device, variant)
+
+    def __repr__(self) -> str:
+        return f"<moe4.testing.Case {self._sample}>"
+
+    def _convert(self, name: str, array: Any) -> Any:
+        holder = "bfloat16" if array.dtype == np.uint16 else None
+        if name.endswith(".scales") and self._sample.format == "nvfp4":
+            holder = "float8_e4m3fn"
+        if self._place is None:
+            types = importlib.import_module("ml_dtypes")
+            return array.copy().view(getattr(types, holder) if holder else array.dtype)
+        torch = importlib.import_module("torch")
+        # PyTorch computes with no unsigned type but uint8.
+        signed = {np.uint16: np.int16, np.uint32: np.int32}.get(array.dtype.type, array.dtype)
+        tensor = torch.from_numpy(array.view(signed).copy()).to(self._place)
+        return tensor.view(getattr(torch, holder)) if holder else tensor
+
+
+def _dequantize(bank: Any) -> Any:
+    if bank.format == "bf16":
+        return widen(bank.weights)
+    experts, rows, groups = bank.scales.shape
+    if bank.offsets is not None:
+        bits = int(bank.format.removeprefix("affine"))
+        codes = np.stack([ops.affine_unpack(matrix, bits) for matrix in bank.weights])
+        values = codes.reshape(experts, rows, groups, -1) * widen(bank.scales)[..., None]
+        values += widen(bank.offsets)[..., None]
+    else:
+        if bank.format == "nvfp4":
+            scales = _E4M3[bank.scales] * bank.global_scales[:, None, None]
+        else:
+            scales = 2.0 ** (bank.scales - 127.0)
+        codes = np.stack([bank.weights & 15, bank.weights >> 4], axis=-1)
+        values = _E2M1[codes].reshape(experts, rows, groups, -1) * scales[..., None]
+    return values.reshape(experts, rows, -1).astype(np.float32)

@@ -1,0 +1,117 @@
+"""Draws fuzz cases. Weights are random codes and scales, sized so that each stage is near 1."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from moe4._weights import Activation, Format
+from moe4.testing._judge import widen
+from moe4.testing._sample import PROJECTIONS, Sample
+
+E2M1_RMS = 2.93
+E4M3_BYTES = range(0x68, 0x7F)  # 64 to 448
+E4M3_RMS = 230.0
+NVFP4_LARGEST = 6 * 448.0
+
+
+@dataclass(frozen=True)
+class Space:
+    format: Format
+    activation: Activation
+    group_size: int
+    fused_gate_up: bool
+    sizes: Mapping[str, Sequence[int]]  # each ascending
+
+
+def _bf16(values: Any) -> Any:
+    return (np.asarray(values, np.float32).view(np.uint32) >> 16).astype(np.uint16)
+
+
+def _draw_size(random: np.random.Generator, sizes: Sequence[int]) -> int:
+    """The ends often, and small sizes more than large ones."""
+    position = random.choice([0, 1, random.random(), random.random() ** 2], p=[0.1, 0.1, 0.4, 0.4])
+    return sizes[min(int(position * len(sizes)), len(sizes) - 1)]
+
+
+def _draw_bank(
+    random: np.random.Generator, space: Space, experts: int, rows: int, columns: int
+) -> dict[str, Any]:
+    rms = 2 ** random.uniform(-1, 1, (experts, 1, 1)) / np.sqrt(columns)
+
+    def draw_bytes(width: int, values: range = range(256)) -> Any:
+        return random.integers(values.start, values.stop, (experts, rows, width), np.uint8)
+
+    if space.format == "bf16":
+        values = random.standard_normal((experts, rows, columns), np.float32)
+        return {"weights": _bf16(values * rms.astype(np.float32))}
+    if space.format == "nvfp4":
+        return {
+            "weights": draw_bytes(columns // 2),
+            "scales": draw_bytes(columns // 16, E4M3_BYTES),
+            "global_scales": (rms.ravel() / (E2M1_RMS * E4M3_RMS)).astype(np.float32),
+        }
+    if space.format == "mxfp4":
+        least = (126 + np.round(np.log2(rms / E2M1_RMS))).astype(np.uint8)
+        scales = least + draw_bytes(columns // 32, range(3))
+        return {"weights": draw_bytes(columns // 2), "scales": scales}
+    bits = int(space.format.removeprefix("affine"))
+    groups = (experts, rows, columns // space.group_size)
+    steps = rms * np.sqrt(12) / 2**bits * random.uniform(0.5, 1.5, groups)
+    return {
+        "weights": draw_bytes(columns * bits // 8).view(np.uint32),
+        "scales": _bf16(steps),
+        "offsets": _bf16(-steps * (2**bits - 1) / 2 * random.uniform(0.9, 1.1, groups)),
+    }
+
+
+def _draw_x(random: np.random.Generator, tokens: int, hidden: int) -> Any:
+    x = random.standard_normal((tokens, hidden)) * 2 ** random.uniform(-2, 1, (tokens, 1))
+    if random.random() < 0.25:  # a trained model has a few large channels
+        x[:, random.integers(hidden, size=2)] *= 16
+    return _bf16(x)
+
+
+def _draw_routes(
+    random: np.random.Generator, tokens: int, top_k: int, experts: int
+) -> dict[str, Any]:
+    """A token's experts differ. Their load is even, skewed, or all on the same few."""
+    popularity = random.choice([0, 2, 1000]) * random.standard_normal(experts)
+    order = np.argsort(random.gumbel(size=(tokens, experts)) + popularity, axis=1)
+    weights = np.exp(random.standard_normal((tokens, top_k)))
+    weights *= random.choice([1, 1, 0.5, 2.5]) / weights.sum(axis=1, keepdims=True)
+    return {"ids": order[:, -top_k:].astype(np.int32), "weights": weights.astype(np.float32)}
+
+
+def _calibrate(random: np.random.Generator, sample: Sample) -> None:
+    """Adds input scales, which differ by expert, and under which nothing saturates."""
+    x, ids, weights = (sample.arrays[name] for name in ("x", "ids", "weights"))
+    h = sample.layer().trace(x, ids, weights, stages=["h"])["h"]
+    for values, projections in ((x, ("gate", "up")), (h, ("down",))):
+        largest = max(float(np.abs(widen(values)).max()), 1e-6)
+        scales = largest / NVFP4_LARGEST * random.uniform(1, 2, sample.sizes["experts"])
+        for projection in projections:
+            sample.arrays[f"{projection}.input_scales"] = scales.astype(np.float32)
+
+
+def draw(space: Space, seed: int, number: int) -> Sample:
+    random = np.random.default_rng([seed, number])
+    sizes = space.sizes
+    tokens, hidden, intermediate = (
+        _draw_size(random, sizes[name]) for name in ("tokens", "hidden", "intermediate")
+    )
+    experts = _draw_size(random, [size for size in sizes["experts"] if size >= sizes["top_k"][0]])
+    top_k = _draw_size(random, [size for size in sizes["top_k"] if size <= experts])
+
+    arrays = {"x": _draw_x(random, tokens, hidden)} | _draw_routes(random, tokens, top_k, experts)
+    for projection in PROJECTIONS:
+        shape = (hidden, intermediate) if projection == "down" else (intermediate, hidden)
+        for piece, array in _draw_bank(random, space, experts, *shape).items():
+            arrays[f"{projection}.{piece}"] = array
+    sample = Sample(space.format, space.activation, arrays)
+    if space.format == "nvfp4":
+        if space.fused_gate_up:
+            arrays["up.global_scales"] = arrays["gate.global_scales"]
+        _calibrate(random, sample)
+    return sample
