@@ -32,7 +32,7 @@ class Device:
         path: Literal["auto", "plain", "avx2"] = "auto",
         threads: int = 0,
     ) -> None:
-        self._place = _full_name(place)
+        self._place = full_name(place)
         if self._place == "cpu":
             options = struct(
                 "cpu_options",
@@ -64,7 +64,7 @@ class Device:
         return self
 
 
-def _full_name(place: Any) -> str:
+def full_name(place: Any) -> str:
     match = re.fullmatch(r"(cpu|cuda)(?::([0-9]+))?", str(place))
     if not match:
         raise ArgumentError(f"device is {place!r}, but must be 'cpu', 'cuda' or 'cuda:N'")
@@ -82,4 +82,4 @@ def default_device(place: str) -> Device:
 
 
 def as_device(device: DeviceLike) -> Device:
-    return device if isinstance(device, Device) else default_device(_full_name(device))
+    return device if isinstance(device, Device) else default_device(full_name(device))

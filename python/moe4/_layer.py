@@ -101,7 +101,8 @@ class Layer:
 
         quantizes = self.variant not in _VARIANTS_ON_BF16
         has_norm = desc.router and _abi.STRUCTS["router"].from_address(desc.router).norm_scales
-        optional = dict.fromkeys(("gate_input", "up_input", "down_input"), quantizes)
+        optional = dict.fromkeys(("up_input", "down_input"), quantizes)
+        optional |= dict(g=desc.gate, gate_input=desc.gate and quantizes)
         optional |= dict.fromkeys(("latent_x", "latent_y"), desc.latent_in)
         optional |= dict.fromkeys(("logits", "ids", "weights"), desc.router)
         optional |= dict(router_input=has_norm, shared_logit=desc.shared_gate, shared_d=desc.shared)
@@ -295,7 +296,8 @@ class Layer:
             size = self._workspace_size(handle, sizes)
         if size:
             # PyTorch's allocator reuses it only in the stream's order, so it may go on return.
-            _workspace, args.workspace = kind.empty("u8", (size,), x)
+            # x's type is the quickest to allocate.
+            _workspace, args.workspace = kind.empty("bf16", ((size + 1) // 2,), x)
             args.workspace_bytes = size
         args.stream = kind.stream()
         # The addresses of empty routes may be null, which to the library means no routes.

@@ -1,9 +1,12 @@
 """Loads the shared library, and carries values and errors across to it."""
 
+import collections
+import contextlib
 import ctypes
 import functools
 import operator
 import os
+import sys
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
@@ -98,10 +101,28 @@ class Handle:
     thread cannot pull it from under a call in another, and before the `owners` that it needs."""
 
     def __init__(self, create: str, destroy: str, *arguments: Any, owners: object = None) -> None:
+        _destroy_unwanted()
         self._as_parameter_ = ctypes.c_void_p()
         call(create, *arguments, ctypes.byref(self._as_parameter_))
         weakref.finalize(self, _destroy, destroy, self._as_parameter_, owners).atexit = False
 
 
-def _destroy(name: str, pointer: ctypes.c_void_p, _owners: object) -> None:
-    function(name)(pointer)
+_unwanted: collections.deque[tuple[str, ctypes.c_void_p, object]] = collections.deque()
+
+
+def _destroy(name: str, pointer: ctypes.c_void_p, owners: object) -> None:
+    _unwanted.append((name, pointer, owners))
+    _destroy_unwanted()
+
+
+def _destroy_unwanted() -> None:
+    """The collector may run while PyTorch captures a graph, which freeing GPU memory would spoil.
+    Objects then wait until the next is made or destroyed."""
+    cuda: Any = sys.modules.get("torch.cuda")
+    is_imported = hasattr(cuda, "is_initialized") and hasattr(cuda, "is_current_stream_capturing")
+    if _unwanted and is_imported and cuda.is_initialized() and cuda.is_current_stream_capturing():
+        return
+    with contextlib.suppress(IndexError):
+        while True:
+            name, pointer, _owners = _unwanted.popleft()
+            function(name)(pointer)
