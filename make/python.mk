@@ -51,7 +51,7 @@ $(PYTHON_VENV)/ready: tools/setup/python-requirements.txt
 	$(venv_install) -r $<
 	@touch $@
 
-test-python: $(PYTHON_VENV)/ready ## test the wheel, install and the ABI (PYTEST='-k pattern')
+test-python: $(PYTHON_VENV)/ready ## test the wheel, install and the ABI (PYTEST='-k text', SLOW=1)
 	@$(MAKE) wheel PYTHON=$(PYTHON_VENV)/bin/python PIP_OPTIONS=--no-build-isolation
 	@$(venv_install) --force-reinstall --no-deps $(WHEELS)/moe4-*.whl
 	MOE4_BUILD=$(BUILD) $(PYTHON_VENV)/bin/pytest $(PYTEST)

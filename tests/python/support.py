@@ -7,6 +7,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import pytest
 import torch
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -43,6 +44,8 @@ def run(*command, status=0, env=None, **options):
 
 def make(*arguments, **options):
     """With the settings of the make that started the tests, so that nothing is built again."""
+    if "MAKELEVEL" not in os.environ:
+        pytest.skip("it needs the build's settings: `make test-python` runs it")
     settings = "".join(os.environ.get("MAKEFLAGS", "").partition(" -- ")[1:])
     return run(
         "make", f"BUILD={BUILD}", *arguments, cwd=ROOT, env={"MAKEFLAGS": settings}, **options
