@@ -13,9 +13,9 @@
 /* For each family of tests, if the errors were Gaussian and as large as they are allowed to be. */
 static const double FALSE_ALARMS = 1e-4;
 
-/* A factor that all of an expert's routes may share. With 16 bits it is three global scales rounded
- * to bf16, the gate's steepened by the activation; a quantizer also shrinks what it rounds. */
-static const double SHARED_GAINS[MOE4_ARITHMETIC_COUNT] = {3.3 * MOE4_ROUNDOFF, 0.02, 0.02, 0.08};
+/* What all of an expert's routes may share, besides the drift of its weights: one more rounded
+ * factor, or the shrinking of what a quantizer rounds. */
+static const double SHARED_GAINS[MOE4_ARITHMETIC_COUNT] = {MOE4_ROUNDOFF, 0.015, 0.015, 0.08};
 
 /* A rounded weight errs alike for every token, so no number of tokens narrows a channel's limit on
  * its mean square, in variances, below this. */
@@ -63,8 +63,9 @@ static double mean_square_limit(double inverse_freedom, int64_t tests) {
     return 1 + 2 * sqrt(x) + 2 * x;
 }
 
-static double gain_limit(const tally *t, double variance, int64_t tests) {
-    return sqrt(moe4_square(SHARED_GAINS[t->out->arithmetic]) + 2 * surprise(tests) * variance);
+static double gain_limit(const tally *t, int32_t expert, double variance, int64_t tests) {
+    double shared = SHARED_GAINS[t->out->arithmetic] + t->subject->drifts[expert];
+    return sqrt(shared * shared + 2 * surprise(tests) * variance);
 }
 
 static bool exceeds(const tally *t, double statistic, double limit) {
@@ -131,13 +132,16 @@ static double test_routes(const tally *t, const moe4_query *query, const moe4_fi
         routes[slot].factor = 1 + fit->gains[slot];
         if (energy == 0)
             continue;
-        double own = MOE4_ROUNDING + t->subject->weight_variances[query->token];
+        int32_t expert = moe4_slot_expert(t->subject, query->ids, slot);
+        double own = MOE4_ROUNDING;
+        if (slot < t->subject->top_k)
+            own += t->subject->weight_variances[query->token * t->subject->top_k + slot];
         double variance = own + noise[slot].gain_variance + fit->gain_variances[slot];
-        room += energy * moe4_square(gain_limit(t, own, tests));
-        routes[slot].limit = gain_limit(t, variance, tests);
+        room += energy * moe4_square(gain_limit(t, expert, own, tests));
+        routes[slot].limit = gain_limit(t, expert, variance, tests);
         routes[slot].is_off = exceeds(t, fabs(fit->gains[slot]), routes[slot].limit);
         t->out->routes_off += routes[slot].is_off;
-        expert_sums *sums = &t->experts[moe4_slot_expert(t->subject, query->ids, slot)];
+        expert_sums *sums = &t->experts[expert];
         sums->gain += pools ? fit->gains[slot] / variance : 0;
         sums->precision += pools ? 1 / variance : 0;
     }
@@ -228,7 +232,7 @@ static void test_experts(const tally *t) {
         if (!(t->experts[e].precision > 0))
             continue;
         expert->factor += t->experts[e].gain / t->experts[e].precision;
-        expert->limit = t->scratch[seen++] = gain_limit(t, 1 / t->experts[e].precision, experts);
+        expert->limit = t->scratch[seen++] = gain_limit(t, e, 1 / t->experts[e].precision, experts);
         expert->is_off = exceeds(t, fabs(expert->factor - 1), expert->limit);
         t->out->experts_off += expert->is_off;
     }
@@ -267,11 +271,12 @@ moe4_status moe4_assess(const moe4_subject *subject, const moe4_change *change,
                         moe4_arithmetic arithmetic, moe4_pool *pool, moe4_assessment *assessment) {
     int64_t count = subject->tokens;
     int64_t width = subject->width;
+    int64_t values = count * width;
     int32_t slots = subject->top_k + 1;
     int32_t experts = subject->layer->experts + 1;
     *assessment = (moe4_assessment){.arithmetic = arithmetic,
                                     .passes = true,
-                                    .reference = MOE4_TAKE(pool, double, width *count),
+                                    .reference = MOE4_TAKE(pool, double, values),
                                     .tokens = MOE4_TAKE(pool, moe4_token_result, count),
                                     .routes = MOE4_TAKE(pool, moe4_factor, count * slots),
                                     .experts = MOE4_TAKE(pool, moe4_factor, experts),

@@ -7,7 +7,6 @@
 
 #include <inttypes.h>
 #include <math.h>
-#include <string.h>
 
 enum { MOST_SAMPLES = 8, SAMPLE_WEIGHTS = 1 << 24, MOST_TESTED = 3 };
 
@@ -32,14 +31,7 @@ static moe4_status assess_with(const moe4_subject *original, const moe4_change *
                                moe4_assessment *assessment) {
     moe4_subject subject = *original;
     if (change->kind != MOE4_CHANGE_NOTHING) { /* the near ties may now fall otherwise */
-        subject.ids = MOE4_TAKE(pool, int32_t, subject.top_k * subject.tokens);
-        subject.weights = MOE4_TAKE(pool, float, subject.top_k *subject.tokens);
-        subject.weight_variances = MOE4_TAKE(pool, double, subject.tokens);
-        MOE4_TRY(moe4_pool_check(pool));
-        memcpy(subject.ids, original->ids,
-               (size_t)(subject.top_k * subject.tokens) * sizeof *subject.ids);
-        memcpy(subject.weights, original->weights,
-               (size_t)(subject.top_k * subject.tokens) * sizeof *subject.weights);
+        MOE4_TRY(moe4_routes_begin(&subject, pool));
         MOE4_TRY(moe4_routes_settle(&subject, change, arithmetic));
     }
     return moe4_assess(&subject, change, arithmetic, pool, assessment);

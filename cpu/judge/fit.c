@@ -8,6 +8,9 @@ enum { REWEIGHTINGS = 6 };
 /* A remainder past this many deviations sets its channel's variance itself. */
 static const double WILD = 4;
 
+/* About as many deviations as a gain is allowed. */
+static const double TAIL = 6;
+
 /* Keeps the equations solvable when parts are empty or depend on one another. */
 static const double RIDGE = 1e-9;
 
@@ -79,14 +82,24 @@ static void solve(moe4_fit *fit) {
     }
 }
 
+/* The share of its variances that the token shows. Few channels tell it badly, so a small share is
+ * widened as Student's distribution widens a Gaussian's tail. */
+static double noise_level(const moe4_fit *fit) {
+    double misfit = 0;
+    double freedom = -fit->slots;
+    for (int64_t channel = 0; channel < fit->width; channel++) {
+        misfit += fit->remainder[channel] * weight_of(fit, channel) * fit->remainder[channel];
+        freedom += fit->remainder[channel] != 0;
+    }
+    double widened = freedom > 0 ? misfit * expm1(TAIL * TAIL / freedom) / (TAIL * TAIL) : 1;
+    return fmax(misfit / (double)fit->width, fmin(widened, 1));
+}
+
 void moe4_fit_routes(moe4_fit *fit) {
     memset(fit->remainder, 0, (size_t)fit->width * sizeof *fit->remainder);
     for (int round = 0; round < REWEIGHTINGS; round++)
         solve(fit);
-    /* What fits badly says less about the gains than its variances promise. */
-    double misfit = 0;
-    for (int64_t channel = 0; channel < fit->width; channel++)
-        misfit += fit->remainder[channel] * weight_of(fit, channel) * fit->remainder[channel];
+    double level = noise_level(fit);
     for (int32_t i = 0; i < fit->slots; i++)
-        fit->gain_variances[i] *= fmax(1, misfit / (double)fit->width);
+        fit->gain_variances[i] *= level;
 }

@@ -5,8 +5,10 @@
 #include "common/core/sized.h"
 #include "common/numeric/f16.h"
 #include "cpu/device.h"
+#include "cpu/judge/drift.h"
 #include "cpu/judge/exact.h"
 #include "cpu/judge/judgement.h"
+#include "cpu/judge/scores.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -87,7 +89,10 @@ static moe4_status load_subject(const moe4_judge_args *args, const moe4_layer *l
     subject->y = widened(args->y, args->y_dtype, count, pool);
     subject->router_x =
         args->router_x ? widened(args->router_x, args->x_dtype, count, pool) : subject->x;
+    subject->drifts = moe4_find_drifts(layer, pool);
     MOE4_TRY(moe4_pool_check(pool));
+    if (moe4_part_of(layer, MOE4_PART_ROUTER))
+        MOE4_TRY(moe4_scores_compute(subject, pool, &subject->scores));
     return moe4_routes_begin(subject, pool);
 }
 

@@ -30,18 +30,21 @@ typedef struct moe4_subject {
     const moe4_layer *layer;
     int64_t tokens, width;
     const double *x, *router_x, *y; /* [T, W] */
+    const double *drifts;           /* [E + 1], see moe4_find_drifts */
     int32_t top_k;
     int32_t *ids;                     /* [T, k] */
     float *weights;                   /* [T, k] */
-    double *weight_variances;         /* [T], relative: what the router's roundings add */
+    double *weight_variances;         /* [T, k], relative: what the router's roundings add */
     const struct moe4_scores *scores; /* NULL without a router */
 } moe4_subject;
 
+static inline double moe4_nearest_bf16(double value) {
+    return (double)moe4_bf16_to_f32(moe4_f32_to_bf16((float)value));
+}
+
 /* A kernel may round an input that bf16 does not hold. */
 static inline double moe4_input_variance(double value) {
-    return (double)moe4_bf16_to_f32(moe4_f32_to_bf16((float)value)) == value
-               ? 0
-               : MOE4_ROUNDING * value * value;
+    return moe4_nearest_bf16(value) == value ? 0 : MOE4_ROUNDING * value * value;
 }
 
 typedef enum moe4_change_kind {

@@ -17,6 +17,10 @@ static const double LEAST_WEIGHT = 0x1p-24;
 /* Two products, and an activation that may be a square, magnify an error of their input. */
 static const double INPUT_GAIN = 3;
 
+/* Distances are added as such roots, or a token whose largest code fell the other way would rule.
+ */
+static const double POWER = 4;
+
 /* Queries, with routes of their own. */
 typedef struct trials {
     moe4_query *queries;
@@ -27,9 +31,10 @@ typedef struct trials {
 } trials;
 
 static trials take_trials(const moe4_subject *subject, int64_t most, moe4_pool *pool) {
+    int64_t routes = most * subject->top_k;
     return (trials){.queries = MOE4_TAKE(pool, moe4_query, most),
-                    .ids = MOE4_TAKE(pool, int32_t, subject->top_k * most),
-                    .weights = MOE4_TAKE(pool, float, subject->top_k *most),
+                    .ids = MOE4_TAKE(pool, int32_t, routes),
+                    .weights = MOE4_TAKE(pool, float, routes),
                     .distances = MOE4_TAKE(pool, double, most)};
 }
 
@@ -42,28 +47,25 @@ static void set_routes(moe4_subject *subject, int64_t token, const int32_t *ids,
         memcpy(subject->weights + first, args->weights + first, count * sizeof *args->weights);
         return;
     }
-    subject->weight_variances[token] =
-        moe4_scores_weigh(subject->scores, token, ids, subject->top_k, toggled,
-                          subject->weights + first) *
-        (subject->layer->weights_scale_input ? moe4_square(INPUT_GAIN) : 1);
+    double *variances = subject->weight_variances + first;
+    moe4_scores_weigh(subject->scores, token, ids, subject->top_k, toggled,
+                      subject->weights + first, variances);
+    for (size_t slot = 0; slot < count && subject->layer->weights_scale_input; slot++)
+        variances[slot] *= moe4_square(INPUT_GAIN);
 }
 
 moe4_status moe4_routes_begin(moe4_subject *subject, moe4_pool *pool) {
     const int32_t *given = subject->args->ids;
-    moe4_scores *scores = MOE4_TAKE(pool, moe4_scores, 1);
     subject->top_k = given ? subject->args->top_k : moe4_router_dim(subject->layer, MOE4_DIM_TOP_K);
-    subject->ids = MOE4_TAKE(pool, int32_t, subject->top_k * subject->tokens);
-    subject->weights = MOE4_TAKE(pool, float, subject->top_k * subject->tokens);
-    subject->weight_variances = MOE4_TAKE(pool, double, subject->tokens);
+    int64_t routes = subject->tokens * subject->top_k;
+    subject->ids = MOE4_TAKE(pool, int32_t, routes);
+    subject->weights = MOE4_TAKE(pool, float, routes);
+    subject->weight_variances = MOE4_TAKE(pool, double, routes);
     MOE4_TRY(moe4_pool_check(pool));
-    if (moe4_part_of(subject->layer, MOE4_PART_ROUTER)) {
-        MOE4_TRY(moe4_scores_compute(subject, pool, scores));
-        subject->scores = scores;
-    }
     for (int64_t token = 0; token < subject->tokens; token++) {
         int32_t chosen[MOE4_MAX_TOP_K] = {0};
         if (!given)
-            moe4_scores_choices(scores, token, 1, chosen);
+            moe4_scores_choices(subject->scores, token, 1, chosen);
         set_routes(subject, token, given ? given + token * subject->top_k : chosen, false);
     }
     return MOE4_OK;
@@ -85,7 +87,7 @@ static int add_trials(const moe4_subject *subject, const moe4_change *change, in
             continue;
         float *weights = list->weights + list->count * top_k;
         moe4_scores_weigh(subject->scores, token, query->ids, top_k,
-                          change->kind == MOE4_CHANGE_TOGGLE_NORMALIZE, weights);
+                          change->kind == MOE4_CHANGE_TOGGLE_NORMALIZE, weights, NULL);
         query->weights = weights;
     }
     return count;
@@ -143,17 +145,21 @@ moe4_status moe4_routes_measure(const moe4_subject *subject, const moe4_change *
         status = moe4_measure(subject, change, list.queries, list.count, list.distances);
     for (int64_t next = 0; next < list.count && status == MOE4_OK;) {
         int64_t closest = next_closest(&list, &next);
-        distances[list.queries[closest].arithmetic] += list.distances[closest];
+        distances[list.queries[closest].arithmetic] += pow(list.distances[closest], 1 / POWER);
     }
+    for (moe4_arithmetic a = 0; a < MOE4_ARITHMETIC_COUNT && status == MOE4_OK; a++)
+        distances[a] = pow(distances[a], POWER);
     return moe4_pool_release(&pool, status);
 }
 
 static bool weights_fit(const moe4_subject *subject, const moe4_query *routes, bool toggled) {
     float expected[MOE4_MAX_TOP_K];
-    double variance = moe4_scores_weigh(subject->scores, routes->token, routes->ids, subject->top_k,
-                                        toggled, expected);
+    double variances[MOE4_MAX_TOP_K];
+    moe4_scores_weigh(subject->scores, routes->token, routes->ids, subject->top_k, toggled,
+                      expected, variances);
     for (int32_t slot = 0; slot < subject->top_k; slot++) {
-        double reach = WEIGHT_REACH * sqrt(variance) * fabs((double)expected[slot]) + LEAST_WEIGHT;
+        double reach =
+            WEIGHT_REACH * sqrt(variances[slot]) * fabs((double)expected[slot]) + LEAST_WEIGHT;
         if (!(fabs((double)(routes->weights[slot] - expected[slot])) <= reach))
             return false;
     }

@@ -32,9 +32,13 @@ static void load_input(const moe4_subject *subject, int64_t token, moe4_noisy ro
     }
 }
 
-moe4_status moe4_scores_compute(const moe4_subject *subject, moe4_pool *pool, moe4_scores *scores) {
+moe4_status moe4_scores_compute(const moe4_subject *subject, moe4_pool *pool,
+                                const moe4_scores **result) {
     const moe4_block *block = subject->layer->block;
     const moe4_layer *router = block->parts[MOE4_PART_ROUTER];
+    moe4_scores *scores = MOE4_TAKE(pool, moe4_scores, 1);
+    MOE4_TRY(moe4_pool_check(pool));
+    *result = scores;
     *scores = (moe4_scores){.rule = moe4_routing_of(&block->routing).rule,
                             .bias = block->vectors[MOE4_VECTOR_SELECTION_BIAS],
                             .expert_scales = block->vectors[MOE4_VECTOR_EXPERT_SCALES],
@@ -209,26 +213,37 @@ bool moe4_scores_normalize(const moe4_scores *scores) {
     return scores->rule.normalize || scores->rule.scoring == MOE4_SCORING_TOP_SOFTMAX;
 }
 
-double moe4_scores_weigh(const moe4_scores *scores, int64_t token, const int32_t *ids,
-                         int32_t count, bool toggled, float *weights) {
+/* A weight is a term over a sum, so it errs by its own term's error less each term's share of the
+ * sum's. The score and the quotient are rounded too. */
+void moe4_scores_weigh(const moe4_scores *scores, int64_t token, const int32_t *ids, int32_t count,
+                       bool toggled, float *weights, double *variances) {
     const moe4_routing_rule *rule = &scores->rule;
     moe4_noisy logits = logits_of(scores, token);
     double total = log_sum_exp(logits.values, rule->experts);
     bool is_sigmoid = rule->scoring == MOE4_SCORING_SIGMOID;
     double terms[MOE4_MAX_TOP_K] = {0};
+    double own[MOE4_MAX_TOP_K] = {0};
+    double factors[MOE4_MAX_TOP_K] = {0};
     double sum = 0;
-    double variance = 0;
     for (int32_t slot = 0; slot < count; slot++) {
         int32_t e = ids[slot];
         if (e < 0 || e >= rule->experts)
             continue;
-        double term = is_sigmoid ? sigmoid(logits.values[e]) : exp(logits.values[e] - total);
-        sum += term;
-        variance = fmax(variance, logits.variances[e] * (is_sigmoid ? moe4_square(1 - term) : 1));
-        terms[slot] = term * (scores->expert_scales ? (double)scores->expert_scales[e] : 1);
+        terms[slot] = is_sigmoid ? sigmoid(logits.values[e]) : exp(logits.values[e] - total);
+        own[slot] = logits.variances[e] * (is_sigmoid ? moe4_square(1 - terms[slot]) : 1);
+        factors[slot] =
+            (double)(rule->scale * (scores->expert_scales ? scores->expert_scales[e] : 1));
+        sum += terms[slot];
     }
-    double divisor = moe4_scores_normalize(scores) != toggled && sum > 0 ? sum : 1;
+    bool divides = moe4_scores_normalize(scores) != toggled && sum > 0;
+    double share = divides ? 1 / sum : !is_sigmoid; /* of the sum, for a term of 1 */
+    double of_sum = 0;
     for (int32_t slot = 0; slot < count; slot++)
-        weights[slot] = (float)(terms[slot] / divisor * (double)rule->scale);
-    return variance + 2 * MOE4_ROUNDING; /* of the score, and of its quotient */
+        of_sum += moe4_square(share * terms[slot]) * own[slot];
+    for (int32_t slot = 0; slot < count; slot++) {
+        weights[slot] = (float)(terms[slot] / (divides ? sum : 1) * factors[slot]);
+        if (variances)
+            variances[slot] =
+                own[slot] * (1 - 2 * share * terms[slot]) + of_sum + 2 * MOE4_ROUNDING;
+    }
 }

@@ -14,7 +14,8 @@ typedef struct moe4_scores {
 } moe4_scores;
 
 /* The subject's layer has a router. */
-moe4_status moe4_scores_compute(const moe4_subject *subject, moe4_pool *pool, moe4_scores *scores);
+moe4_status moe4_scores_compute(const moe4_subject *subject, moe4_pool *pool,
+                                const moe4_scores **result);
 
 /* Whether the token's logits are finite. */
 bool moe4_scores_decide(const moe4_scores *scores, int64_t token);
@@ -26,9 +27,9 @@ int moe4_scores_choices(const moe4_scores *scores, int64_t token, int most, int3
 bool moe4_scores_allow(const moe4_scores *scores, int64_t token, const int32_t *ids);
 
 /* The weights of `count` ids, 0 for one that is no expert's. With `toggled` they are divided by
- * their sum if the model's are not, and the reverse. Returns their relative variance. */
-double moe4_scores_weigh(const moe4_scores *scores, int64_t token, const int32_t *ids,
-                         int32_t count, bool toggled, float *weights);
+ * their sum if the model's are not, and the reverse. `variances` are relative; may be NULL. */
+void moe4_scores_weigh(const moe4_scores *scores, int64_t token, const int32_t *ids, int32_t count,
+                       bool toggled, float *weights, double *variances);
 
 bool moe4_scores_normalize(const moe4_scores *scores);
 
