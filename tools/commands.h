@@ -7,6 +7,7 @@ typedef int moe4_command_fn(int argc, char **argv);
 moe4_command_fn moe4_run_command;
 moe4_command_fn moe4_diff_command;
 moe4_command_fn moe4_explain_command;
+moe4_command_fn moe4_judge_command;
 moe4_command_fn moe4_verify_command;
 moe4_command_fn moe4_bench_command;
 moe4_command_fn moe4_golden_command;

@@ -16,6 +16,7 @@ static const struct {
     {"run", "compute one layer of a checkpoint", moe4_run_command},
     {"diff", "find where two traces or tensor files differ", moe4_diff_command},
     {"explain", "take one element of an output apart", moe4_explain_command},
+    {"judge", "say whether anyone's output is exact, rounding or wrong", moe4_judge_command},
     {"verify", "compare the GPU, or its goldens, with the oracle", moe4_verify_command},
     {"bench", "time the GPU's kernels", moe4_bench_command},
     {"golden", "record, check or list goldens", moe4_golden_command},

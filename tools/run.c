@@ -1,5 +1,4 @@
 /* moe4 run: one layer of a checkpoint on the tokens of a file. */
-#include "common/checkpoint/json_file.h"
 #include "common/internal.h"
 #include "tools/cli/options.h"
 #include "tools/commands.h"
@@ -8,8 +7,6 @@
 #include "tools/run_call.h"
 #include "tools/tensor_file.h"
 
-#include <dirent.h>
-#include <fnmatch.h>
 #include <inttypes.h>
 #include <string.h>
 #include <xxhash.h>
@@ -32,26 +29,11 @@ typedef struct run_state {
     moe4_block_outputs outputs;
 } run_state;
 
-static bool is_model_file(const char *folder, const char *file) {
-    DIR *listing = opendir(folder);
-    if (!listing)
-        return false;
-    bool found = false;
-    moe4_path path;
-    for (const struct dirent *entry; !found && (entry = readdir(listing));)
-        found = (fnmatch("*.json", entry->d_name, 0) == 0 ||
-                 fnmatch("model*.safetensors", entry->d_name, 0) == 0) &&
-                moe4_join_path(folder, entry->d_name, &path) == MOE4_OK &&
-                moe4_is_same_file(path.text, file);
-    closedir(listing);
-    return found;
-}
-
 static moe4_status protect_inputs(const run_request *request) {
     if (moe4_is_same_file(request->input, request->output))
         return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "%s: --output would overwrite the input",
                          request->output);
-    if (is_model_file(request->checkpoint, request->output))
+    if (moe4_is_model_file(request->checkpoint, request->output))
         return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "%s: --output would overwrite the checkpoint",
                          request->output);
     return MOE4_OK;

@@ -1,10 +1,13 @@
 #include "tools/tensor_file.h"
 
+#include "common/checkpoint/json_file.h"
 #include "common/core/check.h"
 #include "tools/cli/cli.h"
 #include "tools/numpy_file.h"
 #include "tools/zip_file.h"
 
+#include <dirent.h>
+#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -118,4 +121,19 @@ bool moe4_is_same_file(const char *path, const char *other) {
     struct stat a, b;
     return stat(path, &a) == 0 && stat(other, &b) == 0 && a.st_dev == b.st_dev &&
            a.st_ino == b.st_ino;
+}
+
+bool moe4_is_model_file(const char *folder, const char *file) {
+    DIR *listing = opendir(folder);
+    if (!listing)
+        return false;
+    bool found = false;
+    moe4_path path;
+    for (const struct dirent *entry; !found && (entry = readdir(listing));)
+        found = (fnmatch("*.json", entry->d_name, 0) == 0 ||
+                 fnmatch("model*.safetensors", entry->d_name, 0) == 0) &&
+                moe4_join_path(folder, entry->d_name, &path) == MOE4_OK &&
+                moe4_is_same_file(path.text, file);
+    closedir(listing);
+    return found;
 }

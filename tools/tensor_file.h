@@ -31,4 +31,7 @@ const char *moe4_tensor_file_metadata(const moe4_tensor_file *file, const char *
 /* Whether both paths lead to one file that exists. */
 bool moe4_is_same_file(const char *path, const char *other);
 
+/* Whether the file is a config or the weights of the checkpoint in `folder`. */
+bool moe4_is_model_file(const char *folder, const char *file);
+
 #endif

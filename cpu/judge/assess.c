@@ -96,6 +96,8 @@ static int64_t load_residual(const tally *t, int64_t token, moe4_noisy reference
         t->residual[i] = counts ? y[i] - reference.values[i] : 0;
         t->variances[i] = counts ? reference.variances[i] + storage_variance(t, reference.values[i])
                                  : (double)INFINITY;
+        t->out->deviations[token * width + i] =
+            counts ? (float)(fabs(t->residual[i]) / sqrt(t->variances[i])) : NAN;
     }
     return not_finite;
 }
@@ -165,7 +167,7 @@ static bool test_remainder(const tally *t, const double *reference, double limit
         }
     }
     t->misfits[t->out->tokens_judged] = misfit / (double)width;
-    bool has_wild_element = exceeds(t, sqrt(worst), sqrt(2 * surprise(t->subject->tokens * width)));
+    bool has_wild_element = exceeds(t, sqrt(worst), t->out->element_limit);
     return exceeds(t, sqrt(misfit / (double)width), sqrt(limit)) || has_wild_element;
 }
 
@@ -276,6 +278,8 @@ moe4_status moe4_assess(const moe4_subject *subject, const moe4_change *change,
     int32_t experts = subject->layer->experts + 1;
     *assessment = (moe4_assessment){.arithmetic = arithmetic,
                                     .passes = true,
+                                    .element_limit = sqrt(2 * surprise(values)),
+                                    .deviations = MOE4_TAKE(pool, float, values),
                                     .reference = MOE4_TAKE(pool, double, values),
                                     .tokens = MOE4_TAKE(pool, moe4_token_result, count),
                                     .routes = MOE4_TAKE(pool, moe4_factor, count * slots),

@@ -33,6 +33,8 @@ typedef struct moe4_assessment {
     int64_t tokens_judged, tokens_off, routes_off, experts_off, channels_off;
     /* The smallest relative errors that would fail: medians over tokens, experts and channels. */
     double token_limit, expert_limit, channel_limit;
+    double element_limit;      /* in deviations */
+    float *deviations;         /* [T, W]: each error over the deviation that rounding may give it */
     double *reference;         /* [T, W] */
     moe4_token_result *tokens; /* [T] */
     moe4_factor *routes;       /* [T, k + 1] */

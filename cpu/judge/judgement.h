@@ -37,8 +37,10 @@ static inline int moe4_activation_bits(const moe4_judgement *judgement) {
 /* The first recipe that gives the candidate's bits; NULL unless the ruling is exact. */
 const char *moe4_exact_recipe(const moe4_judgement *judgement);
 
-/* The reports, which the caller frees. NULL if memory runs out. The text's first line is a summary.
- */
+enum { MOE4_LABEL_WIDTH = 12 };
+
+/* The reports, which the caller frees. NULL if memory runs out. The text's first line is a summary,
+ * and each other one is two spaces, a label and the rest. */
 char *moe4_judgement_text(const moe4_judgement *judgement);
 json_t *moe4_judgement_json(const moe4_judgement *judgement);
 

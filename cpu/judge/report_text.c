@@ -30,7 +30,7 @@ static const char *plural(int64_t count) {
 
 /* Of a line; "" continues the one before. */
 static void label(FILE *out, const char *name) {
-    fprintf(out, "  %-12s", name);
+    fprintf(out, "  %-*s", MOE4_LABEL_WIDTH, name);
 }
 
 static void print_summary(const moe4_judgement *j, FILE *out) {
