@@ -1,0 +1,126 @@
+"""Seeded NVFP4 layers and their tokens, made with PyTorch alone."""
+
+import random
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+BLOCK = 16
+LARGEST_CODE, LARGEST_SCALE = 6.0, 448.0
+MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+@dataclass(frozen=True)
+class Projection:
+    codes: Tensor  # uint8 [E, rows, columns], one a byte
+    scales: Tensor  # E4M3 [E, rows, columns / 16]
+    global_scales: Tensor  # [E]
+    input_scales: Tensor  # [E]
+
+    def weights(self) -> Tensor:
+        return decode(self.codes, self.scales.float() * self.global_scales[:, None, None])
+
+
+@dataclass(frozen=True)
+class Experts:
+    gate: Projection
+    up: Projection
+    down: Projection
+    activation: str
+
+
+@dataclass(frozen=True)
+class Problem:
+    seed: int
+    x: Tensor  # bf16 [T, H]
+    router: Tensor  # bf16 [E, H]
+    selection_bias: Tensor | None  # with it the scores are sigmoids, and else a softmax
+    top_k: int
+    routed: Experts
+    shared: Experts | None
+
+
+def decode(codes: Tensor, units: Tensor) -> Tensor:
+    values = torch.tensor(MAGNITUDES + tuple(-value for value in MAGNITUDES))
+    return (values[codes.int()].unflatten(-1, (-1, BLOCK)) * units[..., None]).flatten(-2)
+
+
+def encode(values: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
+    """Codes and block scales, each rounded to nearest with ties to even."""
+    blocks = values.float().unflatten(-1, (-1, BLOCK))
+    ideal = blocks.abs().amax(-1) / LARGEST_CODE / global_scale
+    scales = ideal.clamp(max=LARGEST_SCALE).to(torch.float8_e4m3fn)
+    size = (blocks / (scales.float() * global_scale)[..., None]).nan_to_num(0, 0, 0).abs()
+    codes = torch.where(
+        size < 2,
+        (size * 2).round(),
+        torch.where(size < 4, size.round() + 2, (size / 2).round() + 4),
+    )
+    return (codes.clamp(max=7) + 8 * (blocks < 0)).flatten(-2).to(torch.uint8), scales
+
+
+def activate(name: str, g: Tensor) -> Tensor:
+    if name == "silu":
+        return torch.nn.functional.silu(g)
+    return torch.nn.functional.gelu(g, approximate="tanh")
+
+
+class Draws:
+    def __init__(self, seed: int) -> None:
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator)
+
+    def spread(self, deviation: float, *shape: int) -> Tensor:
+        return (deviation * self.normal(*shape)).exp()
+
+    def projection(self, experts: int, rows: int, columns: int) -> Projection:
+        weights = self.normal(experts, rows, columns) / columns**0.5
+        weights *= self.spread(0.2, experts, 1, 1) * self.spread(0.3, experts, rows, 1)
+        weights *= self.spread(0.3, experts, 1, columns)
+        global_scales = weights.abs().amax((1, 2)) / (LARGEST_CODE * LARGEST_SCALE)
+        codes, scales = encode(weights, global_scales[:, None, None])
+        return Projection(codes, scales, global_scales, torch.ones(experts))
+
+    def experts(self, count: int, intermediate: int, activation: str, x: Tensor) -> Experts:
+        """Each expert's input scales are calibrated on its own share of `x`."""
+        hidden = x.shape[1]
+        gate, up = (self.projection(count, intermediate, hidden) for _ in range(2))
+        down = self.projection(count, hidden, intermediate)
+        shares = x.float().unflatten(0, (count, -1))
+        h = activate(activation, shares @ gate.weights().mT) * (shares @ up.weights().mT)
+        of_x, of_h = (v.abs().amax((1, 2)) / (LARGEST_CODE * LARGEST_SCALE) for v in (shares, h))
+        return Experts(
+            replace(gate, input_scales=of_x),
+            replace(up, input_scales=of_x),
+            replace(down, input_scales=of_h),
+            activation,
+        )
+
+
+def draw(seed: int, tokens: int) -> Problem:
+    choose, draws = random.Random(seed).choice, Draws(seed)
+    hidden = choose((128, 192, 256, 320, 512, 1024))
+    intermediate = choose((48, 64, 96, 128, 176, 256))
+    experts = choose([n for n in (4, 8, 16, 32) if n * hidden * intermediate <= 2**20])
+    top_k = choose([k for k in (2, 4, 8) if k <= experts // 2])
+    activation = choose(("silu", "gelu_tanh"))
+
+    channels = draws.spread(0.3, hidden)
+    channels[: choose((0, 2))] *= 15  # the outliers of a trained model's hidden states
+    count = tokens + 32 * experts
+    x = draws.normal(count, hidden) * draws.spread(0.3, count, 1) * channels
+    x, calibration = (
+        (x / channels.square().mean().sqrt()).bfloat16().split((tokens, count - tokens))
+    )
+    return Problem(
+        seed=seed,
+        x=x,
+        router=(draws.normal(experts, hidden) / hidden**0.5).bfloat16(),
+        selection_bias=0.05 * draws.normal(experts) if choose((0, 0, 1)) else None,
+        top_k=top_k,
+        routed=draws.experts(experts, intermediate, activation, calibration),
+        shared=draws.experts(1, 64, activation, calibration) if choose((0, 0, 1)) else None,
+    )
