@@ -41,8 +41,9 @@ static void draw_by_row(moe4_page *page, const moe4_difference *d) {
 
 /* Of the lines that an expert reaches. */
 typedef struct expert_errors {
-    double *worst;                    /* [experts, columns] */
-    double *differing, *all, *shares; /* [experts] */
+    double *worst;                  /* [experts, columns] */
+    double *lines, *gaps, *squares; /* [experts]: their number, and the sums of (B - A)^2 and A^2 */
+    double *relative;               /* [experts] */
 } expert_errors;
 
 static void gather_by_expert(const moe4_difference *d, const expert_errors *errors) {
@@ -53,18 +54,21 @@ static void gather_by_expert(const moe4_difference *d, const expert_errors *erro
         if (expert < 0)
             continue;
         double *worst = errors->worst + expert * layout->columns;
-        errors->all[expert] += (double)layout->columns;
+        errors->lines[expert]++;
         for (int64_t column = 0; column < layout->columns; column++) {
             moe4_element_pair pair =
                 moe4_difference_at(d, route / routes * layout->columns + column);
             worst[column] = fmax(worst[column], pair.distance);
-            errors->differing[expert] += pair.differs;
+            errors->gaps[expert] += pair.distance * pair.distance;
+            errors->squares[expert] += isfinite(pair.a) ? (double)(pair.a * pair.a) : 0;
         }
     }
     for (int32_t expert = 0; expert < layout->experts; expert++) {
-        bool is_idle = errors->all[expert] == 0;
-        errors->shares[expert] =
-            is_idle ? MOE4_NO_VALUE : 100 * errors->differing[expert] / errors->all[expert];
+        bool is_idle = errors->lines[expert] == 0;
+        double gaps = errors->gaps[expert];
+        errors->relative[expert] = is_idle     ? MOE4_NO_VALUE
+                                   : gaps == 0 ? 0
+                                               : sqrt(gaps / errors->squares[expert]);
         for (int64_t column = 0; is_idle && column < layout->columns; column++)
             errors->worst[expert * layout->columns + column] = MOE4_NO_VALUE;
     }
@@ -73,11 +77,12 @@ static void gather_by_expert(const moe4_difference *d, const expert_errors *erro
 static void draw_by_expert(moe4_page *page, const moe4_difference *d) {
     const moe4_layout *layout = &d->layout;
     size_t experts = (size_t)layout->experts;
-    double *memory = calloc(experts * (size_t)(layout->columns + 3), sizeof *memory);
+    double *memory = calloc(experts * (size_t)(layout->columns + 4), sizeof *memory);
     page->incomplete |= !memory;
     if (!memory)
         return;
-    expert_errors errors = {memory + 3 * experts, memory, memory + experts, memory + 2 * experts};
+    expert_errors errors = {memory + 4 * experts, memory, memory + experts, memory + 2 * experts,
+                            memory + 3 * experts};
     gather_by_expert(d, &errors);
     if (layout->has_columns)
         moe4_page_heat_map(
@@ -86,9 +91,8 @@ static void draw_by_expert(moe4_page *page, const moe4_difference *d) {
                                        : "Error by expert and channel, the worst of its tokens",
                                    "expert", "channel", "|A - B|", layout->experts, layout->columns,
                                    .values = errors.worst});
-    moe4_page_bar_chart(page, &(moe4_bar_chart){"Elements that differ, by expert", "expert",
-                                                "% of its elements", layout->experts,
-                                                .values = errors.shares});
+    moe4_page_bar_chart(page, &(moe4_bar_chart){"Error by expert", "expert", "relative L2",
+                                                layout->experts, .values = errors.relative});
     free(memory);
 }
 
