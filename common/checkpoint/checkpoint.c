@@ -60,6 +60,17 @@ static moe4_status refuse_absent_experts(const moe4_checkpoint *checkpoint) {
                      moe4_expert_scopes[0]);
 }
 
+/* Their experts are missing, and would otherwise pass for those of a dense layer. */
+static void note_lone_routers(const moe4_checkpoint *checkpoint, bool *has_experts) {
+    moe4_layer_path path = checkpoint->path;
+    const char *name;
+    json_t *file;
+    json_object_foreach(checkpoint->shards.weight_map, name, file) {
+        if (moe4_names_a_router(checkpoint->config.family, name, &path) && path.layer < MAX_LAYERS)
+            has_experts[path.layer] = true;
+    }
+}
+
 /* From the tensors' names, so a folder may hold any of the model's layers. */
 static moe4_status find_layers(moe4_checkpoint *checkpoint) {
     bool has_experts[MAX_LAYERS] = {false};
@@ -68,6 +79,8 @@ static moe4_status find_layers(moe4_checkpoint *checkpoint) {
     json_object_foreach(checkpoint->shards.weight_map, name, file) {
         MOE4_TRY(note_layer(checkpoint, name, has_experts));
     }
+    if (checkpoint->path.prefix)
+        note_lone_routers(checkpoint, has_experts);
     for (int32_t layer = 0; layer < MAX_LAYERS; layer++)
         if (has_experts[layer])
             checkpoint->layers[checkpoint->layer_count++] = layer;
@@ -90,6 +103,7 @@ static moe4_status read_folder(const char *folder, moe4_checkpoint *checkpoint) 
         return MOE4_FAIL(MOE4_ERROR_IO,
                          "%s: no config.json; in the hub's cache, give a folder under snapshots/",
                          folder);
+    MOE4_TRY(moe4_refuse_other_weights(folder));
     MOE4_TRY(moe4_model_config_read(folder, &checkpoint->config));
     MOE4_TRY(moe4_shards_open(folder, &checkpoint->shards));
     return find_layers(checkpoint);

@@ -44,6 +44,21 @@ bool moe4_names_an_expert(const moe4_family *family, const char *name, moe4_laye
     return false;
 }
 
+bool moe4_names_a_router(const moe4_family *family, const char *name, moe4_layer_path *path) {
+    const char *number = after(name, path->prefix);
+    if (!number || *number < '0' || *number > '9')
+        return false;
+    char *dot;
+    path->layer = strtol(number, &dot, 10);
+    const char *module = *dot == '.' ? after(dot + 1, path->block) : NULL;
+    for (int i = 0; module && i < MOE4_MAX_ALIASES && family->router.names[i]; i++) {
+        const char *rest = after(module, family->router.names[i]);
+        if (rest && *rest == '.')
+            return true;
+    }
+    return false;
+}
+
 /* ---- Names. Every part comes from a table or is a number, so none is cut. ---- */
 
 static moe4_tensor_name joined(const char *first, const char *second, const char *third) {

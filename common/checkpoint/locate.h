@@ -14,6 +14,9 @@ typedef struct moe4_layer_path {
 /* Whether `name` is a tensor of some layer's routed experts, and if so of which. */
 bool moe4_names_an_expert(const moe4_family *family, const char *name, moe4_layer_path *path);
 
+/* Whether the tensor is a router's, under the prefix and block of `path`. Sets its layer. */
+bool moe4_names_a_router(const moe4_family *family, const char *name, moe4_layer_path *path);
+
 moe4_status moe4_locate_layer(moe4_shards *shards, const moe4_model_config *config,
                               moe4_layer_path path, moe4_listing *listing);
 

@@ -179,6 +179,30 @@ static moe4_status check_index_is_current(moe4_shards *shards) {
     return MOE4_OK;
 }
 
+static int is_weight_file(const struct dirent *entry) {
+    static const char *const others[] = {"*.gguf", "pytorch_model*.bin", "*.pth", "*.pt"};
+    for (size_t i = 0; i < sizeof others / sizeof *others; i++)
+        if (fnmatch(others[i], entry->d_name, FNM_PERIOD) == 0)
+            return true;
+    return is_shard(entry) || strcmp(entry->d_name, INDEX_NAME) == 0;
+}
+
+moe4_status moe4_refuse_other_weights(const char *folder) {
+    struct dirent **entries = NULL;
+    int count = scandir(folder, &entries, is_weight_file, alphasort);
+    bool has_only_others = count > 0;
+    for (int i = 0; i < count; i++)
+        has_only_others &= !strstr(entries[i]->d_name, ".safetensors");
+    if (has_only_others)
+        moe4_set_error(
+            "%s: no .safetensors file in the folder; moe4 does not read the format of '%s'", folder,
+            entries[0]->d_name);
+    for (int i = 0; i < count; i++)
+        free(entries[i]);
+    free(entries);
+    return has_only_others ? MOE4_ERROR_UNSUPPORTED : MOE4_OK;
+}
+
 moe4_status moe4_shards_open(const char *folder, moe4_shards *shards) {
     *shards = (moe4_shards){.folder = strdup(folder), .positions = json_object()};
     if (!shards->folder)

@@ -29,4 +29,7 @@ moe4_status moe4_shards_open_all(moe4_shards *shards);
 /* Returns `status`. A failure's message gains the news that shards are `lacking`, if any are. */
 moe4_status moe4_shards_note_lacking(const moe4_shards *shards, moe4_status status);
 
+/* Fails on a folder whose only weights are GGUF or PyTorch's pickles. */
+moe4_status moe4_refuse_other_weights(const char *folder);
+
 #endif

@@ -361,3 +361,13 @@ TEST(run, an_output_that_cannot_be_written) {
     j.output = test_format("%s/no/out", j.output_folder);
     check_bad_input(j, "no/out: cannot write");
 }
+
+/* A limit on the size of files fails a write as a full disk does. */
+TEST(run, a_full_disk_leaves_no_output) {
+    job j = written(new_job(64));
+    check_refused(j,
+                  RUN("sh", "-c", "ulimit -f 4 && exec \"$@\"", "sh", test_moe4_path(), "run",
+                      j.model->folder, "--layer=3", "--device=cpu", "--input", j.input, "--output",
+                      j.output),
+                  MOE4_EXIT_BAD_INPUT, "cannot write: File too large");
+}

@@ -1,5 +1,5 @@
 /* What goes wrong with a download, as the command tells it. */
-#include "tests/common/checkpoint/model.h"
+#include "tests/common/quantize/support.h"
 
 #include <unistd.h>
 
@@ -70,5 +70,28 @@ TEST_ROWS(downloads, exit_2_with_the_cause, MOE4_COUNT_OF(MISHAPS), mishap_name)
                  test_model_path(call, "model.safetensors"), "--output", out);
     CHECK_EXIT(output, 2);
     CHECK_CONTAINS(output.err, MISHAPS[row].message);
+    const test_output others[] = {RUN_MOE4("inspect", model->folder, "--layer", "3"),
+                                  RUN_MOE4("quantize", model->folder, out, "--tool", "mlx")};
+    /* quantize is given no layer, and copies a dense one. */
+    size_t count = MISHAPS[row].damage == make_the_layer_dense ? 1 : MOE4_COUNT_OF(others);
+    for (size_t i = 0; i < count; i++) {
+        CHECK_EXIT(others[i], 2);
+        CHECK_CONTAINS(others[i].err, MISHAPS[row].message);
+    }
     CHECK(!test_exists(out));
+}
+
+TEST(downloads, a_layer_that_lost_its_experts_is_not_dense) {
+    static const char message[] = "'model.layers.4.mlp.experts.0.gate_proj.weight' is missing";
+    test_job *job = test_job_new("modelopt");
+    test_model_set(job->model, "model.layers.4.mlp.gate.weight", MOE4_BF16, 2,
+                   (int64_t[]){TEST_MODEL_EXPERTS, TEST_MODEL_WIDTH}, 0);
+    test_model_set_scalar(job->model, "model.layers.5.mlp.gate_proj.weight", 0);
+    test_model_write(job->model);
+    test_output output = RUN_MOE4("inspect", job->model->folder);
+    CHECK_EXIT(output, 1);
+    CHECK_CONTAINS(output.out, message);
+    CHECK_CONTAINS(output.out, "(2 layers checked)");
+    CHECK_FAILS(test_job_run(job), MOE4_ERROR_FILE, message);
+    CHECK_OK(test_model_load(job->model, NULL));
 }

@@ -131,6 +131,19 @@ TEST(shards, a_folder_needs_one) {
     CHECK_FAILS(test_model_load(model, NULL), MOE4_ERROR_IO, "no .safetensors file");
 }
 
+TEST(shards, weights_in_another_container_are_named) {
+    const char *names[] = {"model-Q4_K_M.gguf", "pytorch_model-00001-of-00002.bin"};
+    for (size_t i = 0; i < MOE4_COUNT_OF(names); i++) {
+        test_model *model = test_model_base();
+        test_model_write(model);
+        test_model_write_text(model, names[i], "");
+        check_loads(model);
+        remove_file(model, "model.safetensors");
+        remove_file(model, "config.json");
+        CHECK_FAILS(test_model_load(model, NULL), MOE4_ERROR_UNSUPPORTED, names[i]);
+    }
+}
+
 static const struct {
     const char *name, *index, *message;
 } BAD_INDEXES[] = {
