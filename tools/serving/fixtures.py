@@ -77,7 +77,7 @@ def compressed_tensors(model: Any, folder: Path, attention: str) -> Tensors:
     ct.apply_quantization_config(
         model, ct.QuantizationConfig(config_groups=groups, kv_cache_scheme=cache)
     )
-    linears = {}
+    linears: dict[str, Any] = {}
     for name, module in model.named_modules():
         if hasattr(module, "k_scale"):
             module.k_scale.fill_(0.02)

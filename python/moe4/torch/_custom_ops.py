@@ -1,0 +1,80 @@
+"""A layer's calls as torch.library operators, which the compiler keeps whole.
+
+An operator cannot take an object, so it takes the layer's number in this process. Its results'
+shapes follow from its other arguments, since compiled graphs are cached across processes.
+"""
+
+import itertools
+import weakref
+
+import torch
+from torch import Tensor
+
+from moe4._errors import ArgumentError
+from moe4._layer import Layer
+
+_ALIGNMENT = 16
+_layers: weakref.WeakValueDictionary[int, Layer] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+def register(layer: Layer) -> int:
+    number = next(_numbers)
+    _layers[number] = layer
+    return number
+
+
+def _layer(number: int) -> Layer:
+    if (layer := _layers.get(number)) is None:
+        raise ArgumentError(f"layer {number} is gone: keep its Block while a graph uses it")
+    return layer
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """Contiguous and aligned. The compiler chooses both the strides and the offset of a view."""
+    tensor = tensor.contiguous()
+    return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
+
+
+def _block(
+    layer: int, x: Tensor, ids: Tensor | None, weights: Tensor | None, router_x: Tensor | None
+) -> Tensor:
+    return _layer(layer).block(
+        dense(x),
+        None if ids is None else ids.contiguous(),
+        None if weights is None else weights.contiguous(),
+        router_x=None if router_x is None else dense(router_x),
+    )
+
+
+def _block_shape(layer: int, x: Tensor, *routing: Tensor | None) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _route(layer: int, x: Tensor, top_k: int, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    logits = x.new_empty(x.shape[0], experts, dtype=torch.float32)
+    return *_layer(layer).route(dense(x), out_logits=logits), logits
+
+
+def _route_shape(layer: int, x: Tensor, top_k: int, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    return (
+        x.new_empty((x.shape[0], top_k), dtype=torch.int32),
+        x.new_empty((x.shape[0], top_k), dtype=torch.float32),
+        x.new_empty((x.shape[0], experts), dtype=torch.float32),
+    )
+
+
+# torch.library.custom_op would add its own Python wrappers to every call.
+_library = torch.library.Library("moe4", "DEF")
+_library.define(
+    "block(int layer, Tensor x, Tensor? ids, Tensor? weights, Tensor? router_x) -> Tensor"
+)
+_library.define("route(int layer, Tensor x, int top_k, int experts) -> (Tensor, Tensor, Tensor)")
+for _key in ("CPU", "CUDA"):
+    _library.impl("block", _block, _key)
+    _library.impl("route", _route, _key)
+torch.library.register_fake("moe4::block", _block_shape, lib=_library)
+torch.library.register_fake("moe4::route", _route_shape, lib=_library)
+
+block = torch.ops.moe4.block.default
+route = torch.ops.moe4.route.default

@@ -1,0 +1,148 @@
+"""Loads a checkpoint as a transformers model whose MoE blocks run on moe4."""
+
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from moe4._checkpoint import Checkpoint
+from moe4._device import DeviceLike, as_device
+from moe4._errors import FileContentError
+from moe4.torch import _dense
+from moe4.torch._block import Block
+from moe4.torch._families import family_of
+from moe4.torch._install import IMPLEMENTATION, install, restore_constants
+from moe4.torch._parallel import ParallelBlock
+from moe4.torch._sites import find_sites
+
+_NAMES_SHOWN = 8
+
+
+def load_model(
+    folder: str | os.PathLike[str],
+    *,
+    device: DeviceLike = "cpu",
+    variant: str = "w4a16",
+    group: "dist.ProcessGroup | None" = None,
+    attn_implementation: str | None = None,
+) -> Any:
+    """A transformers model in bf16, for inference, whose experts stay as the checkpoint has them.
+
+    NVFP4 and FP8 linears outside the MoE blocks are dequantized. A tensor that is missing, or that
+    nothing reads, is an error. With a `group` its ranks share the routed experts, as in
+    `ParallelBlock`, and each holds the rest of the model.
+    """
+    place = as_device(device)
+    with Checkpoint(folder) as checkpoint:
+        family = family_of(checkpoint.model_type)
+        config = _read_config(checkpoint)
+        # Later layers predict further tokens, and transformers leaves them out.
+        layers = [n for n in checkpoint.layers if n < config.get_text_config().num_hidden_layers]
+        files = _dense.open_files(checkpoint.folder)
+        for name in family.block_tensors(files, set(layers)):
+            del files[name]
+
+        def load_block(number: int) -> Block:
+            if group is None:
+                return Block(checkpoint.layer(number, device=place, variant=variant))
+            return ParallelBlock(checkpoint, number, group=group, device=place, variant=variant)
+
+        shapes: dict[str, Any] = {}  # under a quantizer, transformers compares none
+
+        def prepare(model: Any) -> None:
+            sites = find_sites(model)
+            if sorted(sites) != layers:
+                raise FileContentError(
+                    f"{folder}: the config calls for experts in the layers {sorted(sites)}, but "
+                    f"the tensors have them in {layers}"
+                )
+            for number, site in sites.items():
+                block = load_block(number)
+                if not block.layer.top_k:
+                    checkpoint.layer(number, experts=range(1), require_router=True)  # says why
+                install(model, site, block)
+            shapes.update((name, tensor.shape) for name, tensor in model.state_dict().items())
+
+        model, report = _model_class(config).from_pretrained(
+            None,
+            config=config,
+            state_dict=_dense.state_dict(files),
+            dtype=torch.bfloat16,
+            quantization_config=_Settings(prepare, is_parallel=group is not None),
+            generation_config=_read_generation_config(checkpoint),
+            attn_implementation=attn_implementation,
+            experts_implementation=IMPLEMENTATION,
+            output_loading_info=True,
+        )
+    _refuse(folder, "nothing reads", report["unexpected_keys"])
+    _refuse(folder, "the checkpoint lacks", report["missing_keys"])
+    misfits = (name for name, tensor in model.state_dict().items() if tensor.shape != shapes[name])
+    _refuse(folder, "the config contradicts the shape of", misfits)
+    restore_constants(model)
+    model.name_or_path = model.config.name_or_path = os.fspath(folder)
+    return model.requires_grad_(False).to(str(place))
+
+
+def _read_config(checkpoint: Checkpoint) -> Any:
+    """Without its quantization, which would bring in another quantizer."""
+    config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    for each in (config, config.get_text_config()):
+        vars(each).pop("quantization_config", None)
+    return config
+
+
+def _read_generation_config(checkpoint: Checkpoint) -> Any:
+    if not (checkpoint.folder / "generation_config.json").exists():
+        return None
+    return transformers.GenerationConfig.from_pretrained(checkpoint.folder)
+
+
+def _model_class(config: Any) -> Any:
+    """With its vision and audio parts, if the config has room for them."""
+    if config.get_text_config() is not config:
+        return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+
+
+def _refuse(folder: object, fault: str, tensors: Iterable[str]) -> None:
+    if names := sorted(tensors):
+        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+        raise FileContentError(
+            f"{folder}: {fault} {', '.join(map(repr, names[:_NAMES_SHOWN]))}{more}"
+        )
+
+
+@register_quantization_config(IMPLEMENTATION)
+class _Settings(QuantizationConfigMixin):
+    def __init__(self, prepare: Callable[[Any], None], is_parallel: bool) -> None:
+        self.quant_method = IMPLEMENTATION
+        self.prepare, self.is_parallel = prepare, is_parallel
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": self.quant_method}
+
+
+@register_quantizer(IMPLEMENTATION)
+class _Quantizer(HfQuantizer):
+    """transformers' one way to change a model after it is built and before it has memory. It also
+    keeps `save_pretrained` from writing a model without experts."""
+
+    def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
+        self.quantization_config.prepare(model)
+        del self.quantization_config.prepare  # which holds the checkpoint's files
+
+    def is_serializable(self, *options: Any) -> bool:
+        return False
+
+    @property
+    def is_trainable(self) -> bool:
+        return False
+
+    @property
+    def is_compileable(self) -> bool:
+        return not self.quantization_config.is_parallel

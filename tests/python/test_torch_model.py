@@ -1,0 +1,175 @@
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import moe4
+from moe4.torch import load_model
+from moe4.torch._families import FAMILIES
+from torch_support import (
+    MODELS,
+    assert_captures_are_the_oracles,
+    assert_same_bits,
+    relative_error,
+)
+
+PROMPT = torch.tensor([[5, 9, 17, 3, 28, 11, 20, 7]])
+GREEDY = {"do_sample": False, "min_new_tokens": 6, "max_new_tokens": 6}
+ATTENTION = "model.layers.0.self_attn.o_proj."
+
+
+@pytest.fixture
+def edited(data, tmp_path):
+    """A copy of a model, in which a tensor of None is left out."""
+
+    def edit(name, changes, **settings):
+        folder = shutil.copytree(data / "models" / name / "checkpoint", tmp_path / name)
+        tensors = load_file(data / "models" / name / "checkpoint" / "model.safetensors") | changes
+        save_file({k: v for k, v in tensors.items() if v is not None}, folder / "model.safetensors")
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | settings))
+        return folder
+
+    return edit
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_generates_with_the_oracles_bits_in_every_block(data, device, tmp_path, name):
+    checkpoint = data / "models" / name / "checkpoint"
+    model = load_model(checkpoint, device=device)
+    with moe4.capture(model, tmp_path):
+        tokens = model.generate(PROMPT.to(device), **GREEDY)
+    assert tokens.shape == (1, 14)
+    assert len(load_file(tmp_path / "layer_0.safetensors")["y"]) == 13
+    assert_captures_are_the_oracles(checkpoint, tmp_path, device)
+    assert not [key for key in model.state_dict() if ".experts." in key]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_agrees_with_the_tool_that_quantized_it(data, device, name):
+    model = load_model(data / "models" / name / "checkpoint", device=device)
+    expected = load_file(data / "models" / name / "expected.safetensors")
+    logits = model(expected.pop("input_ids")[None].to(device)).logits[0]
+    assert relative_error(logits, expected.pop("logits")) < 0.03
+    ((key, weight),) = expected.items()
+    assert torch.equal(model.get_parameter(key).cpu(), weight)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [*((family, {}) for family in FAMILIES), ("nemotron_h", {"moe_latent_size": 32})],
+)
+def test_stands_in_for_the_block_of_every_family(root, monkeypatch, tmp_path, family, changes):
+    monkeypatch.syspath_prepend(root)
+    from tools.checkpoints.models import build
+
+    # With every expert chosen, no near tie of a router can part the two.
+    original = build(family, (4, 4, 64, 32), **changes).requires_grad_(False)
+    for name, parameter in original.named_parameters():
+        if name.endswith("q_norm.weight"):
+            parameter.mul_(0.1)  # Gemma's attention is otherwise sharp enough to amplify roundings
+    original.save_pretrained(tmp_path / "model")
+    model = load_model(tmp_path / "model")
+    with moe4.capture(model, tmp_path / "captured"):
+        logits = model(PROMPT, use_cache=False).logits
+    assert_captures_are_the_oracles(tmp_path / "model", tmp_path / "captured")
+    assert relative_error(logits, original.float()(PROMPT, use_cache=False).logits) < 0.03
+
+
+def test_compiles_without_a_break(data, device):
+    model = load_model(data / "models" / MODELS[0] / "checkpoint", device=device)
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    with torch.no_grad():
+        logits = [each(PROMPT.to(device), use_cache=False).logits for each in (compiled, model)]
+    assert relative_error(*logits) < 0.03  # a traced model may take another attention kernel
+
+
+@pytest.mark.gpu
+def test_generates_in_the_compilers_cuda_graphs(data):
+    model = load_model(data / "models" / MODELS[0] / "checkpoint", device="cuda")
+    options = GREEDY | {"return_dict_in_generate": True, "output_logits": True}
+    settings = transformers.CompileConfig(fullgraph=True)
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    result = model.generate(
+        PROMPT.cuda(), cache_implementation="static", compile_config=settings, **options
+    )
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs
+    wanted = model(result.sequences[:, :-1]).logits[0, -6:]
+    errors = [relative_error(*pair) for pair in zip(torch.cat(result.logits), wanted, strict=True)]
+    assert sorted(errors)[-2] < 0.03  # fused roundings may tip one near tie of a router
+
+
+def test_gives_the_routers_logits(data):
+    model = load_model(data / "models" / MODELS[0] / "checkpoint")
+    logits = model(PROMPT, output_router_logits=True).router_logits
+    assert [each.shape for each in logits] == [(8, 4), (8, 4)]
+
+
+def test_reads_shards(data, edited):
+    folder = edited(MODELS[0], {})
+    wanted = load_model(folder)(PROMPT).logits
+    tensors = load_file((folder / "model.safetensors").rename(folder / "whole"))
+    places = {name: f"model-0000{i % 2 + 1}-of-00002.safetensors" for i, name in enumerate(tensors)}
+    for shard in set(places.values()):
+        save_file({n: t for n, t in tensors.items() if places[n] == shard}, folder / shard)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    assert_same_bits(load_model(folder)(PROMPT).logits, wanted)
+
+
+def test_takes_the_files_that_the_library_takes(data, edited):
+    folder = edited(MODELS[0], {})
+    wanted = load_model(folder)(PROMPT).logits
+    save_file({"other": torch.zeros(1)}, folder / "consolidated.safetensors")
+    assert_same_bits(load_model(folder)(PROMPT).logits, wanted)
+    stale = {"weight_map": {"lm_head.weight": "model-00001-of-00002.safetensors"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(stale))
+    assert_same_bits(load_model(folder)(PROMPT).logits, wanted)
+
+
+def test_dequantizes_fp8_in_blocks(edited):
+    codes = torch.full((64, 64), 1.5).to(torch.float8_e4m3fn)
+    changes = {
+        ATTENTION + "weight": codes,
+        ATTENTION + "weight_scale": torch.full((1, 1, 1, 1), 2.0),
+    }
+    model = load_model(edited("qwen3_moe_compressed", changes))
+    assert model.get_parameter(ATTENTION + "weight").unique().tolist() == [3]
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "message"),
+    [
+        ("model.stray", torch.zeros(1), "nothing reads 'model.stray'"),
+        (ATTENTION + "pre_quant_scale", torch.ones(64), "nothing reads .*pre_quant_scale"),
+        ("model.layers.0.mlp.experts.1.up_proj.bias", torch.ones(32), "up_proj.bias"),
+        ("model.layers.0.mlp.stray", torch.ones(1), "mlp.stray"),
+        ("model.layers.0.mlp.gate.weight", None, "mlp.gate"),
+        ("model.norm.weight", None, "lacks 'model.norm.weight'"),
+        ("model.norm.weight", torch.ones(3), "shape of 'model.norm.weight'"),
+        (ATTENTION + "weight_scale", None, "o_proj.weight' is torch.uint8, without the scales"),
+        (ATTENTION + "weight_scale_2", None, "o_proj.weight' is torch.uint8"),
+        (ATTENTION + "weight_scale_2", torch.tensor(torch.nan), "weight_scale_2.*not finite"),
+        (ATTENTION + "weight_scale_2", torch.ones(2), "weight_scale_2' has the shape"),
+    ],
+)
+def test_refuses_by_the_tensors_name(edited, name, tensor, message):
+    with pytest.raises(moe4.Error, match=message):
+        load_model(edited(MODELS[0], {name: tensor}))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"model_type": "other"}, "model_type is 'other'"), ({"mlp_only_layers": [0]}, "layers")],
+)
+def test_refuses_a_config_that_does_not_fit(edited, settings, message):
+    with pytest.raises(moe4.Error, match=message):
+        load_model(edited(MODELS[0], {}, **settings))
+
+
+def test_is_not_saved_without_its_experts(data, tmp_path):
+    with pytest.raises(ValueError, match="not serializable"):
+        load_model(data / "models" / MODELS[0] / "checkpoint").save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())

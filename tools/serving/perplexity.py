@@ -1,0 +1,55 @@
+"""The perplexity of a text through moe4, and in PyTorch on the same dequantized experts.
+
+moe4 quantize GRANITE QUANTIZED --tool modelopt
+python -m tools.serving.perplexity GRANITE QUANTIZED LICENSE
+"""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import safe_open
+from torch import Tensor
+
+import moe4.torch
+from tools.serving.nvfp4 import assign_experts
+
+BOUND = 0.01
+
+
+def perplexity(model: Any, tokens: Tensor) -> float:
+    logits = model(tokens[None].to(model.device), use_cache=False).logits[0, :-1].float().cpu()
+    return float(torch.nn.functional.cross_entropy(logits, tokens[1:]).exp())
+
+
+@torch.no_grad()
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("original", type=Path)
+    parser.add_argument("quantized", type=Path, help="only its experts, in ModelOpt's layout")
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--tokens", type=int, default=512)
+    parser.add_argument("--device", default="cpu")
+    options = parser.parse_args()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.original)
+    tokens = torch.tensor(tokenizer(options.text.read_text()).input_ids[: options.tokens])
+
+    ours = perplexity(moe4.torch.load_model(options.quantized, device=options.device), tokens)
+    print(f"{len(tokens)} tokens\nmoe4: {ours:.4f}", flush=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        options.original, dtype=torch.bfloat16, experts_implementation="eager"
+    ).to(options.device)
+    print(f"PyTorch in bf16, not quantized: {perplexity(model, tokens):.4f}", flush=True)
+    shards = [safe_open(path, "pt") for path in options.quantized.glob("*.safetensors")]
+    files = {name: shard for shard in shards for name in shard.keys()}  # noqa: SIM118
+    assign_experts(model, lambda name: files[name].get_tensor(name))
+    theirs = perplexity(model, tokens)
+    print(f"PyTorch in bf16, dequantized: {theirs:.4f}\nmoe4 differs by {ours / theirs - 1:+.2%}")
+    return int(not abs(ours / theirs - 1) < BOUND)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
