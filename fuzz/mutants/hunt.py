@@ -40,7 +40,10 @@ BY_LINES = "stdbuf -oL"  # so that the first failure is seen when it happens
 
 # Processes take turns on a GPU, so there each check is a quick part of the GPU check's own.
 GPU_GOLDENS = "forward/w4a16/nvfp4+nvfp4/silu/T1"
-GPU_TESTS = "--gpu-tests field_faults/ layer_weights/ top_k/ --except every_run_sums"
+GPU_TESTS = (
+    "--gpu-tests field_faults/ layer_weights/ top_k/ chained_calls/"
+    " --except every_run_sums --except gpu_portable"
+)
 
 CHECKS = {
     "cpu": [
