@@ -86,7 +86,10 @@ class Copy:
         command += [f"BUILD={SANITIZED if sanitized else 'build'}"]
         command += [f"CFLAGS={SANITIZER_FLAGS if sanitized else '-O2'}"]
         if self.patch and self.device == "gpu":
-            command += [f"--assume-old={kept}" for kept in self._kept_objects(self.patch)]
+            # A fault may spill registers. Allowing that must not rebuild what it did not touch.
+            kept = [*self._kept_objects(self.patch), "build/cuda/compile.flags"]
+            command += ["CUDA_WARNINGS=", "CUDA_TUNING=-lineinfo"]
+            command += [f"--assume-old={path}" for path in kept]
         if not sanitized:
             command.append("build/moe4")  # the tests run it too
         environment = {k: v for k, v in os.environ.items() if k not in ("MAKEFLAGS", "MFLAGS")}
