@@ -32,8 +32,9 @@ endef
 all: $(BUILD)/libmoe4.so programs ## build the libraries, the moe4 command and the tests
 programs: $(BUILD)/moe4 $(BUILD)/moe4-tests
 
+# With the folder's spelling: under another, the objects' recorded headers would not apply.
 $(BUILD)/compile.flags: FORCE
-	$(call remember,$(call quote,$(CC) $(MOE4_CPPFLAGS) $(MOE4_CFLAGS)))
+	$(call remember,$(call quote,$(CC) $(MOE4_CPPFLAGS) $(MOE4_CFLAGS)) $(BUILD))
 ifneq ($(CUDA),1)
 	@echo 'Building the CPU device alone in $(BUILD) ($(if $(NVCC),CUDA=0,no nvcc was found)).'
 endif

@@ -43,7 +43,7 @@ wheel: ## build the Python package's wheel in build/dist
 	@ls $(WHEELS)/moe4-*.whl
 
 # uv, where there is one, installs PyTorch several times faster.
-venv_install = $(if $(shell command -v uv),uv pip install -p $(PYTHON_VENV),\
+venv_install = $(if $(shell uv --version 2>/dev/null),uv pip install -p $(PYTHON_VENV)/bin/python,\
                     $(PYTHON_VENV)/bin/pip install --disable-pip-version-check) -q
 
 $(PYTHON_VENV)/ready: tools/setup/python-requirements.txt

@@ -20,6 +20,8 @@ BUNDLED_PACKAGES = ("libjansson-dev", "libxxhash-dev", "libopenblas-dev", "zlib1
 class NativeBuild(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         chosen = os.environ.get("MOE4_BUILD")
+        if chosen and Path(chosen).is_relative_to(self.root):
+            chosen = os.path.relpath(chosen, self.root)  # make knows its objects by this spelling
         if version == "editable":
             folder = chosen or "build"
             self.make(f"BUILD={folder}", f"{folder}/libmoe4.so", f"{folder}/moe4")
