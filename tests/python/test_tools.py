@@ -1,5 +1,6 @@
-"""The scripts in tools/python."""
+"""The scripts in tools/python, and the manual."""
 
+import re
 import runpy
 import sys
 
@@ -36,3 +37,11 @@ def test_the_host_time_benchmark_prints_every_call(monkeypatch, capsys):
     rows = [line.split() for line in capsys.readouterr().out.splitlines()[2:]]
     calls = ("forward", "block", "combine")
     assert [row[:2] for row in rows] == [[kind, c] for kind in ("PyTorch", "NumPy") for c in calls]
+
+
+def test_the_manuals_examples_run(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)
+    names = {}
+    exec("\n".join(examples), names)
+    assert names["stages"]["y"].shape == (4, 64) and "my_moe" in names
