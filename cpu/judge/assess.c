@@ -9,6 +9,7 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <xxhash.h>
 
 /* For each family of tests, if the errors were Gaussian and as large as they are allowed to be. */
 static const double FALSE_ALARMS = 1e-4;
@@ -41,6 +42,7 @@ typedef struct tally {
     channel_sums *channels;
     double *misfits; /* [T], of the tokens that are judged */
     double *scratch; /* for medians */
+    uint64_t *seen;  /* [2 T], a hash table of the tokens so far */
 } tally;
 
 static int compare_doubles(const void *a, const void *b) {
@@ -172,14 +174,18 @@ static bool test_remainder(const tally *t, const double *reference, double limit
 }
 
 /* A token that repeats an earlier one repeats its errors, and is no new evidence of them. */
-static bool is_new(const moe4_subject *subject, const moe4_query *queries, int64_t query) {
-    const double *x = subject->x;
-    for (int64_t earlier = 0; earlier < query; earlier++)
-        if (memcmp(x + queries[earlier].token * subject->width,
-                   x + queries[query].token * subject->width,
-                   (size_t)subject->width * sizeof *x) == 0)
-            return false;
-    return true;
+static bool is_new(const tally *t, const moe4_query *query) {
+    const moe4_subject *subject = t->subject;
+    uint64_t of_ids = XXH3_64bits(query->ids, (size_t)subject->top_k * sizeof *query->ids);
+    uint64_t digest = 1 | XXH3_64bits_withSeed(subject->x + query->token * subject->width,
+                                               (size_t)subject->width * sizeof *subject->x, of_ids);
+    uint64_t places = 2 * (uint64_t)subject->tokens;
+    uint64_t at = digest / 2 % places;
+    while (t->seen[at] && t->seen[at] != digest)
+        at = (at + 1) % places;
+    bool was_seen = t->seen[at];
+    t->seen[at] = digest;
+    return !was_seen;
 }
 
 static void test_token(tally *t, const moe4_prediction *prediction, const moe4_query *queries,
@@ -198,7 +204,7 @@ static void test_token(tally *t, const moe4_prediction *prediction, const moe4_q
                     t->residual, t->variances, .remainder = t->remainder};
     moe4_fit_routes(&fit);
 
-    bool pools = is_new(t->subject, queries, query);
+    bool pools = is_new(t, &queries[query]);
     int64_t routes_off = t->out->routes_off;
     double limit = mean_square_limit(concentration_of(t, parts, noise), t->subject->tokens);
     double variance = 0;
@@ -294,6 +300,7 @@ moe4_status moe4_assess(const moe4_subject *subject, const moe4_change *change,
                .remainder = MOE4_TAKE(pool, double, width),
                .experts = MOE4_TAKE(pool, expert_sums, experts),
                .channels = MOE4_TAKE(pool, channel_sums, width),
+               .seen = MOE4_TAKE(pool, uint64_t, 2 * count),
                .misfits = MOE4_TAKE(pool, double, count),
                .scratch = MOE4_TAKE(pool, double, count + width + experts)};
     MOE4_TRY(moe4_pool_check(pool));

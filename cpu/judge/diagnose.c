@@ -197,12 +197,12 @@ static moe4_status try_channels(const search *s) {
     while (!s->symptoms->channel_is_off[first])
         first++;
     moe4_change change = {.ignored_channels = s->symptoms->channel_is_off};
-    return test_fault(
-        s,
-        count == 1
-            ? moe4_make_fault("wrong_channel", change, "only channel %" PRId64 " is off", first)
-            : moe4_make_fault("wrong_channel", change, "only %" PRId64 " channels are off", count),
-        s->symptoms->arithmetic);
+    return test_fault(s,
+                      count == 1 ? moe4_make_fault("wrong_channel", change,
+                                                   "all is right but channel %" PRId64, first)
+                                 : moe4_make_fault("wrong_channel", change,
+                                                   "all is right but %" PRId64 " channels", count),
+                      s->symptoms->arithmetic);
 }
 
 static moe4_status try_route_weights(const search *s, double *factors) {

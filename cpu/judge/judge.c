@@ -25,6 +25,9 @@ static const double LARGEST_MISFIT = 0.6;
  * values to zero. A fault holds none of it. */
 static const double LEAST_LIKENESS = 0.2;
 
+/* A larger error says nothing of a kernel's activations. */
+static const double LARGEST_NOISE = 0.5;
+
 static const moe4_change NO_CHANGE;
 
 /* ---- Arguments ---- */
@@ -145,9 +148,10 @@ static moe4_status assess_four_bits(moe4_subject *subject, unsigned arithmetics,
         MOE4_TRY(moe4_assess(subject, &NO_CHANGE, best.arithmetic, pool, &best));
     }
     bool is_emulated = best.misfit <= LARGEST_MISFIT && best.remainder < 0.5 * result->remainder;
-    if (!best.passes && !is_emulated)
+    if (best.passes || is_emulated)
+        *result = best;
+    else if (subject->args->activation_bits == 4 || result->remainder < LARGEST_NOISE)
         return moe4_assess(subject, &NO_CHANGE, MOE4_ARITHMETIC_OTHER_SCALES, pool, result);
-    *result = best;
     return MOE4_OK;
 }
 

@@ -84,6 +84,9 @@ static void print_error(const moe4_judgement *j, FILE *out) {
         fprintf(out, "; token %td has %s, with a bound of %s", worst - found->tokens,
                 in_percent(worst->error).text, in_percent(worst->bound).text);
     fputc('\n', out);
+}
+
+static void print_reach(const moe4_assessment *found, FILE *out) {
     label(out, "Would see");
     fprintf(out, "an error of %s in a token, %s in an expert's scale, %s in a channel\n",
             in_percent(found->token_limit).text, in_percent(found->expert_limit).text,
@@ -281,6 +284,8 @@ char *moe4_judgement_text(const moe4_judgement *j) {
     print_error(j, out);
     if (j->ruling == MOE4_RULING_WRONG)
         print_symptoms(j, out);
+    else
+        print_reach(&j->assessment, out);
     print_set(j, out, "Not judged", "tokens, whose right y is not finite", token_is_skipped,
               j->tokens);
     print_routing(j, out);

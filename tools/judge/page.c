@@ -38,27 +38,26 @@ static void draw_by_token(moe4_page *page, const moe4_judgement *j, double *shar
                                                 "error / bound", j->tokens, shares, .limit = 1});
 }
 
-/* A token that another expert spoils is one of this expert's too, but seldom all of them are. */
-static void find_least_by_expert(const moe4_judgement *j, double *least) {
-    for (int64_t i = 0; i < j->experts * j->width; i++)
-        least[i] = MOE4_NO_VALUE;
+static void average_over_tokens(const moe4_judgement *j, int32_t expert, double *means) {
+    int64_t count = 0;
+    memset(means, 0, (size_t)j->width * sizeof *means);
     for (int64_t slot = 0; slot < j->tokens * (j->top_k + 1); slot++) {
-        int32_t expert = j->slot_experts[slot];
         int64_t token = slot / (j->top_k + 1);
-        if (expert < 0 || expert == j->experts || !j->assessment.tokens[token].is_judged)
+        if (j->slot_experts[slot] != expert || !j->assessment.tokens[token].is_judged)
             continue;
-        for (int64_t channel = 0; channel < j->width; channel++) {
-            double *cell = &least[expert * j->width + channel];
-            double value = deviations_at(j, token, channel);
-            *cell = *cell < 0 ? value : fmin(*cell, value);
-        }
+        count++;
+        for (int64_t channel = 0; channel < j->width; channel++)
+            means[channel] += deviations_at(j, token, channel);
     }
+    for (int64_t channel = 0; channel < j->width; channel++)
+        means[channel] = count ? means[channel] / (double)count : MOE4_NO_VALUE;
 }
 
 static void draw_by_expert(moe4_page *page, const moe4_judgement *j, double *cells) {
-    find_least_by_expert(j, cells);
+    for (int32_t e = 0; e < j->experts; e++)
+        average_over_tokens(j, e, cells + e * j->width);
     moe4_page_heat_map(
-        page, &(moe4_heat_map){"Error by expert and channel, the least of its tokens", "expert",
+        page, &(moe4_heat_map){"Error by expert and channel, the mean of its tokens", "expert",
                                "channel", "error, in deviations of the allowed rounding",
                                j->experts, j->width, cells, .limit = j->assessment.element_limit});
     for (int32_t e = 0; e < j->experts; e++) {

@@ -17,9 +17,9 @@ import torch
 from engines import CPU_KERNELS, GPU_KERNELS, Kernel
 from faults import FAULTS, Candidate, correct
 from layers import Experts, Problem, Projection, draw
-from moe4.testing import Judgement, judge
 
 import moe4
+from moe4.testing import Judgement, judge
 
 ORACLE = moe4.Device("cpu", threads=1)
 
