@@ -1,3 +1,7 @@
+import json
+import subprocess
+import sys
+
 import pytest
 import torch
 import transformers
@@ -6,7 +10,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import moe4
-from torch_support import assert_same_bits, noise, relative_error
+from torch_support import assert_same_bits, noise
 
 
 class InPlaceExperts(nn.Module):
@@ -34,6 +38,11 @@ def engine():
 def run(engine, x):
     for layer in engine.layers:
         layer.mlp(x)
+
+
+def judge(checkpoint, folder):
+    command = [sys.executable, "-m", "moe4", "judge", checkpoint, "--candidate", folder, "--json"]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=False).stdout)
 
 
 def test_copies_x_before_a_kernel_overwrites_it(engine, tmp_path):
@@ -99,7 +108,17 @@ def test_says_what_y_of_transformers_own_block_holds(root, monkeypatch, tmp_path
     path = tmp_path / "captured" / "layer_1.safetensors"
     metadata = {"moe4_capture_version": "1", "layer": "1", "computed": computed}
     assert safe_open(path, "pt").metadata() == metadata
-    file, layer = load_file(path), moe4.Checkpoint(tmp_path / "model").layer(1)
-    routes = (file["ids"].int(), file["weights"].float()) if "ids" in file else ()
-    y = (layer.block if computed == "block" else layer.forward)(file["x"], *routes)
-    assert relative_error(file["y"], y) < 0.02
+    assert judge(tmp_path / "model", tmp_path / "captured")["verdict"] == "rounding"
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe_compressed", "gemma4_modelopt"])
+def test_the_judge_finds_the_layer_with_a_planted_fault(data, tmp_path, name):
+    checkpoint = data / "models" / name / "checkpoint"
+    model = moe4.torch.load_model(checkpoint)
+    for outcome in (("exact", None), ("wrong", 1)):
+        with moe4.capture(model, tmp_path):
+            model(torch.arange(3, 11)[None])
+        report = judge(checkpoint, tmp_path)
+        assert (report["verdict"], report["first_wrong"]) == outcome
+        last = [module for module in model.modules() if isinstance(module, moe4.torch.Block)][-1]
+        last.register_forward_hook(lambda module, inputs, y: y * 1.25)

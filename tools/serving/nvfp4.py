@@ -18,8 +18,8 @@ def dequantize(read: Callable[[str], Tensor], module: str) -> Tensor:
 
 
 @torch.no_grad()
-def assign_experts(model: nn.Module, read: Callable[[str], Tensor]) -> None:
-    for name, stack in model.named_parameters():
+def assign_experts(model: nn.Module, read: Callable[[str], Tensor], prefix: str = "") -> None:
+    for name, stack in model.named_parameters(prefix):
         scope, _, last = name.rpartition(".")
         if scope.endswith(".experts"):
             for expert, matrix in enumerate(stack):

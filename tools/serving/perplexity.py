@@ -6,13 +6,14 @@ python -m tools.serving.perplexity GRANITE QUANTIZED LICENSE
 
 import argparse
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from safetensors import safe_open
-from torch import Tensor
+from torch import Tensor, nn
 
 import moe4.torch
 from tools.serving.nvfp4 import assign_experts
@@ -22,7 +23,25 @@ BOUND = 0.01
 
 def perplexity(model: Any, tokens: Tensor) -> float:
     logits = model(tokens[None].to(model.device), use_cache=False).logits[0, :-1].float().cpu()
-    return float(torch.nn.functional.cross_entropy(logits, tokens[1:]).exp())
+    return float(nn.functional.cross_entropy(logits, tokens[1:]).exp())
+
+
+def dequantize_when_called(name: str, experts: nn.Module, read: Callable[[str], Tensor]) -> None:
+    """In the dtype of the input, and a layer at a time, which saves most of the memory."""
+    shapes = {stack: stack.shape for stack in experts.parameters()}
+
+    def fill(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        for stack, shape in shapes.items():
+            stack.data = inputs[0].new_empty(shape)
+        assign_experts(experts, read, prefix=name)
+
+    def drop(*_: object) -> None:
+        for stack in shapes:
+            stack.data = stack.new_empty(0)
+
+    drop()
+    experts.register_forward_pre_hook(fill)
+    experts.register_forward_hook(drop)
 
 
 @torch.no_grad()
@@ -31,7 +50,7 @@ def main() -> int:
     parser.add_argument("original", type=Path)
     parser.add_argument("quantized", type=Path, help="only its experts, in ModelOpt's layout")
     parser.add_argument("text", type=Path)
-    parser.add_argument("--tokens", type=int, default=512)
+    parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.original)
@@ -39,15 +58,21 @@ def main() -> int:
 
     ours = perplexity(moe4.torch.load_model(options.quantized, device=options.device), tokens)
     print(f"{len(tokens)} tokens\nmoe4: {ours:.4f}", flush=True)
+
+    shards = [safe_open(path, "pt") for path in options.quantized.glob("*.safetensors")]
+    files = {name: shard for shard in shards for name in shard.keys()}  # noqa: SIM118
     model = transformers.AutoModelForCausalLM.from_pretrained(
         options.original, dtype=torch.bfloat16, experts_implementation="eager"
     ).to(options.device)
-    print(f"PyTorch in bf16, not quantized: {perplexity(model, tokens):.4f}", flush=True)
-    shards = [safe_open(path, "pt") for path in options.quantized.glob("*.safetensors")]
-    files = {name: shard for shard in shards for name in shard.keys()}  # noqa: SIM118
-    assign_experts(model, lambda name: files[name].get_tensor(name))
-    theirs = perplexity(model, tokens)
-    print(f"PyTorch in bf16, dequantized: {theirs:.4f}\nmoe4 differs by {ours / theirs - 1:+.2%}")
+    for name, module in model.named_modules():
+        if name.endswith(".experts"):
+            dequantize_when_called(name, module, lambda key: files[key].get_tensor(key))
+    # Only f32 holds the dequantized weights, so it decides.
+    for dtype in (torch.bfloat16, torch.float32):
+        for parameter in model.parameters():
+            parameter.data = parameter.to(dtype)
+        theirs = perplexity(model, tokens)
+        print(f"PyTorch in {dtype}: {theirs:.4f}; moe4 differs by {ours / theirs - 1:+.2%}")
     return int(not abs(ours / theirs - 1) < BOUND)
 
 
