@@ -87,7 +87,8 @@ typedef enum moe4_profile {
 typedef enum moe4_cpu_path {
     MOE4_CPU_AUTO = 0,  /* the fastest that this processor has */
     MOE4_CPU_PLAIN = 1, /* the definition */
-    MOE4_CPU_AVX2 = 2
+    MOE4_CPU_AVX2 = 2,
+    MOE4_CPU_AVX512 = 3
 } moe4_cpu_path;
 
 typedef struct moe4_cpu_options {

@@ -8,7 +8,7 @@ MAX_STAGES = 32
 
 # The names of each enum's values, in their order.
 PROFILES = ("sm90", "sm100", "sm80")
-CPU_PATHS = ("auto", "plain", "avx2")
+CPU_PATHS = ("auto", "plain", "avx2", "avx512")
 DTYPES = ("bf16", "f16", "f32", "f64")
 WEIGHTS_DTYPES = ("f32", "bf16", "f16")
 FORMATS = ("nvfp4", "bf16", "mxfp4", *(f"affine{bits}" for bits in (2, 3, 4, 5, 6, 8)))

@@ -29,7 +29,7 @@ class Device:
         place: "str | torch.device" = "cpu",
         *,
         profile: Profile | None = None,
-        path: Literal["auto", "plain", "avx2"] = "auto",
+        path: Literal["auto", "plain", "avx2", "avx512"] = "auto",
         threads: int = 0,
     ) -> None:
         self._place = full_name(place)
