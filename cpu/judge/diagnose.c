@@ -39,7 +39,7 @@ static moe4_status assess_with(const moe4_subject *original, const moe4_change *
 
 static moe4_status test_fault(const search *s, moe4_fault fault, moe4_arithmetic arithmetic) {
     moe4_pool pool = {0};
-    moe4_assessment result;
+    moe4_assessment result = {0};
     MOE4_TRY(moe4_pool_release(&pool,
                                assess_with(s->subject, &fault.change, arithmetic, &pool, &result)));
     moe4_diagnosis *found = s->found;

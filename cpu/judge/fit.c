@@ -40,10 +40,6 @@ static double weight_of(const moe4_fit *fit, int64_t channel) {
 }
 
 static void gather(const moe4_fit *fit, matrix normal, double *moments) {
-    for (int32_t i = 0; i < fit->slots; i++) {
-        memset(normal[i], 0, (size_t)fit->slots * sizeof **normal);
-        moments[i] = 0;
-    }
     for (int64_t channel = 0; channel < fit->width; channel++) {
         const double *parts = fit->parts + channel;
         double weight = weight_of(fit, channel);
@@ -57,8 +53,8 @@ static void gather(const moe4_fit *fit, matrix normal, double *moments) {
 }
 
 static void solve(moe4_fit *fit) {
-    matrix normal;
-    double moments[MOE4_MOST_SLOTS];
+    matrix normal = {{0}};
+    double moments[MOE4_MOST_SLOTS] = {0};
     gather(fit, normal, moments);
     double moment = 0;
     double energy = 0;

@@ -148,6 +148,8 @@ static moe4_status run_shared(const forecast *job) {
     moe4_expert_view shared = view_of_part(job, MOE4_PART_SHARED);
     moe4_expert_view gate = view_of_part(job, MOE4_PART_SHARED_GATE);
     int64_t width = job->subject->width;
+    if (!shared.layer)
+        return MOE4_OK;
     moe4_noisy logits = moe4_noisy_take(job->pool, job->count);
     MOE4_TRY(moe4_pool_check(job->pool));
     load_x(job);
@@ -196,8 +198,7 @@ moe4_status moe4_predict(const moe4_subject *subject, const moe4_change *change,
     load_x(&job);
     MOE4_TRY(moe4_part_of(layer, MOE4_PART_LATENT_IN) ? run_latent(&job)
                                                       : run_routed(&job, job.x, prediction->parts));
-    if (moe4_part_of(layer, MOE4_PART_SHARED) &&
-        !subject->args->without_shared != (change->kind == MOE4_CHANGE_TOGGLE_SHARED))
+    if (!subject->args->without_shared != (change->kind == MOE4_CHANGE_TOGGLE_SHARED))
         MOE4_TRY(run_shared(&job));
     combine(&job, subject->width, prediction->parts, prediction->y);
     return MOE4_OK;

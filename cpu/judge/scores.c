@@ -167,8 +167,8 @@ static double draw(uint64_t *state) {
 /* The draws reach further and further, so that the likeliest choices come first. */
 int moe4_scores_choices(const moe4_scores *scores, int64_t token, int most, int32_t *ids) {
     const moe4_routing_rule *rule = &scores->rule;
-    ranks found;
-    double values[MOE4_MAX_EXPERTS];
+    ranks found = {0};
+    double values[MOE4_MAX_EXPERTS] = {0};
     find_ranks(scores, token, &found);
     uint64_t state = 0;
     int count = 0;
@@ -189,7 +189,7 @@ int moe4_scores_choices(const moe4_scores *scores, int64_t token, int most, int3
 
 bool moe4_scores_allow(const moe4_scores *scores, int64_t token, const int32_t *ids) {
     const moe4_routing_rule *rule = &scores->rule;
-    ranks found;
+    ranks found = {0};
     bool may_be_kept[MOE4_MAX_EXPERTS / 2] = {false};
     bool is_kept[MOE4_MAX_EXPERTS / 2] = {false};
     find_ranks(scores, token, &found);

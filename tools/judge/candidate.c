@@ -44,13 +44,12 @@ static moe4_status check_like_x(const moe4_tensor *tensor, const moe4_tensor *x)
 /* With `takes_any`, the only tensor of a file serves whatever its name. */
 static moe4_status require(const moe4_tensor_file *file, const char *name, bool takes_any,
                            const char *advice, const moe4_tensor **tensor) {
-    *tensor = moe4_tensor_file_find(file, name);
-    if (!*tensor && takes_any && file->count == 1)
-        *tensor = file->tensors;
-    if (*tensor)
-        return MOE4_OK;
     if (file->count == 0)
         return MOE4_FAIL(MOE4_ERROR_FILE, "%s: it holds no tensor", file->path);
+    bool is_only = takes_any && file->count == 1;
+    *tensor = is_only ? file->tensors : moe4_tensor_file_find(file, name);
+    if (is_only || *tensor)
+        return MOE4_OK;
     return MOE4_FAIL(MOE4_ERROR_FILE, "%s: tensor '%s' is missing (the first of %zu is '%s'); %s",
                      file->path, name, file->count, file->tensors->name, advice);
 }

@@ -12,7 +12,11 @@ from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, MixtralConfig
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-SAME_SETTINGS = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "num_local_experts", "num_experts_per_tok", "rms_norm_eps", "rope_parameters", "bos_token_id", "eos_token_id", "dtype"]
+SAME_SETTINGS = (
+    "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads "
+    "num_key_value_heads num_local_experts num_experts_per_tok rms_norm_eps rope_parameters "
+    "bos_token_id eos_token_id dtype"
+)
 
 
 def converted(name: str, tensor: Tensor, config: AutoConfig) -> dict[str, Tensor]:
@@ -44,10 +48,10 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
     config = AutoConfig.from_pretrained(MODEL)
-    settings = {name: getattr(config, name) for name in SAME_SETTINGS}
+    settings = {name: getattr(config, name) for name in SAME_SETTINGS.split()}
     MixtralConfig(**settings, architectures=["MixtralForCausalLM"]).save_pretrained(folder)
     AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     with safe_open(hf_hub_download(MODEL, "model.safetensors"), "pt") as source:
         for name in source.offset_keys():
             tensors |= converted(name, source.get_tensor(name), config)
