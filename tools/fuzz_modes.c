@@ -125,14 +125,25 @@ static moe4_status run_replay(moe4_fuzz_job *job) {
     return status;
 }
 
+static bool is_portable(int kernel) {
+    return fnmatch("portable_*", moe4_kernel_name(kernel), 0) == 0;
+}
+
+/* A GPU runs Hopper's kernels or the portable ones, and answers for that set alone. */
 static void report_kernels(moe4_fuzz_job *job) {
+    bool ran_portable = false;
+    for (int kernel = 0; kernel < moe4_kernel_count(); kernel++)
+        ran_portable |= is_portable(kernel) && moe4_kernel_launches(kernel) > 0;
     for (int kernel = 0; kernel < moe4_kernel_count(); kernel++) {
+        if (is_portable(kernel) != ran_portable)
+            continue;
         char name[128];
         snprintf(name, sizeof name, "kernel/%s", moe4_kernel_name(kernel));
         json_int_t launches = (json_int_t)moe4_kernel_launches(kernel);
         moe4_check check = {name, MOE4_PASSED, .details = json_pack("{sI}", "launches", launches)};
         if (launches == 0) {
-            bool of_benchmark = strcmp(moe4_kernel_name(kernel), "read") == 0;
+            bool of_benchmark =
+                strcmp(moe4_kernel_name(kernel), ran_portable ? "portable_read" : "read") == 0;
             check.verdict = of_benchmark ? MOE4_SKIPPED : MOE4_FAILED;
             check.message = of_benchmark ? "only the benchmark's floor uses it" : "never launched";
         }

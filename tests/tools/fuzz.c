@@ -145,4 +145,6 @@ TEST(fuzz_command, refuses_what_would_test_nothing) {
 TEST(gpu_fuzz_command, sample_launches_every_kernel) {
     test_gpu();
     CHECK_EXIT(RUN_MOE4("fuzz", "--device", "gpu", "--sample"), 0);
+    test_setenv("MOE4_PORTABLE", "1");
+    CHECK_EXIT(RUN_MOE4("fuzz", "--device", "gpu", "--sample"), 0);
 }
