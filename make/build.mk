@@ -45,8 +45,8 @@ $(BUILD)/link.flags: FORCE
 	    $(LIBRARY_OBJECTS) $(TOOL_OBJECTS) $(TEST_OBJECTS))
 
 $(KERNEL_BUILD)/compile.flags: FORCE
-	$(call remember,$(call quote,$(NVCC) $(MOE4_NVCCFLAGS) $(CUDA_TUNING) $(CUDA_SM90) \
-	    $(CUDA_SM90A)) "$$($(NVCC) --version)")
+	$(call remember,$(call quote,$(KERNEL_BUILD) $(NVCC) $(MOE4_NVCCFLAGS) $(CUDA_TUNING) \
+	    $(CUDA_SM90) $(CUDA_SM90A)) "$$($(NVCC) --version)")
 
 $(KERNEL_BUILD)/portable.flags: FORCE
 	@[ -n '$(strip $(CUDA_ARCHS))' ] || { echo 'CUDA_ARCHS must name a GPU, like 90.' >&2; exit 2; }
