@@ -2,6 +2,7 @@
 
 #include "common/core/check.h"
 #include "common/core/sized.h"
+#include "common/tables/names.h"
 #include "cpu/matrix.h"
 #include "cpu/parallel.h"
 
@@ -9,8 +10,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* From the slowest to the fastest. */
-static const moe4_cpu_path_row paths[] = {
+const moe4_cpu_path_row moe4_cpu_paths[MOE4_CPU_PATH_COUNT] = {
+    [MOE4_CPU_AUTO] = {.name = "auto"},
     [MOE4_CPU_PLAIN] = {"plain",
                         NULL,
                         {[MOE4_SUM_CHAIN] = moe4_chains_ref,
@@ -29,9 +30,8 @@ static const moe4_cpu_path_row paths[] = {
 #else
     [MOE4_CPU_AVX2] = {.name = "avx2", .is_available = moe4_has_avx2},
 #endif
+    [MOE4_CPU_AVX512] = {.name = "avx512", .is_available = moe4_has_avx512},
 };
-
-enum { LAST_PATH = sizeof paths / sizeof paths[0] - 1 };
 
 static moe4_status allocate(moe4_device *device, size_t bytes, void **memory) {
     (void)device;
@@ -107,16 +107,24 @@ static const moe4_device_table table = {
     .close = close_device,
 };
 
-static bool is_available(const moe4_cpu_path_row *path) {
-    return !path->is_available || path->is_available();
+moe4_status moe4_find_cpu_path(const char *name, moe4_cpu_path *path) {
+    int row = 0;
+    MOE4_TRY(MOE4_FIND_ROW("path", name, moe4_cpu_paths, &row));
+    *path = (moe4_cpu_path)row;
+    return MOE4_OK;
+}
+
+bool moe4_has_cpu_path(moe4_cpu_path path) {
+    return !moe4_cpu_paths[path].is_available || moe4_cpu_paths[path].is_available();
 }
 
 static moe4_status choose_path(moe4_cpu_path wanted, const moe4_cpu_path_row **path) {
-    MOE4_TRY(moe4_check_range("path", wanted, 0, LAST_PATH));
-    *path = &paths[wanted == MOE4_CPU_AUTO ? LAST_PATH : (int)wanted];
-    while (wanted == MOE4_CPU_AUTO && !is_available(*path))
-        --*path;
-    if (!is_available(*path))
+    MOE4_TRY(moe4_check_range("path", wanted, 0, MOE4_CPU_PATH_COUNT - 1));
+    moe4_cpu_path chosen = wanted == MOE4_CPU_AUTO ? MOE4_CPU_PATH_COUNT - 1 : wanted;
+    while (wanted == MOE4_CPU_AUTO && !moe4_has_cpu_path(chosen))
+        chosen--;
+    *path = &moe4_cpu_paths[chosen];
+    if (!moe4_has_cpu_path(chosen))
         return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED, "this processor lacks %s", (*path)->name);
     return MOE4_OK;
 }

@@ -15,6 +15,14 @@ typedef struct moe4_cpu_path_row {
     moe4_f16_chains_fn *f16_chains;
 } moe4_cpu_path_row;
 
+enum { MOE4_CPU_PATH_COUNT = MOE4_CPU_AVX512 + 1 };
+
+/* From the slowest to the fastest, after auto, which is only a name. */
+extern const moe4_cpu_path_row moe4_cpu_paths[MOE4_CPU_PATH_COUNT];
+
+moe4_status moe4_find_cpu_path(const char *name, moe4_cpu_path *path);
+bool moe4_has_cpu_path(moe4_cpu_path path);
+
 typedef struct moe4_cpu_device {
     moe4_device device;
     const moe4_cpu_path_row *path;

@@ -44,6 +44,10 @@ static inline bool moe4_has_avx2(void) {
 #endif
 }
 
+static inline bool moe4_has_avx512(void) {
+    return false;
+}
+
 /* The bf16 operands of 16 columns of the block's `row`, from a `column` that is a multiple of 16.
  */
 void moe4_decode_ref(const moe4_row_block *block, int row, int64_t column, uint16_t *operands);

@@ -1,7 +1,7 @@
 /* `moe4 golden`: its three verbs and their options. */
 #include "tools/golden.h"
+#include "cpu/device.h"
 
-#include "common/tables/names.h"
 #include "tools/commands.h"
 #include "tools/verify.h"
 
@@ -73,15 +73,6 @@ static int record(int argc, char **argv) {
     return finish(&report, status, &job, junit);
 }
 
-static moe4_status find_path(const char *name, moe4_cpu_path *path) {
-    static const char *const names[] = {
-        [MOE4_CPU_AUTO] = "auto", [MOE4_CPU_PLAIN] = "plain", [MOE4_CPU_AVX2] = "avx2"};
-    int row = 0;
-    MOE4_TRY(MOE4_FIND_ROW("path", name, names, &row));
-    *path = (moe4_cpu_path)row;
-    return MOE4_OK;
-}
-
 static int check(int argc, char **argv) {
     moe4_golden_job job = {.oracle = {.size = sizeof job.oracle}};
     moe4_device_choice choice = MOE4_DEVICE_AUTO;
@@ -93,8 +84,8 @@ static int check(int argc, char **argv) {
         {"input", "IN", "in place of the recorded path, as CHECKPOINT is", .text = &job.input},
         {"device", "cpu|gpu|auto", "auto, the default, takes the GPU if there is one",
          .device = &choice},
-        {"path", "NAME", "check the oracle, by its code named auto, plain or avx2", .text = &path,
-         .given = &of_oracle},
+        {"path", "NAME", "check the oracle, by its code: auto, plain, avx2 or avx512",
+         .text = &path, .given = &of_oracle},
         MOE4_THREADS_OPTION(&job.oracle.threads),
         MOE4_REPORT_OPTIONS(&json, &junit),
     };
@@ -119,7 +110,7 @@ static int check(int argc, char **argv) {
 
     moe4_report report = {.command = syntax.name};
     moe4_device *gpu = NULL;
-    moe4_status status = find_path(path, &job.oracle.path);
+    moe4_status status = moe4_find_cpu_path(path, &job.oracle.path);
     if (status == MOE4_OK)
         status = moe4_open_gpu_if_any(of_oracle ? MOE4_DEVICE_CPU : choice, &gpu);
     if (status == MOE4_OK)

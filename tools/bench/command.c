@@ -1,8 +1,11 @@
 /* moe4 bench: times on the GPU, beside what they are held against, measured in the same run. */
 #include "tools/bench/layers.h"
 #include "tools/bench/operators.h"
+#include "tools/bench/oracle.h"
 #include "tools/bench/workload.h"
 #include "tools/commands.h"
+
+#include <string.h>
 
 typedef struct request {
     const char *shape, *formats, *variants, *schedule;
@@ -62,6 +65,8 @@ static moe4_status bench_operators(moe4_layer_bench *bench) {
 }
 
 int moe4_bench_command(int argc, char **argv) {
+    if (argc > 1 && strcmp(argv[1], "oracle") == 0)
+        return moe4_bench_oracle_command(argc - 1, argv + 1);
     moe4_report report = {.command = "bench"};
     moe4_layer_bench bench = {.tokens = {8, {1, 4, 16, 64, 256, 1024, 4096, 8192}},
                               .report = &report};
@@ -99,7 +104,8 @@ int moe4_bench_command(int argc, char **argv) {
         .examples = "moe4 bench --shape qwen3 --tokens 1,64,4096\n"
                     "moe4 bench --shape gemma4 --variant all\n"
                     "moe4 bench --format nvfp4,affine4 --group-size 32,64\n"
-                    "moe4 bench --operators",
+                    "moe4 bench --operators\n"
+                    "moe4 bench oracle --help",
         .options = options,
         .option_count = MOE4_COUNT_OF(options),
     };

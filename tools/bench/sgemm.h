@@ -1,0 +1,25 @@
+/* What the oracle's speed is held against: a layer's products in f32, by OpenBLAS. */
+#ifndef MOE4_BENCH_SGEMM_H
+#define MOE4_BENCH_SGEMM_H
+
+#include "golden/case.h"
+
+/* It starts zeroed, and may be closed after a failure. */
+typedef struct moe4_sgemm_layer {
+    int64_t experts, hidden, intermediate, routes;
+    int64_t starts[MOE4_MAX_EXPERTS + 1]; /* of each expert's routes */
+    float *weights, *inputs, *outputs;
+} moe4_sgemm_layer;
+
+/* With the sizes and routes of a forward call whose ids are all the layer's, but not its values. */
+moe4_status moe4_sgemm_open(moe4_sgemm_layer *layer, const moe4_case *call);
+void moe4_sgemm_close(moe4_sgemm_layer *layer);
+
+/* Gate, up and down of each expert, on rows that are gathered already, and nothing else. Either the
+ * weights or the inputs are the first operand: which is faster depends on the processor. */
+void moe4_sgemm_run(const moe4_sgemm_layer *layer, bool weights_first, int threads);
+
+/* "Haswell": the kernels that OpenBLAS chose, or that OPENBLAS_CORETYPE named. */
+const char *moe4_sgemm_kernels(void);
+
+#endif
