@@ -137,7 +137,7 @@ TEST(fuzz_command, refuses_what_would_test_nothing) {
     check_refused(RUN_MOE4("fuzz", "--cases", "0"), "--cases");
     check_refused(RUN_MOE4("fuzz", "--sample", "--seed", "1"), "go neither");
     check_refused(RUN_MOE4("fuzz", "--only", "format=fp3"), "fp3");
-    check_refused(RUN_MOE4("fuzz", "--only", "schedule=decode", "--jobs", "1"), "no case");
+    check_refused(RUN_MOE4("fuzz", "--only", "operator=combine,schedule=decode"), "no case");
     check_refused(RUN_MOE4("fuzz", "--replay", test_folder()), "no .json file");
     check_refused(RUN_MOE4("fuzz", "--replay", "absent.json"), "absent.json: No such file");
 }

@@ -80,7 +80,8 @@ TEST(gate, any_failed_step_withholds_the_stamp) {
         {"BREAK=racecheck", "racecheck"},
         {"BREAK=initcheck", "initcheck"},
         {"BREAK=gemma4", "verify"},
-        {"BREAK='goldens/ --kernels --shard 1/'", "tests"},
+        {"BREAK='alone/ --kernels --shard 1/'", "tests"},
+        {"BREAK='moe4-tests gpu_alone/'", "alone"},
         {"BREAK='check --device gpu'", "goldens"},
         {"BREAK='moe4 fuzz'", "fuzz"},
         {"LAUNCHES=0", "memcheck"},
@@ -114,7 +115,8 @@ TEST(gate, the_stamp_says_how_the_fuzzer_ran) {
     copy_project();
     check_says("FUZZ_OPTIONS='--seconds 1' bundle/check.sh && make gpu-import && cat gpu.stamp", 0,
                "fuzz_cases 77\nfuzz_options --seconds 1\n");
-    check_says("cat build/gpu-results/logs/fuzz.log", 0, "--cases 120000 --seconds 1 --device gpu");
+    check_says("cat build/gpu-results/logs/fuzz.log", 0,
+               "--cases-each 1000 --keep-going --seconds 1 --device gpu");
 }
 
 TEST(gate, new_goldens_come_back) {

@@ -128,7 +128,7 @@ TEST(verify, without_a_gpu_checks_the_goldens_and_says_so) {
     CHECK_CONTAINS(out.out, "No GPU is checked");
     CHECK_CONTAINS(out.out, "against the goldens recorded on NVIDIA H");
     CHECK_CONTAINS(out.out,
-                   "error against float64\n  g           45056        0               1.6");
+                   "error against float64\n  g                   45056        0               1.6");
     CHECK_CONTAINS(test_read_file(junit, NULL), "<property name=\"gpu\" value=\"false\"/>");
 }
 
