@@ -38,8 +38,8 @@ static moe4_status add_member(void *context, const char *name, size_t name_bytes
     return add_array(context, name, stem) ? MOE4_OK : MOE4_FAIL(MOE4_ERROR_MEMORY, "out of memory");
 }
 
-static moe4_status read_npz(moe4_tensor_file *file) {
-    MOE4_TRY(moe4_zip_list(file->mapped.data, file->mapped.bytes, add_member, file));
+static moe4_status read_npz(const void *data, size_t bytes, moe4_tensor_file *file) {
+    MOE4_TRY(moe4_zip_list(data, bytes, add_member, file));
     if (file->count)
         qsort(file->tensors, file->count, sizeof *file->tensors, by_name);
     for (size_t i = 1; i < file->count; i++)
@@ -47,7 +47,7 @@ static moe4_status read_npz(moe4_tensor_file *file) {
             return MOE4_FAIL(MOE4_ERROR_FILE, "two arrays are named '%s'", file->tensors[i].name);
     for (size_t i = 0; i < file->count;) {
         moe4_tensor *tensor = &file->tensors[i];
-        moe4_status status = moe4_npz_read(file->mapped.data, file->mapped.bytes, tensor);
+        moe4_status status = moe4_npz_read(data, bytes, tensor);
         if (status == MOE4_OK) {
             i++;
         } else if (status == MOE4_ERROR_UNSUPPORTED && tensor->dtype == MOE4_NPY_NO_NUMBERS) {
@@ -61,11 +61,11 @@ static moe4_status read_npz(moe4_tensor_file *file) {
     return MOE4_OK;
 }
 
-static moe4_status read_npy(moe4_tensor_file *file) {
+static moe4_status read_npy(const void *data, size_t bytes, moe4_tensor_file *file) {
     moe4_tensor *tensor = add_array(file, "", 0);
     if (!tensor)
         return MOE4_FAIL(MOE4_ERROR_MEMORY, "out of memory");
-    return moe4_npy_read(file->mapped.data, file->mapped.bytes, tensor);
+    return moe4_npy_read(data, bytes, tensor);
 }
 
 static moe4_status check_version(const moe4_tensor_file *file) {
@@ -77,15 +77,13 @@ static moe4_status check_version(const moe4_tensor_file *file) {
                      MOE4_OUTPUT_VERSION);
 }
 
-moe4_status moe4_tensor_file_open(const char *path, moe4_tensor_file *file) {
+moe4_status moe4_tensor_file_parse(const char *path, const void *data, size_t bytes,
+                                   moe4_tensor_file *file) {
     *file = (moe4_tensor_file){.path = path};
-    MOE4_TRY(moe4_map_file(path, &file->mapped));
-    const void *data = file->mapped.data;
-    size_t bytes = file->mapped.bytes;
     if (moe4_is_npy(data, bytes))
-        return moe4_in_context(path, read_npy(file));
+        return moe4_in_context(path, read_npy(data, bytes, file));
     if (moe4_is_npz(data, bytes))
-        return moe4_in_context(path, read_npz(file));
+        return moe4_in_context(path, read_npz(data, bytes, file));
     MOE4_TRY(moe4_safetensors_parse(path, data, bytes, &file->safetensors));
     MOE4_TRY(check_version(file));
     size_t count = moe4_safetensors_count(file->safetensors);
@@ -95,6 +93,15 @@ moe4_status moe4_tensor_file_open(const char *path, moe4_tensor_file *file) {
     for (; file->count < count; file->count++)
         file->tensors[file->count] = *moe4_safetensors_at(file->safetensors, file->count);
     return MOE4_OK;
+}
+
+moe4_status moe4_tensor_file_open(const char *path, moe4_tensor_file *file) {
+    *file = (moe4_tensor_file){0};
+    moe4_mapped_file mapped;
+    MOE4_TRY(moe4_map_file(path, &mapped));
+    moe4_status status = moe4_tensor_file_parse(path, mapped.data, mapped.bytes, file);
+    file->mapped = mapped;
+    return status;
 }
 
 void moe4_tensor_file_close(moe4_tensor_file *file) {

@@ -21,6 +21,10 @@ typedef struct moe4_tensor_file {
  * left out, with a note on standard error. */
 moe4_status moe4_tensor_file_open(const char *path, moe4_tensor_file *file);
 
+/* The same from memory, which is borrowed too. */
+moe4_status moe4_tensor_file_parse(const char *path, const void *data, size_t bytes,
+                                   moe4_tensor_file *file);
+
 /* Harmless on a zeroed file. */
 void moe4_tensor_file_close(moe4_tensor_file *file);
 

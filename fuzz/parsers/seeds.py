@@ -118,12 +118,14 @@ def seeds() -> dict[str, list[bytes]]:
     mixed = safetensors({"a": ("F4", [2, 3]), "b": ("F32", []), "c": ("U16", [0, 2])})
     index = {"weight_map": {"a": "a.safetensors", "b": "./a.safetensors"}}
     quantization = b"\0" + text({"quantization": NVFP4})
+    arrays = [(DATA / "numpy" / name).read_bytes() for name in NUMPY_FILES]
     return {
         "safetensors": [mixed, with_length(mixed)],
         "index": [text(index) + b"\0" + mixed],
         "config": [text(QWEN) + quantization, b"\xef\xbb\xbf" + text(GEMMA) + quantization],
         "loader": loader_seeds() + real_models(),
-        "input": input_seeds() + [(DATA / "numpy" / name).read_bytes() for name in NUMPY_FILES],
+        "input": input_seeds() + arrays,
+        "tensor_file": [mixed, *arrays, (DATA / "numpy" / "deflated.npz").read_bytes()],
         "plain_json": [mixed.partition(b"\0")[0], text({"metadata": {"size": 1}, **index})],
         "goldens": golden_seeds(),
         "saved_case": saved_case_seeds(),
