@@ -12,13 +12,13 @@
 #include <signal.h>
 #include <stdatomic.h>
 
-typedef struct session {
+typedef struct job {
     moe4_quantize_request request;
     bool json;
     moe4_weight_error total;
     json_t *layers, *left_out;
     int incomplete;
-} session;
+} job;
 
 /* Any of OpenMP's threads may run the handler. */
 static atomic_int stopped_by;
@@ -39,21 +39,21 @@ static void catch_signals(void) {
 }
 
 static moe4_status show_progress(void *context, double fraction) {
-    const session *s = context;
-    moe4_progress(fraction, "%s", s->request.output);
+    const job *work = context;
+    moe4_progress(fraction, "%s", work->request.output);
     return stopped_by ? MOE4_FAIL(MOE4_ERROR_IO, "interrupted") : MOE4_OK;
 }
 
 static void show_layer(void *context, const moe4_layer_error *error) {
-    session *s = context;
+    job *work = context;
     double relative = moe4_relative_error(error->total);
     const char *role = moe4_role_names[error->worst_role];
-    moe4_weight_error_add(&s->total, error->total);
-    s->incomplete |= json_array_append_new(
-        s->layers,
+    moe4_weight_error_add(&work->total, error->total);
+    work->incomplete |= json_array_append_new(
+        work->layers,
         json_pack("{si sf s{sf si ss}}", "layer", error->layer, "error", relative, "worst", "error",
                   error->worst, "expert", error->worst_expert, "role", role));
-    if (s->json)
+    if (work->json)
         return;
     moe4_progress_clear();
     printf("layer %3d: error %5.2f%%, at worst %5.2f%% (expert %d, %s)\n", error->layer,
@@ -62,8 +62,8 @@ static void show_layer(void *context, const moe4_layer_error *error) {
 }
 
 static void show_left_out(void *context, const char *name) {
-    session *s = context;
-    s->incomplete |= json_array_append_new(s->left_out, moe4_json_text(name));
+    job *work = context;
+    work->incomplete |= json_array_append_new(work->left_out, moe4_json_text(name));
 }
 
 static const char *format_name(const moe4_quantizer *quantizer) {
@@ -73,37 +73,37 @@ static const char *format_name(const moe4_quantizer *quantizer) {
     return moe4_formats[format].name;
 }
 
-static moe4_status print_json(const session *s, const moe4_quantize_summary *summary,
+static moe4_status print_json(const job *work, const moe4_quantize_summary *summary,
                               double seconds) {
-    const moe4_quantizer *quantizer = &s->request.quantizer;
+    const moe4_quantizer *quantizer = &work->request.quantizer;
     json_t *root = json_pack(
         "{si ss ss so so ss ss si si sb sI sI sI sf sf sO sO}", "version", MOE4_REPORT_VERSION,
-        "command", "quantize", "moe4", moe4_version(), "input", moe4_json_text(s->request.input),
-        "output", moe4_json_text(s->request.output), "tool", moe4_tool_names[quantizer->tool],
+        "command", "quantize", "moe4", moe4_version(), "input", moe4_json_text(work->request.input),
+        "output", moe4_json_text(work->request.output), "tool", moe4_tool_names[quantizer->tool],
         "format", format_name(quantizer), "bits", quantizer->bits, "group_size",
         quantizer->group_size, "weight_only", true, "input_bytes", (json_int_t)summary->input_bytes,
         "output_bytes", (json_int_t)summary->output_bytes, "shards", (json_int_t)summary->shards,
-        "seconds", seconds, "error", moe4_relative_error(s->total), "layers", s->layers, "left_out",
-        s->left_out);
-    moe4_status status = moe4_print_json(s->incomplete ? NULL : root, stdout);
+        "seconds", seconds, "error", moe4_relative_error(work->total), "layers", work->layers,
+        "left_out", work->left_out);
+    moe4_status status = moe4_print_json(work->incomplete ? NULL : root, stdout);
     json_decref(root);
     return status;
 }
 
-static void print_summary(const session *s, const moe4_quantize_summary *summary, double seconds) {
+static void print_summary(const job *work, const moe4_quantize_summary *summary, double seconds) {
     enum { MOST_NAMED = 5 };
-    const moe4_quantizer *quantizer = &s->request.quantizer;
-    size_t left_out = json_array_size(s->left_out);
+    const moe4_quantizer *quantizer = &work->request.quantizer;
+    size_t left_out = json_array_size(work->left_out);
     putchar('\n');
-    moe4_print_text(stdout, s->request.output);
+    moe4_print_text(stdout, work->request.output);
     printf(": %s in groups of %d, as %s writes it; error %.2f%% (relative L2)\n",
            format_name(quantizer), quantizer->group_size, moe4_tool_names[quantizer->tool],
-           100 * moe4_relative_error(s->total));
+           100 * moe4_relative_error(work->total));
     printf("%s became %s in %.1f s.\n", moe4_format_bytes(summary->input_bytes).text,
            moe4_format_bytes(summary->output_bytes).text, seconds);
     for (size_t i = 0; i < left_out && i < MOST_NAMED; i++) {
         fputs("Left out: ", stdout);
-        moe4_print_text(stdout, json_string_value(json_array_get(s->left_out, i)));
+        moe4_print_text(stdout, json_string_value(json_array_get(work->left_out, i)));
         putchar('\n');
     }
     if (left_out > MOST_NAMED)
@@ -111,25 +111,26 @@ static void print_summary(const session *s, const moe4_quantize_summary *summary
     puts("The result is weight-only: nothing was calibrated, so it has no input scales.");
 }
 
-static moe4_status quantize(session *s) {
+static moe4_status quantize(job *work) {
     double start = moe4_seconds();
     moe4_quantize_summary summary;
-    MOE4_TRY(moe4_quantize_checkpoint(&s->request, &summary));
+    MOE4_TRY(moe4_quantize_checkpoint(&work->request, &summary));
     moe4_progress_clear();
-    if (s->json)
-        return print_json(s, &summary, moe4_seconds() - start);
-    print_summary(s, &summary, moe4_seconds() - start);
+    if (work->json)
+        return print_json(work, &summary, moe4_seconds() - start);
+    print_summary(work, &summary, moe4_seconds() - start);
     return MOE4_OK;
 }
 
-static int run_session(session *s) {
-    s->request.observer = (moe4_quantize_observer){s, show_progress, show_layer, show_left_out};
-    s->layers = json_array();
-    s->left_out = json_array();
+static int run_job(job *work) {
+    work->request.observer =
+        (moe4_quantize_observer){work, show_progress, show_layer, show_left_out};
+    work->layers = json_array();
+    work->left_out = json_array();
     catch_signals();
-    int code = moe4_exit_code(quantize(s));
-    json_decref(s->layers);
-    json_decref(s->left_out);
+    int code = moe4_exit_code(quantize(work));
+    json_decref(work->layers);
+    json_decref(work->left_out);
     if (stopped_by && code != MOE4_EXIT_OK) {
         signal(stopped_by, SIG_DFL); /* so that a shell's loop stops too */
         raise(stopped_by);
@@ -138,7 +139,7 @@ static int run_session(session *s) {
 }
 
 int moe4_quantize_command(int argc, char **argv) {
-    session s = {0};
+    job work = {0};
     const char *tool = NULL;
     int64_t bits = 0, group_size = 0, shard_bytes = 5000000000;
     const moe4_option options[] = {
@@ -150,8 +151,8 @@ int moe4_quantize_command(int argc, char **argv) {
          .max = INT32_MAX},
         {"shard-bytes", "N", "the size of a shard (default 5000000000)", .integer = &shard_bytes,
          .min = 1, .max = INT64_MAX},
-        {"force", NULL, "replace OUT_FOLDER if it is a checkpoint", .flag = &s.request.force},
-        {"json", NULL, "print the results as JSON", .flag = &s.json},
+        {"force", NULL, "replace OUT_FOLDER if it is a checkpoint", .flag = &work.request.force},
+        {"json", NULL, "print the results as JSON", .flag = &work.json},
     };
     const moe4_syntax syntax = {
         .name = "quantize",
@@ -168,10 +169,10 @@ int moe4_quantize_command(int argc, char **argv) {
     moe4_parsed parsed;
     if (!moe4_parse_options(&syntax, argc, argv, &parsed))
         return parsed.exit_code;
-    if (moe4_quantizer_choose(tool, bits, group_size, &s.request.quantizer) != MOE4_OK)
+    if (moe4_quantizer_choose(tool, bits, group_size, &work.request.quantizer) != MOE4_OK)
         return moe4_usage_error("quantize", "%s", moe4_last_error());
-    s.request.input = parsed.operands[0];
-    s.request.output = parsed.operands[1];
-    s.request.shard_bytes = (size_t)shard_bytes;
-    return run_session(&s);
+    work.request.input = parsed.operands[0];
+    work.request.output = parsed.operands[1];
+    work.request.shard_bytes = (size_t)shard_bytes;
+    return run_job(&work);
 }
