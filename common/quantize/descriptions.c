@@ -6,6 +6,7 @@
 #include "common/core/error.h"
 #include "common/quantize/shard.h"
 
+#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -55,13 +56,19 @@ static json_t *index_json(moe4_tool tool, const moe4_plan *plan) {
     return checked(json_pack("{so so}", "metadata", about, "weight_map", map), failed);
 }
 
+/* Readers that have no model go by the name, and so mistake Gemma 4's pre_feedforward_layernorm_2.
+ */
+static bool looks_linear(const char *name) {
+    return fnmatch("*.weight", name, 0) == 0 && fnmatch("*norm.weight", name, 0) != 0;
+}
+
 /* How a tool is told that a copied tensor's module is not quantized; "" if it needs no telling.
  * Experts are copied where they are no layer's, as those that predict further tokens. */
 static void name_exception(moe4_tool tool, const moe4_tensor *tensor, moe4_path *name) {
     const char *experts = strstr(tensor->name, ".experts."), *suffix = strrchr(tensor->name, '.');
     bool modelopt = tool == MOE4_TOOL_MODELOPT;
     name->text[0] = '\0';
-    if (tensor->rank < 2 || !suffix || strstr(suffix, "bias"))
+    if (!suffix || strstr(suffix, "bias") || (tensor->rank < 2 && !looks_linear(tensor->name)))
         return;
     if (experts)
         (void)snprintf(name->text, sizeof name->text,

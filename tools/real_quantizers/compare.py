@@ -14,6 +14,7 @@ from compressed_tensors.entrypoints import convert
 from mlx_lm.utils import load_model
 from safetensors.torch import save_file
 
+from tools.checkpoints.quantizers import modelopt_matrix as modelopt_dequantize
 from tools.real_quantizers import inputs, quantizers
 from tools.real_quantizers.quantizers import Tensors, load, logits_of, read_folder, routed
 
@@ -51,10 +52,42 @@ def experts_in_transformers(family: str, folder: Path) -> torch.Tensor:
     return stacks[0].down_proj.float()
 
 
+def require_weights(restored: Tensors, original: Tensors) -> None:
+    """NVFP4 moves normal weights by about 9.5%. A misread code or scale moves them far more."""
+    for name, matrix in original.items():
+        if not relative_error(restored[name], matrix) < 0.12:
+            raise AssertionError(f"{name} does not come back as its weights")
+
+
+def matrices_one_by_one(family: str, source: Path) -> Tensors:
+    experts = quantizers.experts_one_by_one(family, source)
+    return {f"{module}.weight": matrix for module, (matrix, _) in experts.items()}
+
+
+def decompressed(folder: Path) -> Tensors:
+    restored = folder.with_name(f"{folder.name}-restored")
+    convert.convert_checkpoint(folder, restored, convert.CompressedTensorsDequantizer(folder), 1)
+    return read_folder(restored)
+
+
 def check_modelopt(moe4: str, family: str, source: Path) -> str:
     output = quantize(moe4, source, "modelopt")
-    require_equal(routed(read_folder(output)), routed(quantizers.modelopt_model(family, source)))
-    return "equals ModelOpt's export"
+    ours = routed(read_folder(output))
+    require_equal(ours, routed(quantizers.modelopt_model(family, source)))
+    packed = [name for name, tensor in ours.items() if tensor.dtype == torch.uint8]
+    dequantized = {name: modelopt_dequantize(ours, name) for name in packed}
+    if family in ("gpt_oss", "llama4"):
+        stacks = routed(read_folder(source)).items()
+        require_weights(dequantized, {k: v.mT for k, v in stacks if k.endswith("_proj")})
+        return "equal; ModelOpt dequantizes it"
+    original = matrices_one_by_one(family, source)
+    require_weights(dequantized, original)
+    converted = source.with_name(f"{source.name}-converted")
+    convert.convert_checkpoint(
+        output, converted, convert.ModelOptConverter.from_pretrained(output), 1
+    )
+    require_weights(decompressed(converted), original)
+    return "equal; ModelOpt dequantizes it; compressed-tensors converts it by its config"
 
 
 def check_compressed_tensors(moe4: str, family: str, source: Path) -> str:
@@ -62,12 +95,7 @@ def check_compressed_tensors(moe4: str, family: str, source: Path) -> str:
         return "skipped: no such layout"
     output = quantize(moe4, source, "compressed-tensors")
     require_equal(routed(read_folder(output)), quantizers.compressed_tensors_model(family, source))
-    restored = source.with_name(f"{source.name}-restored")
-    convert.convert_checkpoint(output, restored, convert.CompressedTensorsDequantizer(output), 1)
-    ours, original = read_folder(restored), quantizers.experts_one_by_one(family, source)
-    for module, (matrix, _) in original.items():
-        if relative_error(ours[f"{module}.weight"], matrix) > 0.12:
-            raise AssertionError(f"{module} does not decompress to its weights")
+    require_weights(decompressed(output), matrices_one_by_one(family, source))
     error = relative_error(*(experts_in_transformers(family, f) for f in (output, source)))
     return f"equal; the library decompresses it; transformers loads it, {error:.0%} off"
 

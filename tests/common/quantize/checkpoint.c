@@ -157,9 +157,12 @@ static test_job *job_with_unquantized_modules(const char *tool) {
 
 TEST(quantize, tells_the_tools_what_is_not_quantized) {
     test_job *job = job_with_unquantized_modules("modelopt");
+    test_model_set(job->model, "model.norm.weight", MOE4_BF16, 1, SQUARE, 0);
+    test_model_set(job->model, "model.norm_2.weight", MOE4_BF16, 1, SQUARE, 0);
     test_model_write_sharded(job->model, 2);
     CHECK_OK(test_job_run(job));
-    const char *ignored = "['lm_head', 'model.embed_tokens', 'mtp.layers.0.mlp.experts*']";
+    const char *ignored =
+        "['lm_head', 'model.embed_tokens', 'mtp.layers.0.mlp.experts*', 'model.norm_2']";
     check_json(json_object_get(read_json(job, "hf_quant_config.json"), "quantization"),
                test_format("{'quant_algo': 'W4A16_NVFP4', 'kv_cache_quant_algo': null, "
                            "'group_size': 16, 'exclude_modules': %s}",
