@@ -2,6 +2,9 @@
 #include "tests/support/test.h"
 #include "tools/bench/layers.h"
 #include "tools/bench/operators.h"
+#include "tools/bench/shapes.h"
+#include "tools/bench/sweep.h"
+#include "tools/bench/workload.h"
 
 #include <stdlib.h>
 
@@ -27,6 +30,12 @@ TEST(bench, names_a_wrong_option_before_it_looks_for_a_gpu) {
     check_refused(RUN_MOE4("bench", "--group-size", "48"), "--group-size is 48");
     check_refused(RUN_MOE4("bench", "--variant", "fused", "--format", "bf16"), "--format nvfp4");
     check_refused(RUN_MOE4("bench", "--operators", "--tokens", "1"), "--operators");
+    check_refused(RUN_MOE4("bench", "--shape", "mixtral,llama"), "gpt-oss-20b");
+    check_refused(RUN_MOE4("bench", "--routes", "uniform,even"), "even");
+    check_refused(RUN_MOE4("bench", "--router", "--routes", "skewed"), "no --routes");
+    check_refused(RUN_MOE4("bench", "--sweep", "--tokens", "1"), "no --tokens");
+    check_refused(RUN_MOE4("bench", "--router", "--variant", "all"), "one variant");
+    check_refused(RUN_MOE4("bench", "--shape", "all", "--variant", "fused"), "not mxfp4");
 }
 
 TEST(bench, combines_the_formats_groups_and_variants_that_exist) {
@@ -71,8 +80,11 @@ static sink *bench_small_layers(const char *formats, const char *variants) {
     const moe4_shape shape = {"small",
                               {.experts = 4, .hidden = 64, .intermediate = 32, .top_k = 2}};
     sink *out = open_sink();
-    moe4_layer_bench bench = {
-        .device = test_cpu(), .tokens = {2, {1, 5}}, .table = out->table, .report = &out->report};
+    moe4_layer_bench bench = {.device = test_cpu(),
+                              .tokens = {2, {1, 5}},
+                              .routes = 1 << MOE4_BENCH_UNIFORM,
+                              .table = out->table,
+                              .report = &out->report};
     CHECK_OK(moe4_choose_contenders(&bench, formats, &(moe4_integer_list){1, {32}}, variants));
     CHECK_OK(moe4_bench_shape(&bench, &shape));
     CHECK_EQUAL(out->report.counts[MOE4_PASSED], 2 * bench.contender_count);
@@ -81,9 +93,84 @@ static sink *bench_small_layers(const char *formats, const char *variants) {
 
 TEST(bench, shows_one_layer_by_tokens) {
     sink *out = bench_small_layers("nvfp4", "w4a16");
-    CHECK_CONTAINS(out->text, "nvfp4/w4a16: relative error");
+    CHECK_CONTAINS(out->text, "nvfp4/w4a16, routes: uniform");
     CHECK_CONTAINS(out->text, "0 of 4096 differ");
-    CHECK_TEXT(json_string_value(detail(out, 1, "name")), "small/nvfp4/w4a16/T5");
+    CHECK_TEXT(json_string_value(detail(out, 1, "name")), "small/nvfp4/w4a16/uniform/T5");
+    CHECK_CONTAINS(out->text, "(1 and 5 tokens)");
+}
+
+/* Each model's shape at a size that the CPU takes. */
+static sink *bench_every_shape(moe4_layer_bench bench) {
+    moe4_shape_list all;
+    sink *out = open_sink();
+    bench.device = test_cpu();
+    bench.table = out->table;
+    bench.report = &out->report;
+    CHECK_OK(moe4_choose_shapes("all", &all));
+    CHECK_EQUAL(all.count, 5);
+    for (moe4_shape *shape = all.shapes; shape < all.shapes + all.count; shape++) {
+        shape->spec.hidden = 64;
+        shape->spec.intermediate = 32;
+        CHECK_OK(moe4_choose_contenders(&bench, moe4_formats[shape->spec.down_format].name,
+                                        &(moe4_integer_list){0}, "w4a16"));
+        CHECK_OK(moe4_bench_shape(&bench, shape));
+    }
+    CHECK_EQUAL(out->report.counts[MOE4_FAILED], 0);
+    return out;
+}
+
+TEST(bench, counts_only_the_routes_that_a_rank_holds) {
+    uint64_t both = 0;
+    CHECK_OK(moe4_choose_routes("uniform,skewed", &both));
+    sink *out = bench_every_shape((moe4_layer_bench){.tokens = {1, {130}}, .routes = both});
+    CHECK_EQUAL(out->report.counts[MOE4_PASSED], 10);
+    CHECK_EQUAL(json_real_value(detail(out, 1, "routes_held")), 130 * 8);
+    CHECK_TEXT(json_string_value(detail(out, 7, "name")), "deepseek/nvfp4/w4a16/skewed/T130");
+    for (size_t check = 6; check < 8; check++) {
+        double held = json_real_value(detail(out, check, "routes_held"));
+        CHECK_THAT(110 < held && held < 150, "an eighth of 1,040 routes is not %g", held);
+    }
+    CHECK_TEXT(json_string_value(detail(out, 8, "format")), "mxfp4");
+}
+
+TEST(bench, checks_the_block_and_the_layer_on_the_routers_routes) {
+    sink *out = bench_every_shape((moe4_layer_bench){
+        .tokens = {2, {1, 7}}, .routes = 1 << MOE4_BENCH_UNIFORM, .router = true});
+    CHECK_EQUAL(out->report.counts[MOE4_PASSED], 10);
+    CHECK_CONTAINS(out->text, "router adds");
+    CHECK_CONTAINS(out->text, "0 of 8192 differ");
+    CHECK(json_is_real(detail(out, 9, "block_microseconds")));
+}
+
+TEST(bench, finds_a_wrong_witness) {
+    moe4_subject subject = {0};
+    moe4_workload work = {0};
+    moe4_timing timing;
+    const moe4_case_spec spec = {.experts = 4, .hidden = 64, .intermediate = 32, .top_k = 2};
+    CHECK_OK(moe4_subject_open(&subject, test_cpu(), &spec));
+    CHECK_OK(moe4_subject_set_routes(&subject, MOE4_BENCH_SKEWED));
+    ((uint16_t *)subject.expected.outputs[MOE4_LAYER_Y])[MOE4_BENCH_WITNESSES * 64 - 1] ^= 1;
+    CHECK_OK(moe4_workload_open(&work, &subject, 300));
+    CHECK_OK(moe4_workload_time(&work, MOE4_SCHEDULE_AUTO, false, &timing));
+    moe4_workload_close(&work);
+    moe4_subject_close(&subject);
+    CHECK_EQUAL(timing.differing, 1);
+}
+
+TEST(bench, sweeps_both_sides_of_each_power_of_two) {
+    moe4_integer_list tokens = moe4_sweep_tokens();
+    CHECK_EQUAL(tokens.count, 37);
+    CHECK_BYTES(tokens.values, ((int64_t[]){1, 2, 3, 4, 5, 6, 8, 9, 12, 16, 17}),
+                11 * sizeof(int64_t));
+    CHECK_EQUAL(tokens.values[36], 8192);
+}
+
+TEST(bench, finds_the_worst_pair_of_batches_in_any_order) {
+    moe4_inversion worst =
+        moe4_worst_inversion(&(moe4_integer_list){4, {9, 1, 8, 16}}, (double[]){25, 10, 30, 20});
+    CHECK(worst.ratio == 1.5);
+    CHECK_EQUAL(worst.smaller, 8);
+    CHECK_EQUAL(worst.larger, 16);
 }
 
 TEST(bench, shows_variants_side_by_side_with_their_errors) {

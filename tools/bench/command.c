@@ -2,15 +2,17 @@
 #include "tools/bench/layers.h"
 #include "tools/bench/operators.h"
 #include "tools/bench/oracle.h"
-#include "tools/bench/workload.h"
+#include "tools/bench/shapes.h"
+#include "tools/bench/subject.h"
+#include "tools/bench/sweep.h"
 #include "tools/commands.h"
 
 #include <string.h>
 
 typedef struct request {
-    const char *shape, *formats, *variants, *schedule;
+    const char *shapes, *routes, *formats, *variants, *schedule;
     moe4_integer_list group_sizes;
-    bool operators, json;
+    bool sweep, operators, json;
     bool has_tokens, has_layer_options;
 } request;
 
@@ -34,26 +36,55 @@ static moe4_status time_dense_product(moe4_layer_bench *bench) {
     return status;
 }
 
-static moe4_status bench_layers(const request *asked, moe4_layer_bench *bench) {
-    const moe4_shape *shapes = moe4_shapes;
-    MOE4_TRY(moe4_choose_contenders(bench, asked->formats, &asked->group_sizes, asked->variants));
+static moe4_status choose_contenders(const request *asked, const moe4_shape *shape,
+                                     moe4_layer_bench *bench) {
+    const char *own_format = moe4_formats[shape->spec.down_format].name;
+    return moe4_choose_contenders(bench, asked->formats ? asked->formats : own_format,
+                                  &asked->group_sizes, asked->variants);
+}
+
+/* Finds every wrong option before the GPU is opened. */
+static moe4_status read_request(const request *asked, moe4_layer_bench *bench,
+                                moe4_shape_list *shapes, bool *needs_floor) {
+    bool side_by_side = false;
+    MOE4_TRY(moe4_choose_shapes(asked->shapes, shapes));
+    MOE4_TRY(moe4_choose_routes(asked->routes ? asked->routes : "uniform", &bench->routes));
     MOE4_TRY(moe4_find_schedule(asked->schedule, &bench->schedule));
-    if (asked->shape)
-        MOE4_TRY(moe4_find_shape(asked->shape, &shapes));
-    bool is_alone = bench->contender_count == 1;
-    if (!is_alone && !asked->has_tokens)
+    for (int i = 0; i < shapes->count; i++) {
+        MOE4_TRY(choose_contenders(asked, &shapes->shapes[i], bench));
+        *(bench->contender_count == 1 ? needs_floor : &side_by_side) = true;
+    }
+    if (asked->sweep && asked->has_tokens)
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
+                         "--sweep has its own token counts, so takes no --tokens");
+    if (bench->router && asked->routes)
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "--router chooses the routes, so takes no --routes");
+    if (side_by_side && (bench->router || asked->sweep))
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
+                         "--router and --sweep take one format and one variant");
+    if (asked->sweep)
+        bench->tokens = moe4_sweep_tokens();
+    if (side_by_side && !asked->has_tokens)
         bench->tokens = (moe4_integer_list){3, {1, 64, 1024}};
+    return MOE4_OK;
+}
+
+static moe4_status bench_layers(const request *asked, moe4_layer_bench *bench) {
+    moe4_shape_list shapes = {0};
+    bool needs_floor = false;
+    MOE4_TRY(read_request(asked, bench, &shapes, &needs_floor));
     MOE4_TRY(open_gpu(bench));
     if (bench->table)
         (void)fprintf(bench->table, "schedule: %s\n", moe4_schedule_names[bench->schedule]);
-    if (is_alone)
+    if (needs_floor && bench->dense_teraflops == 0)
         MOE4_TRY(time_dense_product(bench));
     moe4_report_set(bench->report, "schedule", json_string(moe4_schedule_names[bench->schedule]));
     moe4_report_set(bench->report, "dense_teraflops",
                     bench->dense_teraflops > 0 ? json_real(bench->dense_teraflops) : json_null());
-    for (int i = 0; i < (asked->shape ? 1 : moe4_shape_count); i++)
-        if (asked->shape || !shapes[i].spec.fixture)
-            MOE4_TRY(moe4_bench_shape(bench, &shapes[i]));
+    for (int i = 0; i < shapes.count; i++) {
+        MOE4_TRY(choose_contenders(asked, &shapes.shapes[i], bench));
+        MOE4_TRY(moe4_bench_shape(bench, &shapes.shapes[i]));
+    }
     if (bench->report->counts[MOE4_PASSED] + bench->report->counts[MOE4_FAILED] == 0)
         return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "no layer was left to time");
     return MOE4_OK;
@@ -70,18 +101,28 @@ int moe4_bench_command(int argc, char **argv) {
     moe4_report report = {.command = "bench"};
     moe4_layer_bench bench = {.tokens = {8, {1, 4, 16, 64, 256, 1024, 4096, 8192}},
                               .report = &report};
-    request asked = {
-        .formats = "nvfp4", .variants = "w4a16", .schedule = "auto", .group_sizes = {1, {64}}};
+    request asked = {.shapes = "gemma4,qwen3",
+                     .variants = "w4a16",
+                     .schedule = "auto",
+                     .group_sizes = {1, {64}}};
     bool *of_layers = &asked.has_layer_options;
     const moe4_option options[] = {
-        {"shape", "NAME", "gemma4 or qwen3 (default: each)", .text = &asked.shape,
-         .given = of_layers},
+        {"shape", "LIST",
+         "of gemma4, qwen3 (default: these two), mixtral,\ndeepseek and gpt-oss-20b; or all",
+         .text = &asked.shapes, .given = of_layers},
         {"tokens", "LIST",
          "token counts (default: 1,4,16,64,256,1024,4096,8192,\nor 1,64,1024 side by side)",
          .list = &bench.tokens, .min = 1, .max = MOE4_MAX_TOKENS / MOE4_BENCH_COPIES,
          .given = &asked.has_tokens},
+        {"sweep", NULL, "37 token counts from 1 to 8192 instead", .flag = &asked.sweep,
+         .given = of_layers},
+        {"routes", "LIST", "of uniform (default) and skewed", .text = &asked.routes,
+         .given = of_layers},
+        {"router", NULL, "also time the block with a bf16 softmax router", .flag = &bench.router,
+         .given = of_layers},
         {"format", "LIST",
-         "of nvfp4 (default), bf16, mxfp4, affine2 to affine6\nand affine8; or all",
+         "of nvfp4, bf16, mxfp4, affine2 to affine6 and affine8;\nor all (default: the shape's "
+         "own)",
          .text = &asked.formats, .given = of_layers},
         {"group-size", "LIST", "of affine formats: 32, 64 (default) or 128",
          .list = &asked.group_sizes, .min = 32, .max = 128, .given = of_layers},
@@ -89,6 +130,8 @@ int moe4_bench_command(int argc, char **argv) {
          .text = &asked.variants, .given = of_layers},
         {"schedule", "NAME", "auto (default), decode or prefill", .text = &asked.schedule,
          .given = of_layers},
+        {"dense-rate", "TFLOPS", "of the floor's products (default: cuBLAS is timed)",
+         .real = &bench.dense_teraflops, .min = 1, .max = 1000000, .given = of_layers},
         {"operators", NULL, "time single operators beside a device copy instead",
          .flag = &asked.operators},
         {"json", NULL, "print JSON instead of a table", .flag = &asked.json},
@@ -102,6 +145,8 @@ int moe4_bench_command(int argc, char **argv) {
             "same run: reading the experts used, and their products at cuBLAS's dense rate.\n"
             "Several formats or variants are shown side by side, without floors.",
         .examples = "moe4 bench --shape qwen3 --tokens 1,64,4096\n"
+                    "moe4 bench --shape all --routes uniform,skewed --sweep\n"
+                    "moe4 bench --router --tokens 1\n"
                     "moe4 bench --shape gemma4 --variant all\n"
                     "moe4 bench --format nvfp4,affine4 --group-size 32,64\n"
                     "moe4 bench --operators\n"

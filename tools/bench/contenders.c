@@ -1,10 +1,8 @@
 /* From the lists of formats, group sizes and variants to the layers that are timed. */
 #include "tools/bench/layers.h"
+#include "tools/bench/name_list.h"
 
 #include <inttypes.h>
-#include <string.h>
-
-typedef moe4_status find_fn(const char *name, int *row);
 
 static moe4_status find_format(const char *name, int *row) {
     moe4_format format = MOE4_FORMAT_NVFP4;
@@ -17,21 +15,6 @@ static moe4_status find_variant(const char *name, int *row) {
     const moe4_variant *variant = NULL;
     MOE4_TRY(moe4_find_variant(name, &variant));
     *row = (int)(variant - moe4_variants);
-    return MOE4_OK;
-}
-
-/* Sets a bit for each of a table's `rows` that the list names. */
-static moe4_status parse_names(const char *list, int rows, find_fn *find, uint64_t *chosen) {
-    *chosen = strcmp(list, "all") == 0 ? (UINT64_C(1) << rows) - 1 : 0;
-    for (bool more = *chosen == 0; more;) {
-        char name[64];
-        int length = (int)strcspn(list, ","), row = 0;
-        (void)snprintf(name, sizeof name, "%.*s", length, list);
-        MOE4_TRY(find(name, &row));
-        *chosen |= UINT64_C(1) << row;
-        more = list[length] == ',';
-        list += length + 1;
-    }
     return MOE4_OK;
 }
 
@@ -52,8 +35,9 @@ static moe4_status add_contenders(moe4_layer_bench *bench, moe4_format format, i
 moe4_status moe4_choose_contenders(moe4_layer_bench *bench, const char *formats,
                                    const moe4_integer_list *group_sizes, const char *variants) {
     uint64_t chosen_formats = 0, chosen_variants = 0;
-    MOE4_TRY(parse_names(formats, MOE4_FORMAT_COUNT, find_format, &chosen_formats));
-    MOE4_TRY(parse_names(variants, moe4_variant_count, find_variant, &chosen_variants));
+    bench->contender_count = 0;
+    MOE4_TRY(moe4_parse_name_list(formats, MOE4_FORMAT_COUNT, find_format, &chosen_formats));
+    MOE4_TRY(moe4_parse_name_list(variants, moe4_variant_count, find_variant, &chosen_variants));
     for (int i = 0; i < group_sizes->count; i++) {
         int64_t size = group_sizes->values[i];
         if (size != 32 && size != 64 && size != 128)

@@ -19,6 +19,8 @@ typedef struct moe4_layer_bench {
     moe4_contender contenders[MOE4_MAX_CONTENDERS];
     int contender_count;
     moe4_integer_list tokens;
+    uint64_t routes; /* a bit for each moe4_bench_routes */
+    bool router;     /* the whole block is timed too, and its router chooses the routes */
     moe4_schedule schedule;
     double dense_teraflops; /* 0: not measured, so the floor is the read alone */
     FILE *table;            /* NULL: none is printed */

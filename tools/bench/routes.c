@@ -1,0 +1,85 @@
+#include "tools/bench/routes.h"
+
+#include "common/tables/names.h"
+#include "golden/random.h"
+#include "tools/bench/name_list.h"
+#include "tools/bench/shapes.h"
+
+#include <math.h>
+
+const char *const moe4_bench_routes_names[MOE4_BENCH_ROUTES_COUNT] = {"uniform", "skewed"};
+
+/* An expert's popularity falls as this power of its place. */
+static const double skew = 0.6;
+
+static moe4_status find_routes(const char *name, int *row) {
+    return MOE4_FIND_ROW("kind of routes", name, moe4_bench_routes_names, row);
+}
+
+moe4_status moe4_choose_routes(const char *names, uint64_t *kinds) {
+    return moe4_parse_name_list(names, MOE4_BENCH_ROUTES_COUNT, find_routes, kinds);
+}
+
+static double popularity(moe4_bench_routes kind, int32_t expert) {
+    /* Steps of the golden ratio give any range of experts its share of the popular ones. */
+    double quantile = fmod(0.5 + expert * 0.6180339887498949, 1);
+    return kind == MOE4_BENCH_SKEWED ? pow(quantile + 0.01, -skew) : 1;
+}
+
+/* `sums` are the running sums of the popularities. */
+static int32_t draw_expert(moe4_stream *stream, const double *sums, int32_t experts) {
+    double point = (double)(moe4_draw(stream) >> 11) * 0x1p-53 * sums[experts - 1];
+    int32_t low = 0, high = experts - 1;
+    while (low < high) {
+        int32_t middle = (low + high) / 2;
+        if (sums[middle] > point)
+            high = middle;
+        else
+            low = middle + 1;
+    }
+    return low;
+}
+
+static bool repeats(const int32_t *ids, int32_t slot) {
+    for (int32_t before = 0; before < slot; before++)
+        if (ids[before] == ids[slot])
+            return true;
+    return false;
+}
+
+void moe4_draw_bench_routes(const moe4_case_spec *spec, moe4_bench_routes kind, uint64_t key,
+                            int64_t tokens, int32_t *ids, float *weights) {
+    int32_t experts = moe4_model_experts(spec), top_k = spec->top_k;
+    double sums[MOE4_MAX_EXPERTS] = {0};
+    for (int32_t expert = 0; expert < experts; expert++)
+        sums[expert] = (expert ? sums[expert - 1] : 0) + popularity(kind, expert);
+#pragma omp parallel for if (tokens > 1024)
+    for (int64_t token = 0; token < tokens; token++) {
+        moe4_stream stream = moe4_stream_at(key, (uint64_t)token);
+        int32_t *chosen = ids + token * top_k;
+        for (int32_t slot = 0; slot < top_k; slot++) {
+            do
+                chosen[slot] = draw_expert(&stream, sums, experts);
+            while (repeats(chosen, slot));
+            weights[token * top_k + slot] =
+                (0.5f + (float)moe4_draw_below(&stream, 1 << 23) * 0x1p-23f) / (float)top_k;
+        }
+    }
+}
+
+moe4_load moe4_mean_load(const moe4_case_spec *spec, const int32_t *ids, int64_t calls,
+                         int64_t tokens) {
+    int64_t experts = 0, routes = 0;
+    for (int64_t call = 0; call < calls; call++) {
+        bool seen[MOE4_MAX_EXPERTS] = {0};
+        for (int64_t route = 0; route < tokens * spec->top_k; route++) {
+            int32_t id = *ids++;
+            if (id < spec->first_expert || id >= moe4_model_experts(spec))
+                continue;
+            routes++;
+            experts += !seen[id];
+            seen[id] = true;
+        }
+    }
+    return (moe4_load){(double)experts / (double)calls, (double)routes / (double)calls};
+}
