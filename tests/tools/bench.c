@@ -6,6 +6,7 @@
 #include "tools/bench/sweep.h"
 #include "tools/bench/workload.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 TEST(bench, needs_a_gpu) {
@@ -140,6 +141,30 @@ TEST(bench, checks_the_block_and_the_layer_on_the_routers_routes) {
     CHECK_CONTAINS(out->text, "router adds");
     CHECK_CONTAINS(out->text, "0 of 8192 differ");
     CHECK(json_is_real(detail(out, 9, "block_microseconds")));
+}
+
+/* The busiest expert's load over the mean, among 32 of which a token takes 8. */
+static double busiest_load(moe4_bench_routes kind) {
+    enum { TOKENS = 4096, TOP_K = 8, EXPERTS = 32 };
+    int32_t *ids = test_alloc(sizeof *ids * TOKENS * TOP_K), loads[EXPERTS] = {0}, most = 0;
+    float *weights = test_alloc(sizeof *weights * TOKENS * TOP_K);
+    moe4_draw_bench_routes(&(moe4_case_spec){.experts = EXPERTS, .top_k = TOP_K}, kind, 1, TOKENS,
+                           ids, weights);
+    for (int token = 0; token < TOKENS; token++) {
+        uint32_t chosen = 0;
+        for (int slot = 0; slot < TOP_K; slot++, ids++) {
+            chosen |= 1u << *ids;
+            most += ++loads[*ids] > most;
+        }
+        CHECK_EQUAL(__builtin_popcount(chosen), TOP_K);
+    }
+    return (double)most * EXPERTS / (TOKENS * TOP_K);
+}
+
+TEST(bench, skews_routes_as_granites_routers_do) {
+    const double granite = 2.92;
+    double uniform = busiest_load(MOE4_BENCH_UNIFORM), skewed = busiest_load(MOE4_BENCH_SKEWED);
+    CHECK_THAT(uniform < 1.1 && fabs(skewed - granite) < 0.3, "%g and %g", uniform, skewed);
 }
 
 TEST(bench, finds_a_wrong_witness) {

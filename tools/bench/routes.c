@@ -9,8 +9,9 @@
 
 const char *const moe4_bench_routes_names[MOE4_BENCH_ROUTES_COUNT] = {"uniform", "skewed"};
 
-/* An expert's popularity falls as this power of its place. */
-static const double skew = 0.6;
+/* Skewed popularities are log-normal with this sigma. It was fitted to the sorted loads of
+ * granite-3.1-1b-a400m's routers; docs/speed.md has the method. */
+static const double skew = 0.8;
 
 static moe4_status find_routes(const char *name, int *row) {
     return MOE4_FIND_ROW("kind of routes", name, moe4_bench_routes_names, row);
@@ -20,10 +21,23 @@ moe4_status moe4_choose_routes(const char *names, uint64_t *kinds) {
     return moe4_parse_name_list(names, MOE4_BENCH_ROUTES_COUNT, find_routes, kinds);
 }
 
-static double popularity(moe4_bench_routes kind, int32_t expert) {
-    /* Steps of the golden ratio give any range of experts its share of the popular ones. */
-    double quantile = fmod(0.5 + expert * 0.6180339887498949, 1);
-    return kind == MOE4_BENCH_SKEWED ? pow(quantile + 0.01, -skew) : 1;
+static double normal_quantile(double share) {
+    double value = 0;
+    for (int halving = 0; halving < 24; halving++)
+        value += ldexp(erfc(-value / sqrt(2)) / 2 < share ? 4 : -4, -halving);
+    return value;
+}
+
+/* Steps of the golden ratio give any range of experts its share of the popular ones. */
+static uint32_t standing(int32_t expert) {
+    return 0x80000000u + (uint32_t)expert * 0x9e3779b9u;
+}
+
+static double skewed_popularity(int32_t expert, int32_t experts) {
+    int32_t below = 0;
+    for (int32_t other = 0; other < experts; other++)
+        below += standing(other) < standing(expert);
+    return exp(skew * normal_quantile((below + 0.5) / experts));
 }
 
 /* `sums` are the running sums of the popularities. */
@@ -52,7 +66,8 @@ void moe4_draw_bench_routes(const moe4_case_spec *spec, moe4_bench_routes kind, 
     int32_t experts = moe4_model_experts(spec), top_k = spec->top_k;
     double sums[MOE4_MAX_EXPERTS] = {0};
     for (int32_t expert = 0; expert < experts; expert++)
-        sums[expert] = (expert ? sums[expert - 1] : 0) + popularity(kind, expert);
+        sums[expert] = (expert ? sums[expert - 1] : 0) +
+                       (kind == MOE4_BENCH_SKEWED ? skewed_popularity(expert, experts) : 1);
 #pragma omp parallel for if (tokens > 1024)
     for (int64_t token = 0; token < tokens; token++) {
         moe4_stream stream = moe4_stream_at(key, (uint64_t)token);
