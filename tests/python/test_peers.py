@@ -1,0 +1,114 @@
+"""The benchmark against peers, with the CPU in the GPU's place. No test looks at a time."""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+from support import ROOT
+
+FOLDER = ROOT / "tools/peers/speed"
+sys.path.insert(0, str(FOLDER))
+
+import contenders  # noqa: E402
+import plot  # noqa: E402
+import run  # noqa: E402
+import work  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def small_shapes(monkeypatch):
+    for name, shape in work.SHAPES.items():
+        small = dataclasses.replace(shape, experts=4, top_k=2, hidden=64, intermediate=32)
+        monkeypatch.setitem(work.SHAPES, name, small)
+
+
+def benchmark(path, who):
+    code = run.main([str(path), "--device", "cpu", "--tokens", "70,5", "--contender", who])
+    return code, json.loads(path.read_text())
+
+
+def plotted_texts(path):
+    assert plot.main([str(path), str(path.with_suffix(".svg"))]) == 0
+    return " ".join(ElementTree.parse(path.with_suffix(".svg")).getroot().itertext())
+
+
+def test_checked_results_are_written_and_plotted(tmp_path):
+    code, data = benchmark(tmp_path / "out.json", "pytorch,moe4")
+    assert (code, data["version"], data["stopped"]) == (0, 1, [])
+    assert [(r["contender"], r["shape"], r["tokens"]) for r in data["results"]] == [
+        (name, shape, tokens)
+        for name in ("moe4", "pytorch")
+        for shape in ("gemma4", "qwen3")
+        for tokens in (5, 70)
+    ]
+    assert [result["differing"] for result in data["results"][:4]] == [0] * 4
+    assert all(result["error"] < 0.01 for result in data["results"][4:])
+    texts = plotted_texts(tmp_path / "out.json")
+    assert "PyTorch _grouped_mm" in texts and "Qwen3-30B-A3B: 4 experts" in texts
+
+
+def test_a_peer_that_cannot_run_is_recorded_with_the_cause(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "humming", None)
+    code, data = benchmark(tmp_path / "out.json", "moe4,humming_indexed")
+    assert (code, len(data["results"]), len(data["stopped"])) == (0, 4, 2)
+    assert "ModuleNotFoundError" in data["stopped"][0]["reason"]
+
+
+def test_a_floor_that_cannot_be_measured_fails_the_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    code, data = benchmark(tmp_path / "out.json", "floor")
+    assert code == 1 and "no usable GPU" in data["stopped"][0]["reason"]
+
+
+@pytest.mark.parametrize("spoil", [lambda d: d.roll(1, 0), lambda d: d * torch.nan])
+def test_a_wrong_peer_fails_the_run_and_is_not_plotted(tmp_path, monkeypatch, spoil):
+    class Wrong(contenders.PyTorch):
+        def plan(self, copy, ids):
+            right = super().plan(copy, ids)
+            return dataclasses.replace(right, down=lambda h: spoil(right.down(h)))
+
+    monkeypatch.setitem(run.CONTENDERS, "pytorch", Wrong)
+    code, data = benchmark(tmp_path / "out.json", "moe4,pytorch")
+    assert code == 1 and [result["ok"] for result in data["results"]] == [True] * 4 + [False] * 4
+    assert "PyTorch" not in plotted_texts(tmp_path / "out.json")
+
+
+def test_one_bit_fails_moe4():
+    small = work.Work(work.SHAPES["qwen3"], [3], "cpu")
+    small.batches[0].expected.view(torch.int16)[-1, -1] ^= 1
+    result = contenders.Moe4(small).measure(small.batches[0])
+    assert (result["ok"], result["differing"]) == (False, 1)
+
+
+@pytest.mark.parametrize(
+    "text, cause", [("{", "Expecting"), ('{"version": 2}', "version is 2"), ("{}", "lacks")]
+)
+def test_the_plot_names_what_is_wrong_with_its_input(tmp_path, capsys, text, cause):
+    (tmp_path / "in.json").write_text(text)
+    assert plot.main([str(tmp_path / "in.json"), str(tmp_path / "out.svg")]) == 2
+    assert cause in capsys.readouterr().err and os.listdir(tmp_path) == ["in.json"]
+
+
+COMPARE_GLUE = """
+import torch, glue_plain, glue_triton
+def results(glue):
+    torch.manual_seed(0)
+    d, weights, order = torch.randn(6, 2112).bfloat16(), torch.rand(3, 2), torch.randperm(6).int()
+    y = d.new_zeros(2, 3, 2112)
+    glue.combine(d, order, weights, y[0])
+    glue.combine(d, None, weights, y[1])
+    return y, glue.gather(d, order), glue.activate(d, "silu"), glue.activate(d, "gelu_tanh")
+torch.testing.assert_close(results(glue_triton), results(glue_plain))
+"""
+
+
+def test_the_triton_glue_computes_the_plain_glue():
+    pytest.importorskip("triton")
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    subprocess.run([sys.executable, "-c", COMPARE_GLUE], cwd=FOLDER, env=environment, check=True)
