@@ -7,6 +7,7 @@
 #include "tools/run_call.h"
 #include "tools/tensor_file.h"
 
+#include <fnmatch.h>
 #include <inttypes.h>
 #include <string.h>
 #include <xxhash.h>
@@ -29,7 +30,11 @@ typedef struct run_state {
     moe4_block_outputs outputs;
 } run_state;
 
-static moe4_status protect_inputs(const run_request *request) {
+static moe4_status check_output(const run_request *request) {
+    if (fnmatch("*.np[yz]", request->output, 0) == 0)
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
+                         "%s: --output is a safetensors file, which NumPy could not load",
+                         request->output);
     if (moe4_is_same_file(request->input, request->output))
         return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "%s: --output would overwrite the input",
                          request->output);
@@ -143,7 +148,7 @@ static moe4_status run_layer(const run_request *request, run_state *run) {
     MOE4_TRY(moe4_run_call_read(request->checkpoint, (int32_t)request->layer, request->input,
                                 &run->call));
     run->call.desc.variant = run->variant->name;
-    MOE4_TRY(protect_inputs(request));
+    MOE4_TRY(check_output(request));
     MOE4_TRY(open_device(request, run));
     MOE4_TRY(moe4_layer_create(run->device, &run->call.desc, &run->layer));
     MOE4_TRY(

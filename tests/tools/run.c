@@ -356,6 +356,14 @@ TEST_ROWS(run, never_overwrites, 3, file_name) {
     CHECK_BYTES(test_read_file(j.output, NULL), before, bytes);
 }
 
+TEST(run, an_output_named_as_numpys_is_refused) {
+    job j = written(new_job(1));
+    j.output = test_format("%s/y.npy", j.output_folder);
+    check_bad_input(j, "y.npy: --output is a safetensors file");
+    j.output = test_format("%s/y.npz", j.output_folder);
+    check_bad_input(j, "y.npz: --output is a safetensors file");
+}
+
 TEST(run, an_output_that_cannot_be_written) {
     job j = written(new_job(1));
     j.output = test_format("%s/no/out", j.output_folder);
