@@ -5,6 +5,13 @@ set -eu
 lines=95 branches=85
 report=$1/report
 
+# A path that this processor cannot run would count against the thresholds.
+unreachable='^$'
+if ! grep -qw avx512bw /proc/cpuinfo; then
+    unreachable=cpu/avx512/
+    echo "This processor has no AVX-512, so $unreachable is not counted."
+fi
+
 rm -rf "$report"
 mkdir -p "$report"
 gcovr --config coverage/gcovr.cfg --root . --json "$report/counts.json" --txt "$report/lines.txt" \
@@ -14,7 +21,8 @@ echo "Reports: $report/index.html and $report/cobertura.xml"
 status=0
 for folder in common cpu; do
     echo "$folder/ needs $lines% of lines and $branches% of branches:"
-    gcovr --root . --add-tracefile "$report/counts.json" --filter "$folder/" --output /dev/null \
-        --print-summary --fail-under-line $lines --fail-under-branch $branches || status=1
+    gcovr --root . --add-tracefile "$report/counts.json" --filter "$folder/" \
+        --exclude "$unreachable" --output /dev/null --print-summary \
+        --fail-under-line $lines --fail-under-branch $branches || status=1
 done
 exit $status

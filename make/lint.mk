@@ -10,9 +10,12 @@ SHELL_FILES = $(filter %.sh .ci/run,$(FILES))
 TIDY_FILES = $(filter %.c,$(if $(filter 1,$(CUDA)),$(FILES),$(filter-out gpu/%,$(FILES)) \
                                                             $(filter gpu/absent.c,$(FILES))))
 LINT_VENV ?= $(BUILD)/lint-venv
+# How far the analyzer follows each function's paths. Its own 225000 takes three times as long.
+TIDY_NODES ?= 40000
 
 .PHONY: lint format lint-format lint-tidy lint-python lint-shell
 lint: ## clang-format, clang-tidy, ruff, mypy, shellcheck
+	@tools/setup/packages.sh lint
 	@$(MAKE) $(JOBS) lint-format lint-shell lint-python lint-tidy
 
 format: $(if $(PYTHON_FILES),$(LINT_VENV)/ready) ## rewrite the sources in the project's format
@@ -47,7 +50,7 @@ $(BUILD)/tidy/%.clean: % .clang-tidy tests/.clang-tidy
 	@mkdir -p $(@D)
 	@$(CC) $(MOE4_CPPFLAGS) -MM -MP -MT $@ -MF $@.d $<
 	$(call say,TIDY,$<) clang-tidy --quiet $< -- $(MOE4_CPPFLAGS) $(C_NUMERICS) -fopenmp \
-	    -fno-caret-diagnostics
+	    -fno-caret-diagnostics -Xclang -analyzer-config -Xclang max-nodes=$(TIDY_NODES)
 	@touch $@
 
 -include $(wildcard $(TIDY_FILES:%=$(BUILD)/tidy/%.clean.d))

@@ -42,18 +42,19 @@ wheel: ## build the Python package's wheel in build/dist
 	    $(PIP_OPTIONS) -w $(WHEELS) .
 	@ls $(WHEELS)/moe4-*.whl
 
-# uv, where there is one, installs PyTorch several times faster.
-venv_install = $(if $(shell uv --version 2>/dev/null),uv pip install -p $(PYTHON_VENV)/bin/python,\
-                    $(PYTHON_VENV)/bin/pip install --disable-pip-version-check) -q
+pip_install = $(PYTHON_VENV)/bin/pip install -q --disable-pip-version-check
 
+# uv installs PyTorch several times faster than pip, but does not read pip's settings.
 $(PYTHON_VENV)/ready: tools/setup/python-requirements.txt
+	@tools/setup/packages.sh python
 	$(PYTHON) -m venv $(PYTHON_VENV)
-	$(venv_install) -r $<
+	$(pip_install) -c $< uv
+	$(PYTHON_VENV)/bin/uv pip install -q -p $(PYTHON_VENV)/bin/python -r $< || $(pip_install) -r $<
 	@touch $@
 
 test-python: $(PYTHON_VENV)/ready ## test the wheel, install and the ABI (PYTEST='-k text', SLOW=1)
 	@$(MAKE) wheel PYTHON=$(PYTHON_VENV)/bin/python PIP_OPTIONS=--no-build-isolation
-	@$(venv_install) --force-reinstall --no-deps $(WHEELS)/moe4-*.whl
+	@$(pip_install) --force-reinstall --no-deps $(WHEELS)/moe4-*.whl
 	MOE4_BUILD=$(BUILD) $(PYTHON_VENV)/bin/pytest $(PYTEST)
 
 -include $(NATIVE_OBJECTS:.o=.d)

@@ -34,18 +34,21 @@ test-goldens:
 	    done; \
 	done
 
-# The tests of scripts run none of the C code that these builds watch.
+# The tests of scripts run none of the C code that these builds watch. A test of verify runs every
+# golden, so they need not run again one operator at a time.
 tests_briefly = REQUIRE_GPU=0 $(1)/moe4-tests --quiet --except gate/ --except mutants/ \
-    --except packages/
+    --except packages/ --except goldens/the_oracle_reproduces
 
 # Without warnings, since sanitizers make gcc give false ones.
 sanitize: ## run the tests under AddressSanitizer and UndefinedBehaviorSanitizer
+	@tools/setup/packages.sh test
 	@+$(call other_build,sanitize) CC=gcc programs \
 	    CFLAGS='-w -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all'
 	@$(call tests_briefly,$(BUILD)/sanitize)
 
 # On one thread, since the atomic counters that threads need make the oracle many times slower.
 coverage: ## measure the coverage of common/ and cpu/, and fail under the thresholds
+	@tools/setup/packages.sh coverage
 	@+$(call other_build,coverage) CC=gcc programs CFLAGS='-O1 --coverage -fprofile-update=single'
 	@find $(BUILD)/coverage -name '*.gcda' -delete
 	@OMP_THREAD_LIMIT=1 OPENBLAS_NUM_THREADS=1 $(call tests_briefly,$(BUILD)/coverage) \

@@ -5,14 +5,19 @@ set -eu
 
 build='gcc g++ make libc6-dev pkg-config libjansson-dev libopenblas-dev libxxhash-dev zlib1g-dev'
 tests="$build libcunit1-dev libmpfr-dev"
+clang='clang libomp-dev'
+# torch.compile needs Python's headers.
+python='python3-venv python3-dev'
+lint='clang-format clang-tidy libomp-dev shellcheck git patch python3-venv'
 case ${1:-} in
 build) wanted=$build ;;
-bundle) wanted="$tests gcovr" ;;
-test) wanted="$tests clang libomp-dev" ;;
-ci) wanted="$tests clang libomp-dev libclang-rt-dev clang-format clang-tidy gcovr git patch
-            python3-venv shellcheck" ;;
+bundle | coverage) wanted="$tests gcovr" ;;
+test) wanted="$tests $clang" ;;
+python) wanted="$build $python" ;;
+lint) wanted="$tests $lint" ;;
+ci) wanted="$tests $clang $python $lint gcovr libclang-rt-dev" ;;
 *)
-    echo "usage: $0 build|bundle|test|ci" >&2
+    echo "usage: $0 build|bundle|coverage|test|python|lint|ci" >&2
     exit 2
     ;;
 esac
@@ -25,6 +30,7 @@ fi
 
 missing=
 for package in $wanted; do
+    case "$missing " in *" $package "*) continue ;; esac
     dpkg-query -W -f '${Status}\n' "$package" 2>/dev/null | grep -q ' installed$' ||
         missing="$missing $package"
 done
