@@ -27,10 +27,17 @@ const moe4_cpu_path_row moe4_cpu_paths[MOE4_CPU_PATH_COUNT] = {
                         [MOE4_SUM_LANES_16] = moe4_lanes16_avx2},
                        1,
                        moe4_f16_chains_avx2},
+    [MOE4_CPU_AVX512] = {"avx512",
+                         moe4_has_avx512,
+                         {[MOE4_SUM_CHAIN] = moe4_chains_avx512,
+                          [MOE4_SUM_LANES_2] = moe4_lanes2_avx2,
+                          [MOE4_SUM_LANES_16] = moe4_lanes16_avx2},
+                         1,
+                         moe4_f16_chains_avx2},
 #else
     [MOE4_CPU_AVX2] = {.name = "avx2", .is_available = moe4_has_avx2},
-#endif
     [MOE4_CPU_AVX512] = {.name = "avx512", .is_available = moe4_has_avx512},
+#endif
 };
 
 static moe4_status allocate(moe4_device *device, size_t bytes, void **memory) {

@@ -6,8 +6,9 @@
 
 #include <stdbool.h>
 
-/* Large enough that decoding weights and inputs is a small share, small enough to stay in L1. */
-enum { MOE4_BLOCK_ROWS = 64, MOE4_BLOCK_INPUTS = 32 };
+/* A weight is decoded once for all of a block's inputs, and an input once for all its rows. These
+ * make both a small share, and keep the block's chains in L1. */
+enum { MOE4_BLOCK_ROWS = 64, MOE4_BLOCK_INPUTS = 64 };
 
 typedef struct moe4_row_block {
     const moe4_bank *bank;
@@ -44,8 +45,16 @@ static inline bool moe4_has_avx2(void) {
 #endif
 }
 
+/* Only on x86-64, and only if moe4_has_avx512(). */
+moe4_sums_fn moe4_chains_avx512;
+
 static inline bool moe4_has_avx512(void) {
+#ifdef __x86_64__
+    return moe4_has_avx2() && __builtin_cpu_supports("avx512f") &&
+           __builtin_cpu_supports("avx512bw");
+#else
     return false;
+#endif
 }
 
 /* The bf16 operands of 16 columns of the block's `row`, from a `column` that is a multiple of 16.

@@ -1,5 +1,6 @@
 #include "fuzz/checks.h"
 
+#include "cpu/sums.h"
 #include "golden/random.h"
 
 #include <stdio.h>
@@ -23,6 +24,8 @@ moe4_status moe4_fuzz_devices_open(moe4_device *gpu, moe4_fuzz_devices *devices)
     for (int p = 0; p < MOE4_PROFILE_COUNT; p++) {
         MOE4_TRY(open_cpu((moe4_profile)p, MOE4_CPU_AUTO, &devices->subjects[p]));
         MOE4_TRY(open_cpu((moe4_profile)p, MOE4_CPU_PLAIN, &devices->oracles[p]));
+        if (moe4_has_avx512())
+            MOE4_TRY(open_cpu((moe4_profile)p, MOE4_CPU_AVX2, &devices->narrower[p]));
     }
     return MOE4_OK;
 }
@@ -32,6 +35,7 @@ void moe4_fuzz_devices_close(moe4_fuzz_devices *devices) {
         if (!devices->gpu)
             moe4_device_close(devices->subjects[p]);
         moe4_device_close(devices->oracles[p]);
+        moe4_device_close(devices->narrower[p]);
     }
     *devices = (moe4_fuzz_devices){0};
 }
@@ -48,6 +52,7 @@ typedef struct examination {
     moe4_result expected; /* the oracle's */
     moe4_result first;    /* the subject's */
     moe4_finding *finding;
+    moe4_device *narrower;
 } examination;
 
 /* Running out of memory says nothing about the subject. Any other failure of its is a finding. */
@@ -83,7 +88,18 @@ static moe4_status run_again(examination *e, moe4_run_options options, const cha
 
 static moe4_status check_oracle(examination *e) {
     compare(e, &e->expected, &e->first, NULL, "against the oracle");
-    return MOE4_OK;
+    if (!e->narrower || e->finding->kind != MOE4_FOUND_NOTHING)
+        return MOE4_OK;
+    moe4_runner runner = {e->narrower, .memory = e->subject->memory};
+    moe4_result result = {0};
+    moe4_status status = moe4_runner_load(&runner, &e->inputs);
+    if (status == MOE4_OK)
+        status = moe4_runner_run(&runner, &e->inputs, (moe4_run_options){.taps = true}, &result);
+    if (status == MOE4_OK)
+        compare(e, &e->expected, &result, NULL, "avx2 against the oracle");
+    moe4_result_free(&result);
+    moe4_runner_release(&runner);
+    return blame_subject(e, status);
 }
 
 static moe4_status check_repeat(examination *e) {
@@ -205,7 +221,7 @@ static moe4_status examine(moe4_fuzz_worker *worker, const moe4_trial *trial, bo
     oracle->device = devices->oracles[profile];
 
     *finding = (moe4_finding){0};
-    examination e = {trial, subject, .finding = finding};
+    examination e = {trial, subject, .finding = finding, .narrower = devices->narrower[profile]};
     moe4_status status = run_both(&e, oracle, taps);
     for (int c = 0; c < check_count; c++) {
         if (status != MOE4_OK || finding->kind != MOE4_FOUND_NOTHING)

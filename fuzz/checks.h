@@ -7,12 +7,14 @@
 
 /* The subject is under test. Threads share the devices. */
 typedef struct moe4_fuzz_devices {
-    moe4_device *gpu; /* borrowed; NULL: the subjects are the CPU's vector path */
+    moe4_device *gpu; /* borrowed; NULL: the subjects are the CPU's widest path */
     moe4_device *subjects[MOE4_PROFILE_COUNT];
     moe4_device *oracles[MOE4_PROFILE_COUNT];
+    /* Where the subject is AVX-512: AVX2, which is compared with the oracle too. Else NULL. */
+    moe4_device *narrower[MOE4_PROFILE_COUNT];
 } moe4_fuzz_devices;
 
-/* `gpu` against the oracle of its profile, or with NULL the vector oracle against the plain one in
+/* `gpu` against the oracle of its profile, or with NULL each vector path against the plain one in
  * every profile. Close them after a failure too. */
 moe4_status moe4_fuzz_devices_open(moe4_device *gpu, moe4_fuzz_devices *devices);
 void moe4_fuzz_devices_close(moe4_fuzz_devices *devices);

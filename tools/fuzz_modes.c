@@ -180,8 +180,9 @@ static void introduce(moe4_fuzz_job *job) {
     if (devices->gpu)
         moe4_fuzz_say(job, "Comparing %s with the oracle, %s.", subject, oracle);
     else if (moe4_fuzz_check_applies(devices, &any, MOE4_FUZZ_ORACLE))
-        moe4_fuzz_say(job, "No GPU is tested: comparing the vector oracle, %s, with the plain one.",
-                      subject);
+        moe4_fuzz_say(job,
+                      "No GPU is tested: comparing the vector oracle, %s%s, with the plain one.",
+                      subject, devices->narrower[profile] ? " and CPU (avx2)" : "");
     else
         moe4_fuzz_say(job, "No GPU is tested, and this processor has no vector oracle: checking "
                            "only that the plain one agrees with itself.");

@@ -1,4 +1,4 @@
-/* The vector path against the plain one, on f32 sums: rounding to bf16 would hide most faults. */
+/* Each vector path against the plain one, on f32 sums: rounding to bf16 would hide most faults. */
 #include "cpu/device.h"
 #include "golden/random.h"
 #include "tests/cpu/support.h"
@@ -12,7 +12,36 @@ typedef struct trial {
     uint16_t inputs[INPUTS][COLUMNS];
 } trial;
 
-static void check_trial(int profile, const trial *t, int number) {
+/* A test has a row for each vector path and profile. */
+enum { SETUPS = (MOE4_CPU_PATH_COUNT - MOE4_CPU_AVX2) * MOE4_PROFILE_COUNT };
+
+static moe4_cpu_path path_of(int setup) {
+    return (moe4_cpu_path)(MOE4_CPU_AVX2 + setup / MOE4_PROFILE_COUNT);
+}
+
+static const char *setup_name(int setup) {
+    return test_format("%s_%s", moe4_cpu_paths[path_of(setup)].name,
+                       cpu_profile_name(setup % MOE4_PROFILE_COUNT));
+}
+
+static void check_block(int setup, const moe4_row_block *block, const moe4_inputs *inputs,
+                        int number) {
+    const moe4_cpu_path_row *path = &moe4_cpu_paths[path_of(setup)];
+    const moe4_profile_row *profile = &moe4_profiles[setup % MOE4_PROFILE_COUNT];
+    float plain[MOE4_BLOCK_INPUTS][MOE4_BLOCK_ROWS];
+    float vector[MOE4_BLOCK_INPUTS][MOE4_BLOCK_ROWS];
+    if (!moe4_has_cpu_path(path_of(setup)))
+        test_skip("this processor lacks %s", path->name);
+    memset(vector, 0xff, (size_t)inputs->count * sizeof vector[0]);
+    moe4_chains_ref(profile, block, inputs, plain);
+    path->sums[MOE4_SUM_CHAIN](profile, block, inputs, vector);
+    for (int i = 0; i < inputs->count; i++)
+        CHECK_THAT(memcmp(plain[i], vector[i], (size_t)block->rows * sizeof(float)) == 0,
+                   "input %d of trial %d of %s differs", i, number,
+                   moe4_formats[block->bank->format].name);
+}
+
+static void check_trial(int setup, const trial *t, int number) {
     const void *weights = t->weights;
     const void *scales = t->scales;
     moe4_bank bank = {.format = t->format,
@@ -24,15 +53,7 @@ static void check_trial(int profile, const trial *t, int number) {
                       .scale_stride = sizeof t->scales[0]};
     moe4_row_block block = {.bank = &bank, .rows = ROWS};
     moe4_inputs inputs = {INPUTS, {t->inputs[0], t->inputs[1], t->inputs[2]}};
-    float plain[INPUTS][MOE4_BLOCK_ROWS] = {0};
-    float vector[INPUTS][MOE4_BLOCK_ROWS] = {0};
-    if (!moe4_has_avx2())
-        test_skip("this processor lacks AVX2");
-    moe4_chains_ref(&moe4_profiles[profile], &block, &inputs, plain);
-    moe4_as_cpu(test_cpu())
-        ->path->sums[MOE4_SUM_CHAIN](&moe4_profiles[profile], &block, &inputs, vector);
-    CHECK_THAT(memcmp(plain, vector, sizeof plain) == 0, "trial %d of %s differs", number,
-               moe4_formats[t->format].name);
+    check_block(setup, &block, &inputs, number);
 }
 
 /* Values near 2^exponent. Their spread, and how many are zeros or specials, are drawn too. */
@@ -69,7 +90,7 @@ static int draw_exponent(moe4_stream *stream) {
     }
 }
 
-TEST_ROWS(chains, bf16_over_the_whole_range, MOE4_PROFILE_COUNT, cpu_profile_name) {
+TEST_ROWS(chains, bf16_over_the_whole_range, SETUPS, setup_name) {
     for (int number = 0; number < TRIALS; number++) {
         trial t = {.format = MOE4_FORMAT_BF16};
         moe4_stream stream = moe4_stream_at(1, (uint64_t)number);
@@ -87,7 +108,7 @@ static uint8_t finite_scale(int number) {
     return (uint8_t)(number % 127 + number / 127 % 2 * 0x80);
 }
 
-TEST_ROWS(chains, nvfp4_over_the_whole_range, MOE4_PROFILE_COUNT, cpu_profile_name) {
+TEST_ROWS(chains, nvfp4_over_the_whole_range, SETUPS, setup_name) {
     for (int number = 0; number < TRIALS; number++) {
         trial t = {.format = MOE4_FORMAT_NVFP4};
         moe4_stream stream = moe4_stream_at(2, (uint64_t)number);
@@ -111,7 +132,7 @@ static void set_widest_inputs(trial *t) {
     }
 }
 
-TEST_ROWS(chains, every_scale_with_every_code, MOE4_PROFILE_COUNT, cpu_profile_name) {
+TEST_ROWS(chains, every_scale_with_every_code, SETUPS, setup_name) {
     trial t = {.format = MOE4_FORMAT_NVFP4};
     set_widest_inputs(&t);
     for (int i = 0; i < ROWS * COLUMNS; i++)
@@ -123,7 +144,7 @@ TEST_ROWS(chains, every_scale_with_every_code, MOE4_PROFILE_COUNT, cpu_profile_n
 }
 
 /* One product makes c almost 2, and then 16 of almost 4 each pass 2^31 units. */
-TEST_ROWS(chains, sums_that_pass_32_bits, MOE4_PROFILE_COUNT, cpu_profile_name) {
+TEST_ROWS(chains, sums_that_pass_32_bits, SETUPS, setup_name) {
     trial t = {.format = MOE4_FORMAT_BF16};
     set_widest_inputs(&t);
     for (int number = 0; number < 128; number++) {
@@ -133,5 +154,26 @@ TEST_ROWS(chains, sums_that_pass_32_bits, MOE4_PROFILE_COUNT, cpu_profile_name) 
                 t.weights[i][k] = (uint16_t)(0x3fff - (i + k % 2) / 2);
         }
         check_trial(row, &t, number);
+    }
+}
+
+/* Rows that fill no vector go to a narrower path, and inputs are taken several at a time. */
+TEST_ROWS(chains, every_count_of_rows_and_of_inputs, SETUPS, setup_name) {
+    uint16_t values[MOE4_BLOCK_ROWS + 1 + MOE4_BLOCK_INPUTS][32];
+    moe4_stream stream = moe4_stream_at(3, 0);
+    for (size_t i = 0; i < sizeof values / sizeof values[0]; i++)
+        draw_values(&stream, 0, values[i], 32);
+    const void *weights = values;
+    moe4_bank bank = {.format = MOE4_FORMAT_BF16,
+                      .rows = MOE4_BLOCK_ROWS + 1,
+                      .columns = 32,
+                      .weights = &weights,
+                      .weight_stride = sizeof values[0]};
+    for (int rows = 1; rows <= MOE4_BLOCK_ROWS; rows++) {
+        moe4_row_block block = {.bank = &bank, .first_row = 1, .rows = rows};
+        moe4_inputs inputs = {.count = 1 + rows * 37 % MOE4_BLOCK_INPUTS};
+        for (int i = 0; i < inputs.count; i++)
+            inputs.rows[i] = values[bank.rows + i];
+        check_block(row, &block, &inputs, rows);
     }
 }

@@ -1,3 +1,5 @@
+#include "cpu/device.h"
+
 #include "tests/common/core/fixture.h"
 #include "tests/cpu/support.h"
 
@@ -22,8 +24,24 @@ TEST(cpu_device, describes_itself) {
     CHECK(!info.is_gpu && info.profile == MOE4_PROFILE_SM80 && info.toolkit[0] == '\0');
 }
 
-TEST(cpu_device, auto_takes_the_vector_path) {
-    CHECK_TEXT(test_cpu()->name, cpu_open(MOE4_PROFILE_SM90, MOE4_CPU_AVX2, 0)->name);
+TEST(cpu_device, auto_takes_the_widest_path) {
+    moe4_cpu_path widest = moe4_has_avx512() ? MOE4_CPU_AVX512 : MOE4_CPU_AVX2;
+    CHECK_TEXT(test_cpu()->name, cpu_open(MOE4_PROFILE_SM90, widest, 0)->name);
+}
+
+TEST(cpu_device, takes_the_path_named_or_says_that_it_lacks_it) {
+    static const char *const names[] = {"plain", "avx2", "avx512"};
+    const bool has[] = {true, moe4_has_avx2(), moe4_has_avx512()};
+    moe4_cpu_options options = {.size = sizeof options};
+    for (int i = 0; i < 3; i++) {
+        moe4_device *device = NULL;
+        CHECK_OK(moe4_find_cpu_path(names[i], &options.path));
+        if (has[i])
+            CHECK_TEXT(cpu_open(MOE4_PROFILE_SM90, options.path, 0)->name,
+                       test_format("CPU (%s)", names[i]));
+        else
+            CHECK_FAILS(moe4_cpu_open(&options, &device), MOE4_ERROR_UNSUPPORTED, names[i]);
+    }
 }
 
 TEST(cpu_device, copies_and_fills_memory) {

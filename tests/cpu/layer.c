@@ -1,3 +1,4 @@
+#include "cpu/sums.h"
 #include "tests/cpu/naive.h"
 
 static const char *value_kind_name(int row) {
@@ -50,12 +51,13 @@ TEST_ROWS(oracle, takes_each_projection_in_any_format, MOE4_FORMAT_COUNT, cpu_fo
 }
 
 TEST(oracle, splits_a_crowded_expert_into_groups) {
-    check_against_naive(test_cpu(), cpu_case((moe4_case_spec){.experts = 3,
-                                                              .hidden = 32,
-                                                              .intermediate = 144,
-                                                              .tokens = 43,
-                                                              .top_k = 3,
-                                                              .routes = MOE4_ROUTES_SKEWED}));
+    check_against_naive(test_cpu(),
+                        cpu_case((moe4_case_spec){.experts = 3,
+                                                  .hidden = 32,
+                                                  .intermediate = 144,
+                                                  .tokens = MOE4_BLOCK_INPUTS * 4 / 3 + 1,
+                                                  .top_k = 3,
+                                                  .routes = MOE4_ROUTES_SKEWED}));
 }
 
 /* h and d pass the 32 MiB of a batch. Nearly every route is skipped, to keep it quick. */

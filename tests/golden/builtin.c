@@ -1,4 +1,5 @@
 /* The goldens of golden/data, which were recorded on a GPU. */
+#include "cpu/device.h"
 #include "golden/catalog.h"
 #include "tests/golden/support.h"
 
@@ -53,6 +54,17 @@ TEST_ROWS(goldens, the_oracle_reproduces, MOE4_OP_COUNT, test_operator_name) {
 /* Every kind of values in every format, at one size. */
 TEST(goldens, the_plain_definition_reproduces) {
     check_reproduced(NULL, "gelu_tanh/bias/", MOE4_CPU_PLAIN);
+}
+
+/* The same by each vector path, of which auto takes only the widest. */
+static const char *vector_path_name(int row) {
+    return row >= MOE4_CPU_AVX2 ? moe4_cpu_paths[row].name : NULL;
+}
+
+TEST_ROWS(goldens, each_vector_path_reproduces, MOE4_CPU_PATH_COUNT, vector_path_name) {
+    if (!moe4_has_cpu_path((moe4_cpu_path)row))
+        test_skip("this processor lacks %s", vector_path_name(row));
+    check_reproduced(NULL, "gelu_tanh/bias/", (moe4_cpu_path)row);
 }
 
 TEST_ROWS(gpu_goldens, every_schedule_reproduces, MOE4_OP_COUNT, test_operator_name) {

@@ -33,16 +33,16 @@ typedef struct workload {
 
 typedef struct measurement {
     int threads;
-    double seconds, sgemm_seconds; /* the least of the repeats */
-    double added_bytes;            /* the peak during a call; negative: unknown */
+    double microseconds, sgemm_microseconds; /* the least of the repeats */
+    double added_bytes;                      /* the peak during a call; negative: unknown */
     bool differs;
 } measurement;
 
-/* One thread is timed by its own clock, so that other programs count for less. */
+/* In microseconds. One thread is timed by its own clock, so that other programs count for less. */
 static double now(int threads) {
     struct timespec time;
     clock_gettime(threads == 1 ? CLOCK_THREAD_CPUTIME_ID : CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
+    return (double)time.tv_sec * 1e6 + (double)time.tv_nsec / 1e3;
 }
 
 /* The most memory that has been resident since the last reset, or -1. */
@@ -100,7 +100,7 @@ static moe4_status time_layer(const workload *work, const moe4_layer *layer, mea
     memset(args.y, 0xff, y->bytes);
     double start = now(m->threads);
     moe4_status status = moe4_layer_forward(layer, &args);
-    m->seconds = fmin(m->seconds, now(m->threads) - start);
+    m->microseconds = fmin(m->microseconds, now(m->threads) - start);
     m->added_bytes = resident < 0 ? -1 : fmax(m->added_bytes, peak_bytes() - resident);
     m->differs |= memcmp((const char *)args.y + y->bytes - y->token_bytes,
                          work->last_token.outputs[MOE4_LAYER_Y], y->token_bytes) != 0;
@@ -112,7 +112,7 @@ static void time_sgemm(const workload *work, measurement *m) {
     for (int weights_first = 0; weights_first < 2; weights_first++) {
         double start = now(m->threads);
         moe4_sgemm_run(&work->sgemm, weights_first, m->threads);
-        m->sgemm_seconds = fmin(m->sgemm_seconds, now(m->threads) - start);
+        m->sgemm_microseconds = fmin(m->sgemm_microseconds, now(m->threads) - start);
     }
 }
 
@@ -132,8 +132,8 @@ static moe4_status measure(const workload *work, moe4_device *cpu, int64_t repea
 static void show(request *asked, const workload *work, const char *path, const measurement *m,
                  double gain) {
     const moe4_sgemm_layer *sizes = &work->sgemm;
-    double gigaflop = 6e-9 * (double)(sizes->hidden * sizes->intermediate) * (double)sizes->routes;
-    double ratio = m->sgemm_seconds / m->seconds;
+    double kiloflop = 6e-3 * (double)(sizes->hidden * sizes->intermediate) * (double)sizes->routes;
+    double ratio = m->sgemm_microseconds / m->microseconds;
     char name[128], megabytes[32] = "-";
     snprintf(name, sizeof name, "%s/%s/routes%" PRId64 "/threads%d", work->format, path,
              work->routes_an_expert, m->threads);
@@ -141,13 +141,13 @@ static void show(request *asked, const workload *work, const char *path, const m
         snprintf(megabytes, sizeof megabytes, "%.1f", m->added_bytes / 1e6);
     if (asked->table)
         fprintf(asked->table, "%-8s %-7s %6" PRId64 " %7d %9.1f %8.1f %8.1f %6.3f %6.2f %7s%s\n",
-                work->format, path, work->routes_an_expert, m->threads, m->seconds * 1e3,
-                gigaflop / m->seconds, gigaflop / m->sgemm_seconds, ratio, gain, megabytes,
-                m->differs ? "  DIFFERS" : "");
+                work->format, path, work->routes_an_expert, m->threads, m->microseconds / 1e3,
+                kiloflop / m->microseconds, kiloflop / m->sgemm_microseconds, ratio, gain,
+                megabytes, m->differs ? "  DIFFERS" : "");
     json_t *details = json_pack(
         "{ss ss sI si sf sf sf sf so}", "format", work->format, "path", path, "routes",
-        (json_int_t)work->routes_an_expert, "threads", m->threads, "microseconds", m->seconds * 1e6,
-        "sgemm_microseconds", m->sgemm_seconds * 1e6, "ratio", ratio, "gain", gain, "added_bytes",
+        (json_int_t)work->routes_an_expert, "threads", m->threads, "microseconds", m->microseconds,
+        "sgemm_microseconds", m->sgemm_microseconds, "ratio", ratio, "gain", gain, "added_bytes",
         m->added_bytes < 0 ? json_null() : json_integer((json_int_t)m->added_bytes));
     moe4_report_add(
         &asked->report,
@@ -157,19 +157,19 @@ static void show(request *asked, const workload *work, const char *path, const m
 }
 
 static moe4_status bench_threads(request *asked, const workload *work, moe4_cpu_path path) {
-    double first_seconds = 0;
+    double first_microseconds = 0;
     for (int i = 0; i < asked->threads.count; i++) {
         moe4_cpu_options options = {sizeof options, .path = path,
                                     .threads = asked->threads.values[i]};
-        measurement m = {(int)options.threads, INFINITY, .sgemm_seconds = INFINITY};
+        measurement m = {(int)options.threads, INFINITY, .sgemm_microseconds = INFINITY};
         moe4_device *cpu = NULL;
         MOE4_TRY(moe4_cpu_open(&options, &cpu));
         const char *name = moe4_as_cpu(cpu)->path->name;
         moe4_status status = measure(work, cpu, asked->repeats, &m);
         moe4_device_close(cpu);
         MOE4_TRY(status);
-        first_seconds = i == 0 ? m.seconds : first_seconds;
-        show(asked, work, name, &m, first_seconds / m.seconds);
+        first_microseconds = i == 0 ? m.microseconds : first_microseconds;
+        show(asked, work, name, &m, first_microseconds / m.microseconds);
     }
     return MOE4_OK;
 }
