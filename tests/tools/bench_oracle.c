@@ -3,6 +3,7 @@
 #include "tools/cli/cli.h"
 
 #include <jansson.h>
+#include <math.h>
 
 static void release(void *value) {
     json_decref(value);
@@ -22,8 +23,9 @@ TEST(bench_oracle, gives_a_checked_row_for_each_thread_count) {
     const json_t *checks = json_object_get(report, "checks");
     const json_t *one = json_array_get(checks, 0), *two = json_array_get(checks, 1);
     CHECK_CONTAINS(json_string_value(json_object_get(two, "name")), "/routes2/threads2");
-    CHECK(number(two, "ratio") == number(two, "sgemm_microseconds") / number(two, "microseconds"));
-    CHECK(number(two, "gain") == number(one, "microseconds") / number(two, "microseconds"));
+    double time = number(two, "microseconds"); /* the JSON keeps only some digits */
+    CHECK(fabs(number(two, "ratio") * time / number(two, "sgemm_microseconds") - 1) < 1e-4);
+    CHECK(fabs(number(two, "gain") * time / number(one, "microseconds") - 1) < 1e-4);
 }
 
 TEST(bench_oracle, prints_a_table_for_the_path_named) {

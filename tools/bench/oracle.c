@@ -237,7 +237,7 @@ int moe4_bench_oracle_command(int argc, char **argv) {
                      .report.command = "bench oracle"};
     bool json = false;
     const moe4_option options[] = {
-        {"shape", "NAME", "whose H, I, top-k and activation (default: gemma4)",
+        {"shape", "NAME", "gemma4 (default) or qwen3: H, I, top-k and activation",
          .text = &asked.shape},
         {"experts", "N", "default: 16", .integer = &asked.experts, .min = 1,
          .max = MOE4_MAX_EXPERTS},
