@@ -8,7 +8,7 @@
 #include <inttypes.h>
 #include <math.h>
 
-enum { MOST_SAMPLES = 8, SAMPLE_WEIGHTS = 1 << 24, MOST_TESTED = 3 };
+enum { MOST_SAMPLES = 4, SAMPLE_WEIGHTS = 1 << 24, MOST_TESTED = 3 };
 
 /* The share of the error that a fault may leave: to be worth a test or to displace another, to
  * overturn a pass, and to be mentioned though it fails. */
@@ -46,7 +46,11 @@ static moe4_status test_fault(const search *s, moe4_fault fault, moe4_arithmetic
     fault.change = (moe4_change){0}; /* its arrays do not last */
     if (result.tokens_judged < s->symptoms->tokens_judged)
         return MOE4_OK;
-    if (result.passes && (!found->fault.name || result.error < BETTER * found->error)) {
+    /* Wider bounds alone must not pass for a fault. */
+    bool is_earned =
+        arithmetic == s->symptoms->arithmetic || result.error < BETTER * s->symptoms->error;
+    if (result.passes && is_earned &&
+        (!found->fault.name || result.error < BETTER * found->error)) {
         found->fault = fault;
         found->arithmetic = arithmetic;
         found->error = result.error;

@@ -1,6 +1,7 @@
 #include "cpu/judge/faults.h"
 
 #include "common/block/block.h"
+#include "common/core/bank.h"
 #include "cpu/judge/scores.h"
 
 #include <inttypes.h>
@@ -105,14 +106,26 @@ static moe4_fault *add_gating_faults(const moe4_layer *layer, moe4_fault *next) 
     return next;
 }
 
+/* With 16 blocks a row, tiling twice changes nothing. */
+static bool tiling_undoes_itself(const moe4_bank *bank) {
+    return moe4_bank_scale_row_bytes(bank) == 16;
+}
+
+static const char *caveat(const moe4_layer *layer, moe4_change_kind kind, int place) {
+    bool is_ambiguous = (kind == MOE4_CHANGE_READ_TILED || kind == MOE4_CHANGE_READ_UNTILED) &&
+                        all_pass(layer, PLACES[place].projections, tiling_undoes_itself);
+    return is_ambiguous ? "; or the reverse, which is the same here" : "";
+}
+
 static moe4_fault *add_weight_faults(const moe4_layer *layer, moe4_fault *next) {
     for (size_t row = 0; row < sizeof WEIGHT_FAULTS / sizeof *WEIGHT_FAULTS; row++)
         for (int place = 0; place < PLACE_COUNT; place++)
             if (all_pass(layer, PLACES[place].projections, WEIGHT_FAULTS[row].applies))
                 *next++ = moe4_make_fault(
                     WEIGHT_FAULTS[row].name,
-                    change_in(WEIGHT_FAULTS[row].kind, PLACES[place].projections, 0), "%s, in %s",
-                    WEIGHT_FAULTS[row].text, place_name(layer, place));
+                    change_in(WEIGHT_FAULTS[row].kind, PLACES[place].projections, 0), "%s, in %s%s",
+                    WEIGHT_FAULTS[row].text, place_name(layer, place),
+                    caveat(layer, WEIGHT_FAULTS[row].kind, place));
     return next;
 }
 

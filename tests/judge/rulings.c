@@ -51,6 +51,7 @@ TEST_ROWS(judge, passes_every_kind_of_layer, kind_count(), kind_name) {
     CHECK_RULING(test_judge(args), MOE4_RULING_ROUNDING, NULL);
     for (size_t i = 0; i < values; i++)
         y[i] *= -1;
+    args.tokens = 2;
     CHECK_EQUAL(test_judge(args).ruling, MOE4_RULING_WRONG);
 }
 

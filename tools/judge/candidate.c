@@ -190,7 +190,7 @@ static moe4_status read_values(const moe4_judge_request *request, const moe4_ten
     MOE4_TRY(check_like_x(y, *x));
     if (router_x)
         MOE4_TRY(check_like_x(router_x, *x));
-    c->tensor = y->name;
+    c->tensor = *y->name ? y->name : "y"; /* that of a .npy has no name */
     c->args.tokens = count_of(*x) / width_of(*x);
     c->args.x = widened(*x, &c->pool);
     c->args.router_x = router_x ? widened(router_x, &c->pool) : NULL;

@@ -144,13 +144,16 @@ def main() -> int:
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--cuda", action="store_true", help="judge the GPU's kernels, and no fault")
+    parser.add_argument("--no-faults", action="store_true")
     parser.add_argument("--only", default="", help="the kernels and faults with this in their name")
     parser.add_argument("--misses", action="store_true", help="print the report of each miss")
     parser.add_argument("--threads", type=int, default=min(16, len(os.sched_getaffinity(0))))
     options = parser.parse_args()
     offered = GPU_KERNELS if options.cuda else CPU_KERNELS
     kernels = {name: kernel for name, kernel in offered.items() if options.only in name}
-    faults = [name for name in FAULTS if options.only in name and not options.cuda]
+    faults = [name for name in FAULTS if options.only in name]
+    if options.cuda or options.no_faults:
+        faults = []
     seeds = range(options.first_seed, options.first_seed + options.layers)
 
     torch.set_num_threads(1)
