@@ -98,7 +98,12 @@ static int64_t batch_tokens(const moe4_batching *all) {
     for (int buffer = 0; buffer < MOE4_BUFFER_COUNT; buffer++)
         if (all->buffers[buffer].is_needed)
             token_bytes += all->top_k * (int64_t)row_bytes_of(all, buffer);
-    return moe4_min(all->tokens, (BATCH_BYTES + token_bytes) / (token_bytes + 1));
+    int64_t most = (BATCH_BYTES + token_bytes) / (token_bytes + 1);
+    if (all->tokens <= most)
+        return all->tokens;
+    /* Of even sizes: a short last one would decode every expert again for a few tokens. */
+    int64_t batches = (all->tokens - 1) / most + 1;
+    return (all->tokens + batches - 1) / batches;
 }
 
 moe4_status moe4_for_each_batch(const moe4_batching *all, moe4_batch_fn *run, const void *context) {

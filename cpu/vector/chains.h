@@ -96,6 +96,8 @@ VECTOR_INLINE void load_weights(const moe4_row_block *block, int row, int64_t co
 }
 
 VECTOR_INLINE void load_input(const uint16_t *bits, input_run *run) {
+    /* There are more inputs than the processor's own prefetcher follows. */
+    __builtin_prefetch((const void *)((uintptr_t)bits + 64));
     for (int k = 0; k < DEPTH; k += LANES) {
         words narrow = widen(bits + k), wide = narrow << 16;
         halves ranks = ranks_of((halves)(wide | narrow));
