@@ -68,15 +68,16 @@ static void close_device(void *device) {
 
 /* Without a gate a layer is nearly linear, so that 32 of them neither overflow nor vanish. */
 static void check_chain(moe4_device *device, int64_t tokens) {
-    const moe4_case *block = generate(
-        (moe4_case_spec){.op = MOE4_OP_BLOCK,
-                         .gate = MOE4_GATE_NONE,
-                         .experts = EXPERTS,
-                         .hidden = HIDDEN,
-                         .intermediate = 128,
-                         .tokens = tokens,
-                         .top_k = TOP_K,
-                         .block = {MOE4_ROUTER_RMS_SOFTMAX, MOE4_SHARED_GATED, MOE4_FORMAT_BF16}});
+    const moe4_case *block = generate((moe4_case_spec){.op = MOE4_OP_BLOCK,
+                                                       .gate = MOE4_GATE_NONE,
+                                                       .experts = EXPERTS,
+                                                       .hidden = HIDDEN,
+                                                       .intermediate = 128,
+                                                       .tokens = tokens,
+                                                       .top_k = TOP_K,
+                                                       .block = {.router = MOE4_ROUTER_RMS_SOFTMAX,
+                                                                 .shared = MOE4_SHARED_GATED,
+                                                                 .format = MOE4_FORMAT_BF16}});
     moe4_cpu_options options = {.size = sizeof options, .profile = device->profile};
     moe4_device *oracle = NULL;
     CHECK_OK(moe4_cpu_open(&options, &oracle));
