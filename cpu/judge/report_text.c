@@ -52,6 +52,14 @@ static void print_summary(const moe4_judgement *j, FILE *out) {
     fputc('\n', out);
 }
 
+/* Without one, every error is a sum of nothing. */
+static bool has_finite_value(const moe4_judgement *j) {
+    for (int64_t i = 0; i < j->tokens * j->width; i++)
+        if (isfinite(j->y[i]))
+            return true;
+    return false;
+}
+
 static void print_fault(const moe4_judgement *j, FILE *out) {
     const moe4_diagnosis *diagnosis = &j->diagnosis;
     if (diagnosis->fault.name) {
@@ -280,8 +288,10 @@ char *moe4_judgement_text(const moe4_judgement *j) {
         return NULL;
     print_summary(j, out);
     if (j->ruling == MOE4_RULING_WRONG)
+        if (has_finite_value(j)) {
         print_fault(j, out);
-    print_error(j, out);
+        print_error(j, out);
+    }
     if (j->ruling == MOE4_RULING_WRONG)
         print_symptoms(j, out);
     else

@@ -115,7 +115,10 @@ TEST(judge, a_nan_in_y_is_wrong) {
     CHECK_CONTAINS(info.text, "2 of 24 off: 5-6");
     for (int i = 0; i < RIG_VALUES; i++)
         r->y[i] = INFINITY;
-    CHECK_RULING(test_judge(rig_args(r, r)), MOE4_RULING_WRONG, "not_finite");
+    info = test_judge(rig_args(r, r));
+    CHECK_RULING(info, MOE4_RULING_WRONG, "not_finite");
+    CHECK_CONTAINS(info.text, "24 of 24 off");
+    CHECK(!strstr(info.text, "0%"));
 }
 
 TEST(judge, passes_over_a_token_with_a_nan_in_x) {
