@@ -22,7 +22,7 @@ status=0
 for folder in common cpu; do
     echo "$folder/ needs $lines% of lines and $branches% of branches:"
     gcovr --root . --add-tracefile "$report/counts.json" --filter "$folder/" \
-        --exclude "$unreachable" --output /dev/null --print-summary \
+        --exclude "$unreachable" --output "$report/$folder.txt" --print-summary \
         --fail-under-line $lines --fail-under-branch $branches || status=1
 done
 exit $status

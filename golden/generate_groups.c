@@ -35,7 +35,8 @@ void moe4_generate_mxfp4_row(const moe4_weight_row *row, uint8_t *codes, uint8_t
     bool rare = moe4_one_in(&stream, 4), wild = is_wild(row, &stream);
 
     for (int64_t block = 0; block < row->columns / MOE4_MXFP4_BLOCK; block++) {
-        uint64_t scale = (uint64_t)(E8M0_ONE + common_exponent(coded + 2 * block, 2));
+        int biased = E8M0_ONE + common_exponent(coded + 2 * block, 2);
+        uint64_t scale = (uint64_t)biased;
         uint64_t turn = row->key % MOE4_E8M0_NAN + (uint64_t)(row->row + block * row->rows);
         if (kind == MOE4_VALUES_SCALES && !moe4_row_passes_x(row)) /* h must stay finite */
             scale = row->projection == MOE4_DOWN ? turn : E8M0_ONE - 16 + turn % 32;
@@ -74,7 +75,7 @@ static bool has_structure(const moe4_weight_row *row) {
 static parameters recode_group(affine_row *row, const uint8_t *codes, const uint8_t *scales,
                                uint8_t *out) {
     int middle = 1 << (row->bits - 1), exponent = common_exponent(scales, row->group_size / BLOCK);
-    uint8_t q[LARGEST_GROUP];
+    uint8_t q[LARGEST_GROUP] = {0};
     for (int i = 0; i < row->group_size; i++) {
         int code = codes[i / 2] >> (i % 2 * 4) & 15, level = (code % 8 + 1) / 2;
         level = level < middle ? level : middle - 1;

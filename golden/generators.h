@@ -33,7 +33,7 @@ typedef struct moe4_value_row {
     bool is_x; /* it meets weights, which may bring it back into range */
 } moe4_value_row;
 
-void moe4_generate_activations(const moe4_value_row *row, uint16_t *values);
+void moe4_generate_activations(const moe4_value_row *at, uint16_t *values);
 
 /* `top_k` of each. */
 void moe4_generate_routes(const moe4_case_spec *spec, int64_t token, int32_t *ids,
@@ -64,7 +64,7 @@ void moe4_generate_nvfp4_row(const moe4_weight_row *row, uint8_t *codes, uint8_t
 void moe4_generate_bf16_row(const moe4_weight_row *row, uint8_t *weights);
 
 void moe4_generate_mxfp4_row(const moe4_weight_row *row, uint8_t *codes, uint8_t *scales);
-void moe4_generate_affine_row(const moe4_weight_row *row, int bits, uint8_t *codes, uint8_t *scales,
+void moe4_generate_affine_row(const moe4_weight_row *at, int bits, uint8_t *codes, uint8_t *scales,
                               uint8_t *offsets);
 
 moe4_stream moe4_row_stream(const moe4_weight_row *row);

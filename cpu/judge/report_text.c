@@ -289,9 +289,9 @@ char *moe4_judgement_text(const moe4_judgement *j) {
     print_summary(j, out);
     if (j->ruling == MOE4_RULING_WRONG)
         if (has_finite_value(j)) {
-        print_fault(j, out);
-        print_error(j, out);
-    }
+            print_fault(j, out);
+            print_error(j, out);
+        }
     if (j->ruling == MOE4_RULING_WRONG)
         print_symptoms(j, out);
     else
