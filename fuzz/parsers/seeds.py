@@ -13,7 +13,8 @@ SIZES = {"hidden_size": 16, "moe_intermediate_size": 16, "num_experts": 1}
 NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
 QWEN = {"model_type": "qwen3_moe", "hidden_act": "silu", "quantization_config": NVFP4, **SIZES}
 GEMMA = {"model_type": "gemma4", "text_config": {"top_k_experts": 1, "limit": math.inf, **SIZES}}
-DATA = Path(__file__).resolve().parents[2] / "tests" / "data"
+ROOT = Path(__file__).resolve().parents[2]
+DATA = ROOT / "tests" / "data"
 NUMPY_FILES = ["stored.npz", "zip64.npz", "fortran_big_endian.npz", "f16.npy", "f64_version_2.npy"]
 EDGES = [b"-1", b"0", b"65536", b"4294967296", b"9223372036854775807", b"1e308", b"null", b"../"]
 
@@ -82,35 +83,48 @@ def input_seeds() -> list[bytes]:
     ]
 
 
-def case(operator: str) -> dict[str, object]:
+def case() -> dict[str, object]:
     formats = {"gate_up_format": "nvfp4", "down_format": "bf16"}
     layer = {"variant": "w4a16", "activation": "silu", "bias": True, "strided": False}
     sizes = {"tokens": 0, "top_k": 2, "experts": 3, "hidden": 32, "intermediate": 16}
     data = {"seed": "7", "values": "ordinary", "routes": "skewed", "first_token": 0}
     return {
         "generator": 1,
-        "operator": operator,
+        "operator": "forward",
         "layer": {**layer, **formats, "first_expert": 1},
         **sizes,
         **data,
     }
 
 
+def recorded_cases() -> list[dict[str, object]]:
+    """One for each set of keys that the built-in goldens have."""
+    goldens = json.loads((ROOT / "golden" / "data" / "goldens.json").read_text())["goldens"]
+    cases = (golden["case"] for golden in goldens)
+    return list({tuple(re.findall(rb'"\w+":', text(each))): each for each in cases}.values())
+
+
 def saved_case_seeds() -> list[bytes]:
     head = {"format": "moe4-fuzz-case", "version": 1, "schedule": "decode", "profile": "sm90"}
-    return [text({**head, "case": case(op)}) for op in ("forward", "combine", "step_f16")]
+    return [text({**head, "case": each}) for each in recorded_cases()]
 
 
 def golden_seeds() -> list[bytes]:
     nothing = "99aa06d3014798d86001c324468d497f"  # XXH3-128 of no bytes
     machine = {"name": "a", "recipe": "w4a16", "profile": "sm90", "gpu": "GPU", "toolkit": "CUDA"}
     entry = {**machine, "inputs": {"x": nothing}, "stages": {"y": nothing}, "tensors": True}
-    files = {"checkpoint": "model", "layer": 0, "input": "in", "variant": "w4a16"}
+    files = {
+        "checkpoint": "model",
+        "layer": 0,
+        "input": "in",
+        "variant": "w4a16",
+        "operator": "forward",
+    }
     head = {"format": "moe4-goldens", "version": 1, "count": 1, "digest": nothing}
     tensors = safetensors({"a/x": ("BF16", [0, 32]), "a/y": ("BF16", [0, 32])})
     return [
         text({**head, "goldens": [{**entry, key: source}]}) + b"\0" + tensors
-        for key, source in (("case", case("forward")), ("files", files))
+        for key, source in (("case", case()), ("files", files))
     ]
 
 
