@@ -37,7 +37,7 @@ test-goldens:
 # The tests of scripts run none of the C code that these builds watch. A test of verify runs every
 # golden, so they need not run again one operator at a time.
 tests_briefly = REQUIRE_GPU=0 $(1)/moe4-tests --quiet --except gate/ --except mutants/ \
-    --except packages/ --except goldens/the_oracle_reproduces
+    --except packages/ --except goldens/the_oracle_reproduces --except reaches_every_row
 
 # Without warnings, since sanitizers make gcc give false ones.
 sanitize: ## run the tests under AddressSanitizer and UndefinedBehaviorSanitizer
@@ -47,10 +47,13 @@ sanitize: ## run the tests under AddressSanitizer and UndefinedBehaviorSanitizer
 	@$(call tests_briefly,$(BUILD)/sanitize)
 
 # On one thread, since the atomic counters that threads need make the oracle many times slower.
+# Tests that only repeat or enlarge what others do would count no new line.
+REPEATING := verify/without_a_gpu_checks most_tokens 2_to_the_31 150000 over_the_whole_range \
+             probe/goldens of_one_bit
 coverage: ## measure the coverage of common/ and cpu/, and fail under the thresholds
 	@tools/setup/packages.sh coverage
 	@+$(call other_build,coverage) CC=gcc programs CFLAGS='-O1 --coverage -fprofile-update=single'
 	@find $(BUILD)/coverage -name '*.gcda' -delete
 	@OMP_THREAD_LIMIT=1 OPENBLAS_NUM_THREADS=1 $(call tests_briefly,$(BUILD)/coverage) \
-	    --except threads/pthreads
+	    --except threads/pthreads $(REPEATING:%=--except %)
 	@coverage/report.sh $(BUILD)/coverage
