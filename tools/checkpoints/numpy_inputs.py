@@ -6,12 +6,13 @@ python -m tools.checkpoints.numpy_inputs tests/data/numpy
 import sys
 import zipfile
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import numpy as np
 
 X = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
-ROUTED = {"x": X, "ids": np.arange(12).reshape(2, 3, 2), "weights": X[..., :2] / 4}
+ROUTED: dict[str, Any] = {"x": X, "ids": np.arange(12).reshape(2, 3, 2), "weights": X[..., :2] / 4}
 
 
 def main(folder: Path) -> None:
@@ -30,7 +31,7 @@ def main(folder: Path) -> None:
     np.save(folder / "bf16.npy", (X.view(np.uint32) >> 16).astype(np.uint16).view("V2"))
     with (folder / "f64_version_2.npy").open("wb") as file:
         np.lib.format.write_array(file, X.astype(np.float64), version=(2, 0))
-    np.save(folder / "pickle.npy", ROUTED)
+    np.save(folder / "pickle.npy", np.array(ROUTED))
     np.save(folder / "complex.npy", X.astype(np.complex64))
     np.savez(folder / "unnamed.npz", X)
 
