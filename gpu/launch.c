@@ -45,7 +45,8 @@ TWINNED(DECLARE_TWIN)
 static const moe4_kernel *const twinned[] = {TWINNED(ADDRESS)};
 static const moe4_kernel *const twins[] = {TWINNED(ADDRESS_OF_TWIN)};
 
-static const moe4_kernel *const wgmma_kernels[] = {
+static const moe4_kernel *const hopper_only[] = {
+    &moe4_logits_kernel,
     &moe4_step_wgmma_kernel,
     &moe4_gemm_wgmma_bf16_kernel,
     &moe4_gemm_wgmma_f16_kernel,
@@ -64,8 +65,8 @@ static const moe4_codec_kernels *const codec_kernels[MOE4_CODEC_COUNT] = {
 /* Where each list begins among all the kernels: Hopper's, and then the portable ones. */
 enum {
     TWIN_COUNT = sizeof twins / sizeof twins[0],
-    WGMMA_AT = TWIN_COUNT,
-    PRODUCTS_AT = WGMMA_AT + sizeof wgmma_kernels / sizeof wgmma_kernels[0],
+    HOPPER_ONLY_AT = TWIN_COUNT,
+    PRODUCTS_AT = HOPPER_ONLY_AT + sizeof hopper_only / sizeof hopper_only[0],
     TWINS_AT = PRODUCTS_AT + MOE4_CODEC_COUNT * MOE4_PRODUCT_KERNELS,
     PORTABLE_PRODUCTS_AT = TWINS_AT + TWIN_COUNT,
     KERNELS = PORTABLE_PRODUCTS_AT + MOE4_CODEC_COUNT * MOE4_PORTABLE_PRODUCTS
@@ -78,10 +79,10 @@ const moe4_kernel *moe4_product_kernel_of(moe4_codec codec, moe4_product_kernel 
 }
 
 static const moe4_kernel *kernel_at(int index) {
-    if (index < WGMMA_AT)
+    if (index < HOPPER_ONLY_AT)
         return twinned[index];
     if (index < PRODUCTS_AT)
-        return wgmma_kernels[index - WGMMA_AT];
+        return hopper_only[index - HOPPER_ONLY_AT];
     if (index < TWINS_AT) {
         int product = index - PRODUCTS_AT;
         return &codec_kernels[product / MOE4_PRODUCT_KERNELS]
@@ -99,7 +100,7 @@ static int index_on(const moe4_device *gpu, const moe4_kernel *kernel) {
     int index = 0;
     while (index < KERNELS && kernel_at(index) != kernel)
         index++;
-    return index < WGMMA_AT && moe4_is_portable(gpu) ? TWINS_AT + index : index;
+    return index < HOPPER_ONLY_AT && moe4_is_portable(gpu) ? TWINS_AT + index : index;
 }
 
 int moe4_kernel_count(void) {

@@ -12,6 +12,7 @@ moe4_launcher moe4_launcher_for(const moe4_call *call, uint8_t *workspace,
         .first_expert = call->layer->first_expert,
         .experts = call->layer->experts,
     };
+    launcher.routes_are_final = !launcher.routes.ids && !launcher.plan.bucketed;
     if (launcher.plan.bucketed) {
         launcher.routes.order = (int32_t *)(workspace + layout->order);
         launcher.routes.chunks = (moe4_chunk *)(workspace + layout->chunks);

@@ -10,7 +10,7 @@ typedef struct moe4_launcher {
     moe4_plan plan;
     moe4_routes routes;
     int32_t *histograms;
-    bool routes_are_final; /* a kernel has been launched that waits for them */
+    bool routes_are_final; /* there are none to read, or a kernel is launched that waits for them */
 } moe4_launcher;
 
 moe4_launcher moe4_launcher_for(const moe4_call *call, uint8_t *workspace,

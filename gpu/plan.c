@@ -2,11 +2,15 @@
 
 #include "gpu/codecs.h"
 #include "gpu/gpu.h"
+#include "kernels/packing.h"
 
 enum {
     NARROW_ROUTES = 16,
     NARROW_ROUTES_WITHOUT_IDS = 64, /* one expert has few blocks to spread */
     AUTO_DECODE_ROUTES = 64,
+    LARGE_MATRIX_WEIGHTS = 1 << 22,
+    LARGE_NARROW_ROUTES = 32,
+    LARGE_PREFILL_TOKENS = 8,
     LEAST_PREFILL_ROUTES = 64,
     ONE_BLOCK_ROUTES = 4096, /* up to here, one block buckets sooner than two kernels do */
     BUCKET_BLOCK_ROUTES = 2048,
@@ -26,20 +30,42 @@ static bool has_ids(const moe4_call *call) {
     return call->op == MOE4_OP_FORWARD || call->op == MOE4_OP_EXPERTS;
 }
 
+/* Their chains are so long that a deep ring counts for more than a quick start. */
+static bool has_large_experts(const moe4_call *call) {
+    return has_ids(call) && call->layer->hidden * call->layer->intermediate >= LARGE_MATRIX_WEIGHTS;
+}
+
 /* Decode wins only while saving the bucketing kernel counts for more than prefill's deeper ring. */
 static bool takes_prefill(const moe4_call *call) {
     if (moe4_is_portable(call->layer->device) || call->op == MOE4_OP_LINEAR_F32)
         return false;
-    return call->schedule == MOE4_SCHEDULE_AUTO ? route_count(call->dims) > AUTO_DECODE_ROUTES
-                                                : call->schedule == MOE4_SCHEDULE_PREFILL;
+    if (call->schedule != MOE4_SCHEDULE_AUTO)
+        return call->schedule == MOE4_SCHEDULE_PREFILL;
+    return route_count(call->dims) > AUTO_DECODE_ROUTES ||
+           (has_large_experts(call) && call->dims[MOE4_DIM_TOKENS] >= LARGE_PREFILL_TOKENS);
 }
 
 static moe4_product_kernel choose_decode(const moe4_call *call) {
     int64_t routes = route_count(call->dims);
-    if (routes <= (has_ids(call) ? NARROW_ROUTES : NARROW_ROUTES_WITHOUT_IDS))
+    if (routes <= (!has_ids(call)            ? NARROW_ROUTES_WITHOUT_IDS
+                   : has_large_experts(call) ? LARGE_NARROW_ROUTES
+                                             : NARROW_ROUTES))
         return MOE4_DECODE_NARROW;
     bool few_each = call->dims[MOE4_DIM_TOKENS] <= 8 || routes <= 4 * call->dims[MOE4_DIM_EXPERTS];
     return few_each ? MOE4_DECODE_8 : MOE4_DECODE_32;
+}
+
+static bool fits_the_logits_kernel(const moe4_call *call) {
+    const moe4_bank *bank = &call->layer->banks[MOE4_DOWN];
+    if (call->op != MOE4_OP_LINEAR_F32 || moe4_is_portable(call->layer->device) ||
+        moe4_bank_codec(bank) != MOE4_CODEC_BF16)
+        return false;
+    int64_t tokens = call->dims[MOE4_DIM_TOKENS];
+    int64_t row_bytes = moe4_divide_up(bank->columns, MOE4_UNIT_COLUMNS) * MOE4_UNIT_COLUMNS *
+                        (int64_t)sizeof(uint16_t);
+    return tokens <= moe4_logits_kernel.chunk_routes &&
+           MOE4_TILE_ROWS * row_bytes + tokens * (row_bytes + 16) <=
+               moe4_logits_kernel.shared_bytes;
 }
 
 static const moe4_kernel *chain_kernel(const moe4_layer *layer, moe4_projection projection,
@@ -71,7 +97,8 @@ moe4_plan moe4_plan_call(const moe4_call *call) {
             plan.kernels[p] = sum == MOE4_SUM_LANES_2 ? &moe4_lanes2_kernel : &moe4_lanes16_kernel;
             continue;
         }
-        plan.kernels[p] = chain_kernel(call->layer, p, kind);
+        plan.kernels[p] =
+            fits_the_logits_kernel(call) ? &moe4_logits_kernel : chain_kernel(call->layer, p, kind);
         plan.bucketed = plan.prefill || (has_ids(call) && routes > MOE4_UNBUCKETED_ROUTES);
         chunk_routes = least(chunk_routes, plan.kernels[p]->chunk_routes);
     }

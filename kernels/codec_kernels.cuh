@@ -3,12 +3,13 @@
 
 #include "kernels/decode.cuh"
 #include "kernels/prefill.cuh"
+#include "kernels/stream.cuh"
 
 /* `units` go into a stage of a whole panel: as many as make about 9 KB. */
 // clang-format off
 #define MOE4_CODEC_KERNELS(name, Decoder, units)                                                   \
     const moe4_codec_kernels moe4_##name##_kernels = {{                                            \
-        MOE4_DECODE_KERNEL(#name "_decode_narrow", Decode<Decoder, 1, 1, 2 * (units), 3>),         \
+        MOE4_DECODE_KERNEL(#name "_decode_narrow", Stream<Decoder, 2 * (units), 4>),               \
         MOE4_DECODE_KERNEL(#name "_decode_8", Decode<Decoder, 2, 1, 2 * (units), 2>),              \
         MOE4_DECODE_KERNEL(#name "_decode_32", Decode<Decoder, 2, 4, units, 3>),                   \
         {#name "_prefill", (const void *)prefill::products<Decoder>, prefill::THREADS,             \

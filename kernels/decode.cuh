@@ -37,9 +37,12 @@ struct Decode {
 
     Shared &shared;
     const moe4_product &product;
-    int expert, count, first_tile;
+    int expert, first, count, first_tile;
     const uint4 *weights;
     const uint16_t *inputs[PASSES]; /* the rows that this thread copies */
+
+    MOE4_DEVICE Decode(Shared &shared, const moe4_product &product)
+        : shared(shared), product(product) {}
 
     MOE4_DEVICE int unit_pieces() const {
         return Decoder::unit_bytes(product.packed) / 16;
@@ -73,8 +76,8 @@ struct Decode {
         int units = min(UNITS, product.packed.units - stage * UNITS);
         const uint4 *from = weights + stage * UNITS * panel_pieces;
 #pragma unroll
-        for (int first = 0; first < MAX_STAGE_PIECES; first += THREADS) {
-            int piece = first + threadIdx.x, of_other_blocks = 0;
+        for (int pass = 0; pass < MAX_STAGE_PIECES; pass += THREADS) {
+            int piece = pass + threadIdx.x, of_other_blocks = 0;
 #pragma unroll
             for (int unit = 1; unit < UNITS; unit++)
                 of_other_blocks += piece >= unit * pieces ? panel_pieces - pieces : 0;
@@ -100,11 +103,11 @@ struct Decode {
     }
 
     template <int LIVE, int COUNT>
-    MOE4_DEVICE void multiply_units(float (&sums)[TILES][LIVE][4], int slot, int first) {
+    MOE4_DEVICE void multiply_units(float (&sums)[TILES][LIVE][4], int slot, int first_unit) {
         uint32_t lane = threadIdx.x % 32;
 #pragma unroll
         for (int i = 0; i < COUNT; i++) {
-            int unit = first + i;
+            int unit = first_unit + i;
             Decoder decoders[TILES];
             const uint4 *tiles = shared.weights[slot] +
                                  (unit * BLOCK_TILES + threadIdx.x / 32 * TILES) * unit_pieces();
@@ -151,21 +154,51 @@ struct Decode {
             return store_f32(sums, scaling, tile, group);
         if (product.rounds_sums)
             round_in_place(sums);
-        uint32_t first = transpose_matrix(scaling.apply(sums, 0));
-        uint32_t second = transpose_matrix(scaling.apply(sums, 1));
+        uint32_t upper = transpose_matrix(scaling.apply(sums, 0));
+        uint32_t lower = transpose_matrix(scaling.apply(sums, 1));
         int row = 8 * group + threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
         if (row >= count || tile * MOE4_TILE_ROWS >= product.packed.rows)
             return;
         int route = shared.routes[row];
         if (product.epilogue == MOE4_EPILOGUE_GATED) {
-            store_gated(product, route, 8 * tile + column, first, second);
+            store_gated(product, route, 8 * tile + column, upper, lower);
         } else if (product.epilogue == MOE4_EPILOGUE_ACTIVATED) {
-            store_activated(product, route, 16 * tile + column, first);
-            store_activated(product, route, 16 * tile + column + 8, second);
+            store_activated(product, route, 16 * tile + column, upper);
+            store_activated(product, route, 16 * tile + column + 8, lower);
         } else {
-            store_plain(product, route, 16 * tile + column, first);
-            store_plain(product, route, 16 * tile + column + 8, second);
+            store_plain(product, route, 16 * tile + column, upper);
+            store_plain(product, route, 16 * tile + column + 8, lower);
         }
+    }
+
+    /* `units` are those left of K. */
+    template <int LIVE>
+    MOE4_DEVICE void multiply_stage(float (&sums)[TILES][LIVE][4], int slot, int units) {
+        if (units >= UNITS)
+            multiply_units<LIVE, UNITS>(sums, slot, 0);
+        else
+#pragma unroll 1
+            for (int unit = 0; unit < units; unit++)
+                multiply_units<LIVE, 1>(sums, slot, unit);
+    }
+
+    MOE4_DEVICE int warp_tile() const {
+        return first_tile + threadIdx.x / 32 * TILES;
+    }
+
+    MOE4_DEVICE void load_scaling(TileScaling (&scaling)[TILES]) const {
+#pragma unroll
+        for (int tile = 0; tile < TILES; tile++)
+            scaling[tile].load(product.packed, expert, warp_tile() + tile);
+    }
+
+    template <int LIVE>
+    MOE4_DEVICE void store_all(float (&sums)[TILES][LIVE][4], const TileScaling (&scaling)[TILES]) {
+#pragma unroll
+        for (int tile = 0; tile < TILES; tile++)
+#pragma unroll
+            for (int group = 0; group < LIVE; group++)
+                store(sums[tile][group], scaling[tile], warp_tile() + tile, group);
     }
 
     /* LIVE is the number of groups of 8 that hold routes. */
@@ -175,12 +208,8 @@ struct Decode {
             if (count > 8 * LIVE)
                 return multiply_and_store<LIVE + 1>();
 
-        int warp_tile = first_tile + threadIdx.x / 32 * TILES;
         TileScaling scaling[TILES];
-#pragma unroll
-        for (int tile = 0; tile < TILES; tile++)
-            scaling[tile].load(product.packed, expert, warp_tile + tile);
-
+        load_scaling(scaling);
         float sums[TILES][LIVE][4] = {};
         int slot = 0, free_slot = STAGES - 1;
 #pragma unroll 1
@@ -189,27 +218,16 @@ struct Decode {
             __syncthreads(); /* this stage has landed, and every warp has left the one before */
             copy_weights(stage + STAGES - 1, free_slot);
             copy_inputs(stage + STAGES - 1, free_slot);
-
-            int units = product.packed.units - stage * UNITS;
-            if (units >= UNITS)
-                multiply_units<LIVE, UNITS>(sums, slot, 0);
-            else
-#pragma unroll 1
-                for (int unit = 0; unit < units; unit++)
-                    multiply_units<LIVE, 1>(sums, slot, unit);
+            multiply_stage(sums, slot, product.packed.units - stage * UNITS);
             free_slot = slot;
             slot = slot + 1 == STAGES ? 0 : slot + 1;
         }
-#pragma unroll
-        for (int tile = 0; tile < TILES; tile++)
-#pragma unroll
-            for (int group = 0; group < LIVE; group++)
-                store(sums[tile][group], scaling[tile], warp_tile + tile, group);
+        store_all(sums, scaling);
     }
 
-    /* Where the routes are final before the kernel ahead ends, as they are for down, the ring fills
-     * with weights while that kernel is still computing the inputs. */
-    MOE4_DEVICE void run(const moe4_routes &routes, bool routes_are_final) {
+    /* Finds the block's chunk and weights, or returns false if it has none. Where the routes are
+     * final before the kernel ahead ends, as they are for down, it does not wait for that. */
+    MOE4_DEVICE bool find_work(const moe4_routes &routes, bool routes_are_final) {
         uint32_t blocks = (product.packed.rows + BLOCK_ROWS - 1) / BLOCK_ROWS;
         int index = blockIdx.x / blocks;
         first_tile = blockIdx.x % blocks * BLOCK_TILES;
@@ -217,7 +235,6 @@ struct Decode {
             wait_for_previous_kernel();
         let_next_kernel_start();
 
-        int first = 0;
         if (routes.chunks) {
             moe4_chunk chunk = load_chunk(routes, index);
             expert = chunk.expert, first = chunk.first, count = chunk.count;
@@ -229,28 +246,41 @@ struct Decode {
         if (count == 0) {
             if (blockIdx.x == 0)
                 wait_for_previous_kernel(); /* or this kernel could end before the one ahead */
-            return;
+            return false;
         }
-
         const uint8_t *panel = panel_start(product.packed, expert, first_tile / MOE4_PANEL_TILES,
                                            16 * MOE4_PANEL_TILES * unit_pieces());
         weights =
             reinterpret_cast<const uint4 *>(panel) + first_tile % MOE4_PANEL_TILES * unit_pieces();
-#pragma unroll
-        for (int stage = 0; stage < STAGES - 1; stage++)
-            copy_weights(stage, stage);
+        return true;
+    }
+
+    /* The block must synchronize before it reads them. */
+    MOE4_DEVICE void list_routes(const moe4_routes &routes) {
         if (routes.chunks && threadIdx.x < count)
             shared.routes[threadIdx.x] = __ldcg(routes.order + first + threadIdx.x);
         else if (!routes.ids && threadIdx.x < count)
             shared.routes[threadIdx.x] = first + threadIdx.x;
+    }
+
+    MOE4_DEVICE const uint16_t *input_of(int row) const {
+        size_t input_row = static_cast<uint32_t>(shared.routes[row]) / product.routes_per_input;
+        return product.in + input_row * product.packed.columns;
+    }
+
+    /* The ring fills with weights while the kernel ahead is still computing the inputs. */
+    MOE4_DEVICE void run(const moe4_routes &routes, bool routes_are_final) {
+        if (!find_work(routes, routes_are_final))
+            return;
+#pragma unroll
+        for (int stage = 0; stage < STAGES - 1; stage++)
+            copy_weights(stage, stage);
+        list_routes(routes);
         __syncthreads();
 #pragma unroll
-        for (int pass = 0; pass < PASSES; pass++) {
-            int row = pass * ROWS_PER_PASS + threadIdx.x / ROW_PIECES;
-            uint32_t route = shared.routes[min(row, count - 1)];
-            size_t input_row = route / product.routes_per_input;
-            inputs[pass] = product.in + input_row * product.packed.columns;
-        }
+        for (int pass = 0; pass < PASSES; pass++)
+            inputs[pass] =
+                input_of(min(pass * ROWS_PER_PASS + threadIdx.x / ROW_PIECES, count - 1));
         wait_for_previous_kernel();
 #pragma unroll
         for (int stage = 0; stage < STAGES - 1; stage++)
@@ -264,7 +294,7 @@ template <class Block>
 static __global__ void __launch_bounds__(Block::THREADS, 4)
     decode(const __grid_constant__ moe4_decode_params params) {
     extern __shared__ __align__(128) uint8_t decode_memory[];
-    Block block{*reinterpret_cast<typename Block::Shared *>(decode_memory), params.product};
+    Block block(*reinterpret_cast<typename Block::Shared *>(decode_memory), params.product);
     block.run(params.routes, params.routes_are_final);
 }
 

@@ -118,7 +118,7 @@ typedef struct moe4_product {
 typedef struct moe4_decode_params {
     moe4_routes routes;
     moe4_product product;
-    bool routes_are_final; /* the kernel ahead writes none of `routes`, and has waited for them */
+    bool routes_are_final; /* there are no ids, or the kernel ahead has waited for `routes` */
 } moe4_decode_params;
 
 enum { MOE4_DECODE_GRANULE = 8, MOE4_PREFILL_GRANULE = 16, MOE4_PREFILL_MAX_ROUTES = 144 };
@@ -148,6 +148,10 @@ typedef struct moe4_codec_kernels {
 
 extern const moe4_codec_kernels moe4_nvfp4_kernels, moe4_bf16_kernels, moe4_mxfp4_kernels,
     moe4_affine4_kernels, moe4_affine8_kernels, moe4_affine4_f32_kernels, moe4_affine8_f32_kernels;
+
+/* With decode's parameters and the f32 epilogue, for bf16 weights and one chunk without ids. Its
+ * shared memory must hold all of K: a tile's weights, and each input with 16 bytes more. */
+extern const moe4_kernel moe4_logits_kernel;
 
 /* With decode's parameters, for chunks of up to 8 routes and of up to 32. */
 enum { MOE4_PORTABLE_8, MOE4_PORTABLE_32, MOE4_PORTABLE_PRODUCTS };

@@ -126,21 +126,13 @@ struct Multiplier {
         staging_parity ^= 1;
     }
 
-    /* Picks the narrowest instruction, of LOW to HIGH granules, that holds `count` routes. */
-    template <int LOW, int HIGH>
-    MOE4_DEVICE void multiply_narrowest(const Job &job, int count) {
-        constexpr int MIDDLE = (LOW + HIGH) / 2;
-        if constexpr (LOW == HIGH)
-            multiply<LOW * GRANULE>(job);
-        else if (count <= MIDDLE * GRANULE)
-            multiply_narrowest<LOW, MIDDLE>(job, count);
-        else
-            multiply_narrowest<MIDDLE + 1, HIGH>(job, count);
-    }
-
+    /* Each on the narrowest instruction that holds its routes. */
     MOE4_DEVICE void multiply_jobs() {
         for (RingCursor queue; const Job *job = block.await_job(queue); block.leave_job(queue))
-            multiply_narrowest<1, max_routes() / GRANULE>(*job, uniform(job->parts[part].count));
+            with_granules<1, max_routes() / GRANULE>(
+                uniform(job->parts[part].count), [&](auto granules) __attribute__((always_inline)) {
+                    multiply<granules.value * GRANULE>(*job);
+                });
     }
 };
 

@@ -18,6 +18,23 @@ constexpr int STORERS = 128;
 constexpr int JOBS = 4;
 constexpr int MAX_SLOTS = 12;
 
+template <int COUNT>
+struct Granules {
+    static constexpr int value = COUNT;
+};
+
+/* Calls work(Granules<N>{}) with the least N, from LOW to HIGH, that holds `routes`. */
+template <int LOW, int HIGH, class Work>
+MOE4_DEVICE void with_granules(int routes, const Work &work) {
+    constexpr int MIDDLE = (LOW + HIGH) / 2;
+    if constexpr (LOW == HIGH)
+        work(Granules<LOW>{});
+    else if (routes <= MIDDLE * GRANULE)
+        with_granules<LOW, MIDDLE>(routes, work);
+    else
+        with_granules<MIDDLE + 1, HIGH>(routes, work);
+}
+
 /* What one warpgroup multiplies: a panel by the job's routes from `first` on. */
 struct Part {
     int panel, first, count;
@@ -48,7 +65,7 @@ struct Control {
         }
         for (int i = 0; i < MAX_SLOTS; i++) {
             slot_gathered[i].init(LOADERS);
-            slot_full[i].init(2); /* the weights and the relay */
+            slot_full[i].init(PARTS + 1); /* each part's weights, and the relay */
             slot_empty[i].init(128 * PARTS);
         }
         for (int i = 0; i < PARTS; i++) {

@@ -2,6 +2,7 @@
  * same for every format. */
 #pragma once
 
+#include "kernels/decoders.cuh"
 #include "kernels/epilogue.cuh"
 #include "kernels/prefill_jobs.cuh"
 #include "kernels/routes.cuh"
@@ -87,66 +88,64 @@ MOE4_DEVICE void plan_jobs(const Block &block) {
 
 /* ---- The loaders ---- */
 
-/* Columns past K are zeros, like the weights there. Rows past the count are left as they are: they
- * reach only their own sums, which nobody stores. */
-MOE4_DEVICE void gather_inputs(const Job &job, int count, const uint16_t *in, int columns, int unit,
-                               uint8_t *rows_in_slot) {
-    int piece = threadIdx.x % 8, row = threadIdx.x % LOADERS / 8;
-    int column = unit * MOE4_UNIT_COLUMNS + piece * 8;
-    bool padding = column >= columns;
-    const uint8_t *from = reinterpret_cast<const uint8_t *>(in + (padding ? 0 : column));
-    uint8_t *to = rows_in_slot + SwizzledRows::offset(row, piece);
-    uint32_t row_bytes = 2 * columns;
-#pragma unroll
-    for (int i = 0; i < ROUTE_WORDS; i++) {
-        if (32 * i >= count)
-            break;
-        uint4 four = *reinterpret_cast<const uint4 *>(job.input_rows[i][row]);
-        const uint32_t input_rows[] = {four.x, four.y, four.z, four.w};
-#pragma unroll
-        for (int j = 0; j < 4; j++) {
-            int further = 32 * i + 8 * j;
-            if (further < MAX_ROUTES && further < count - row)
-                copy_16(to + further * SwizzledRows::ROW_BYTES,
-                        from + static_cast<size_t>(input_rows[j]) * row_bytes, padding);
-        }
-    }
-}
+static_assert(LOADERS == 32 * PARTS, "a warp loads each part's weights");
 
+/* Each instruction in this loop delays the multipliers. So it has no branch for a row, but
+ * is built for each number of granules. Columns past K are zeros, like the weights
+ * there, and so are the rows past the count. */
+template <int GRANULES>
 MOE4_DEVICE void load_job(const Block &block, const Job &job, RingCursor &ring) {
     constexpr int PLAN_AHEAD_UNITS = 6; /* about the time that planning takes */
+    constexpr int ROWS = GRANULES * GRANULE / 8, SURE_ROWS = ROWS - GRANULE / 8;
     Control &control = block.control();
     const moe4_product &product = block.product(job);
-    const uint8_t *weights =
-        panel_start(product.packed, job.expert, job.parts[0].panel, block.panel_bytes);
-    const uint16_t *in = product.in;
-    int count = job.count, units = product.packed.units, columns = product.packed.columns;
-    bool two_panels = job.parts[1].panel != job.parts[0].panel;
+    int part = uniform(threadIdx.x / 32), piece = threadIdx.x % 8, row = threadIdx.x / 8;
+    int units = uniform(product.packed.units), rows_left = job.count - row;
+    bool shares_panel = part > 0 && job.parts[part].panel == job.parts[0].panel;
+    uint32_t weight_bytes = uniform(shares_panel ? 0 : block.panel_bytes);
+    const uint8_t *weights = panel_start(product.packed, uniform(job.expert),
+                                         uniform(job.parts[part].panel), block.panel_bytes);
+    uint64_t policy = block.params.weights_read_once ? evict_first_policy() : evict_normal_policy();
+    uint32_t row_bytes = 2 * product.packed.columns;
+    const uint8_t *in = reinterpret_cast<const uint8_t *>(product.in);
+    uint32_t in_slot = SwizzledRows::offset(row, piece), byte = 16 * piece;
 #pragma unroll 1
-    for (int unit = 0; unit < units; unit++, ring.advance(block.slots)) {
-        if (threadIdx.x == 32 && unit == max(units - PLAN_AHEAD_UNITS, 0))
+    for (int left = units; left > 0; left--, ring.advance(block.slots)) {
+        if (part == 0 && left == min(units, PLAN_AHEAD_UNITS) && is_elected())
             control.job_wanted.arrive();
+        /* Read anew each time, so that their registers come free for the addresses. */
+        uint4 input_rows[(ROWS + 3) / 4];
+#pragma unroll
+        for (int i = 0; i < (ROWS + 3) / 4; i++)
+            input_rows[i] = *reinterpret_cast<const uint4 *>(job.input_rows[i][row]);
         control.slot_empty[ring.slot].wait(ring.parity ^ 1);
-        if (threadIdx.x == 0) {
-            Barrier &full = control.slot_full[ring.slot];
-            uint64_t policy =
-                block.params.weights_read_once ? evict_first_policy() : evict_normal_policy();
-            full.arrive_expecting((two_panels ? 2 : 1) * block.panel_bytes);
-            copy_bulk(block.weights(ring.slot, 0), weights, block.panel_bytes, full, policy);
-            if (two_panels)
-                copy_bulk(block.weights(ring.slot, 1), weights + units * block.panel_bytes,
-                          block.panel_bytes, full, policy);
+        if (is_elected()) {
+            control.slot_full[ring.slot].arrive_expecting(weight_bytes);
+            if (weight_bytes)
+                copy_bulk(block.weights(ring.slot, part), weights, weight_bytes,
+                          control.slot_full[ring.slot], policy);
         }
-        weights += block.panel_bytes;
-        gather_inputs(job, count, in, columns, unit, block.inputs(ring.slot));
+        bool padding = byte >= row_bytes;
+        const uint8_t *from = in + (padding ? 0 : byte);
+        uint32_t stride = padding ? 0 : row_bytes; /* ptxas overlaps more copies if it varies */
+        uint8_t *to = block.inputs(ring.slot) + in_slot;
+#pragma unroll
+        for (int i = 0; i < ROWS; i++)
+            copy_16(to + 8 * i * SwizzledRows::ROW_BYTES,
+                    offset_by(from, word_of(input_rows[i / 4], i % 4), stride),
+                    padding || (i >= SURE_ROWS && 8 * i >= rows_left));
         control.slot_gathered[ring.slot].arrive_after_copies();
+        weights += block.panel_bytes;
+        byte += SwizzledRows::ROW_BYTES;
     }
 }
 
 MOE4_DEVICE void load_jobs(const Block &block) {
     RingCursor ring;
     for (RingCursor queue; const Job *job = block.await_job(queue); block.leave_job(queue))
-        load_job(block, *job, ring);
+        with_granules<1, MAX_ROUTES / GRANULE>(uniform(job->count), [&](auto granules) {
+            load_job<granules.value>(block, *job, ring);
+        });
 }
 
 /* ---- The relay ---- */

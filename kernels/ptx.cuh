@@ -17,6 +17,18 @@ MOE4_DEVICE int uniform(int value) {
     return __shfl_sync(ALL_LANES, value, 0);
 }
 
+/* True in one lane of a whole warp. Told so, the compiler puts no loop round a bulk copy. */
+MOE4_DEVICE bool is_elected() {
+    uint32_t elected;
+    asm volatile("{\n"
+                 ".reg .pred leader;\n"
+                 "elect.sync _|leader, 0xffffffff;\n"
+                 "selp.u32 %0, 1, 0, leader;\n"
+                 "}"
+                 : "=r"(elected));
+    return elected;
+}
+
 /* ---- Overlapping launches. Portable kernels are launched one after the other. ---- */
 
 /* Returns once the kernel ahead in the stream has ended and its writes are visible. */
@@ -75,6 +87,12 @@ struct Barrier {
             : "memory");
     }
 
+    /* The phase also waits for this thread's copy_16 calls so far. */
+    MOE4_DEVICE void hold_for_copies() {
+        asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+                     : "memory");
+    }
+
     /* On a new barrier, parity 1 returns at once. */
     MOE4_DEVICE void wait(uint32_t parity) {
         asm volatile("{\n"
@@ -105,6 +123,20 @@ MOE4_DEVICE void fence_async_proxy() {
 }
 
 /* ---- Copies from global to shared memory ---- */
+
+/* base + count * bytes in one instruction. ptxas would split a mad.wide into three. */
+MOE4_DEVICE const void *offset_by(const void *base, uint32_t count, uint32_t bytes) {
+    asm("{\n"
+        ".reg .u32 low, high;\n"
+        "mov.b64 {low, high}, %0;\n"
+        "mad.lo.cc.u32 low, %1, %2, low;\n"
+        "madc.hi.u32 high, %1, %2, high;\n"
+        "mov.b64 %0, {low, high};\n"
+        "}"
+        : "+l"(base)
+        : "r"(count), "r"(bytes));
+    return base;
+}
 
 /* Copies 16 bytes, or writes 16 zeros and reads nothing. */
 MOE4_DEVICE void copy_16(void *to, const void *from, bool zeros) {
@@ -140,6 +172,10 @@ MOE4_DEVICE void commit_copies() {
 template <int PENDING>
 MOE4_DEVICE void wait_for_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+MOE4_DEVICE void wait_for_all_copies() {
+    asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
 MOE4_DEVICE void copy_bulk(void *to, const void *from, uint32_t bytes, Barrier &landed,

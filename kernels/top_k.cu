@@ -237,8 +237,8 @@ __global__ void __launch_bounds__(THREADS) top_k(const __grid_constant__ moe4_ro
     int warp = uniform(threadIdx.x / 32);
     int block_tokens = moe4_top_k_block_tokens(rule.experts);
     size_t index = static_cast<size_t>(blockIdx.x) * block_tokens + warp;
+    let_next_kernel_start(); /* launching it takes longer than this kernel does */
     wait_for_previous_kernel();
-    let_next_kernel_start();
     if (warp >= block_tokens || index >= params.tokens)
         return;
 
