@@ -68,3 +68,12 @@ TEST(report, a_junit_file_that_cannot_be_written_fails_the_command) {
     CHECK_EXIT(out, 2);
     CHECK_CONTAINS(out.err, path);
 }
+
+TEST(report, junit_replaces_only_xml) {
+    const char *path = test_format("%s/results", test_folder());
+    CHECK_OK(moe4_report_write_junit(three_checks(), path));
+    CHECK_OK(moe4_report_write_junit(three_checks(), path));
+    test_write_file(path, "<tensors", strlen("<tensors"));
+    CHECK_FAILS(moe4_report_write_junit(three_checks(), path), MOE4_ERROR_ARGUMENT, "not XML");
+    CHECK_TEXT(RUN("cat", path).out, "<tensors");
+}
