@@ -6,10 +6,6 @@
 
 #include <math.h>
 
-static void close_device(void *device) {
-    moe4_device_close(device);
-}
-
 static void free_case(void *c) {
     moe4_case_free(c);
 }
@@ -25,7 +21,7 @@ moe4_device *cpu_open(moe4_profile profile, moe4_cpu_path path, int threads) {
     if (status == MOE4_ERROR_UNSUPPORTED)
         test_skip("%s", moe4_last_error());
     CHECK_OK(status);
-    test_defer(close_device, device);
+    test_close_at_end(device);
     return device;
 }
 

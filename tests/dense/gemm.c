@@ -123,10 +123,6 @@ static float defined_sum(const moe4_call *call, moe4_profile profile, int64_t ro
     return sum;
 }
 
-static void close_device(void *device) {
-    moe4_device_close(device);
-}
-
 static const char *profile_name(int row) {
     return moe4_profiles[row].name;
 }
@@ -138,7 +134,7 @@ TEST_ROWS(dense, the_oracle_is_the_definition, MOE4_PROFILE_COUNT, profile_name)
     moe4_cpu_options options = {.size = sizeof options, .profile = (moe4_profile)row, .threads = 3};
     moe4_device *device = NULL;
     CHECK_OK(moe4_cpu_open(&options, &device));
-    test_defer(close_device, device);
+    test_close_at_end(device);
     for (int i = 0; i < DENSE_DTYPES; i++) {
         moe4_dtype dtype = dense_dtype(2 * i);
         moe4_gemm_activation activation = (moe4_gemm_activation)((i + row) % 3);

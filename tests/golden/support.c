@@ -80,14 +80,10 @@ static size_t faulty_workspace_size(const moe4_call *call) {
     return faulty.workspace_bytes;
 }
 
-static void close_device(void *device) {
-    moe4_device_close(device);
-}
-
 moe4_device *test_device_with_fault(void (*fault)(const moe4_call *call), size_t workspace_bytes) {
     moe4_device *device;
     CHECK_OK(moe4_cpu_open(NULL, &device));
-    test_defer(close_device, device);
+    test_close_at_end(device);
     faulty.sound = device->table;
     faulty.table = *device->table;
     faulty.fault = fault;

@@ -62,10 +62,6 @@ static const uint16_t *run_chain(chain *c) {
     return from_device(device, c->args.x, c->bytes);
 }
 
-static void close_device(void *device) {
-    moe4_device_close(device);
-}
-
 /* Without a gate a layer is nearly linear, so that 32 of them neither overflow nor vanish. */
 static void check_chain(moe4_device *device, int64_t tokens) {
     const moe4_case *block = generate((moe4_case_spec){.op = MOE4_OP_BLOCK,
@@ -78,10 +74,7 @@ static void check_chain(moe4_device *device, int64_t tokens) {
                                                        .block = {.router = MOE4_ROUTER_RMS_SOFTMAX,
                                                                  .shared = MOE4_SHARED_GATED,
                                                                  .format = MOE4_FORMAT_BF16}});
-    moe4_cpu_options options = {.size = sizeof options, .profile = device->profile};
-    moe4_device *oracle = NULL;
-    CHECK_OK(moe4_cpu_open(&options, &oracle));
-    test_defer(close_device, oracle);
+    moe4_device *oracle = test_open_cpu(device->profile);
     const uint16_t *expected = run_chain(make_chain(oracle, block));
     for (int64_t token = 0; token < tokens; token++)
         CHECK(expected[token * HIDDEN] != expected[token * HIDDEN + 1]);

@@ -63,10 +63,6 @@ TEST(gpu_far_experts, summed_by_lanes) {
     check_far_experts(test_gpu(), "direct");
 }
 
-static void close_device(void *device) {
-    moe4_device_close(device);
-}
-
 static void check_far_matrix(moe4_device *gpu) {
     enum { MATRICES = 520, ROWS = 5, SIDE = 2048 }; /* the last begins past 2^31 values */
     const size_t matrix_bytes = (size_t)SIDE * SIDE * sizeof(uint16_t);
@@ -78,10 +74,7 @@ static void check_far_matrix(moe4_device *gpu) {
                       .tensors = {[MOE4_GEMM_X] = dense_random(MOE4_BF16, (int64_t)ROWS * SIDE, 1),
                                   [MOE4_GEMM_W] = dense_random(MOE4_BF16, (int64_t)SIDE * SIDE, 2),
                                   [MOE4_GEMM_OFFSETS] = &offsets[MATRICES - 1]}};
-    moe4_cpu_options options = {.size = sizeof options, .profile = gpu->profile};
-    moe4_device *oracle = NULL;
-    CHECK_OK(moe4_cpu_open(&options, &oracle));
-    test_defer(close_device, oracle);
+    moe4_device *oracle = test_open_cpu(gpu->profile);
     const void *expected = dense_run(oracle, near).tensors[MOE4_GEMM_Y];
 
     moe4_call far = near;

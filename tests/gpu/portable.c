@@ -48,16 +48,12 @@ TEST(gpu_portable, no_operator_launches_a_kernel_of_hopper) {
         }
 }
 
-static void close_device(void *device) {
-    moe4_device_close(device);
-}
-
 TEST(gpu_portable, the_environment_can_ask_for_them) {
     moe4_profile profile = test_gpu()->profile;
     moe4_device *gpu = NULL;
     test_setenv("MOE4_PORTABLE", "1");
     CHECK_OK(moe4_gpu_open(0, &gpu));
-    test_defer(close_device, gpu);
+    test_close_at_end(gpu);
     CHECK(moe4_is_portable(gpu));
     CHECK_EQUAL(gpu->profile, profile);
 }

@@ -64,17 +64,13 @@ const moe4_result *run_case(moe4_runner *runner, const moe4_case *c, moe4_run_op
     return result;
 }
 
-static void close_device(void *device) {
-    moe4_device_close(device);
-}
-
 const moe4_result *predict(target on, const moe4_case *c) {
     moe4_cpu_options options = {.size = sizeof options,
                                 .profile = on.device->profile,
                                 .path = on.device->is_gpu ? MOE4_CPU_AUTO : MOE4_CPU_PLAIN};
     moe4_device *oracle = NULL;
     CHECK_OK(moe4_cpu_open(&options, &oracle));
-    test_defer(close_device, oracle);
+    test_close_at_end(oracle);
     return run_case(load_runner(oracle, c), c, (moe4_run_options){.taps = true});
 }
 

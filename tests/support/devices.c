@@ -26,6 +26,23 @@ moe4_device *test_portable_gpu(void) {
     return portable_gpu;
 }
 
+static void close_device(void *device) {
+    moe4_device_close(device);
+}
+
+void test_close_at_end(moe4_device *device) {
+    test_defer(close_device, device);
+}
+
+moe4_device *test_open_cpu(moe4_profile profile) {
+    moe4_cpu_options options = {.size = sizeof options, .profile = profile};
+    moe4_device *device = NULL;
+    if (moe4_cpu_open(&options, &device) != MOE4_OK)
+        FAIL("%s", moe4_last_error());
+    test_close_at_end(device);
+    return device;
+}
+
 void test_close_devices(void) {
     moe4_device_close(cpu);
     moe4_device_close(gpu);

@@ -95,6 +95,11 @@ moe4_device *test_gpu(void);
 /* The same GPU with the kernels that the others run. */
 moe4_device *test_portable_gpu(void);
 
+/* ---- Devices of a test's own, which are closed when it ends ---- */
+
+moe4_device *test_open_cpu(moe4_profile profile);
+void test_close_at_end(moe4_device *device);
+
 /* ---- Files. The results last until the test ends. ---- */
 
 /* A new, empty folder. */

@@ -10,15 +10,8 @@ typedef struct subject {
     const moe4_block_outputs *trace;
 } subject;
 
-static void close_device(void *device) {
-    moe4_device_close(device);
-}
-
 static subject subject_of(moe4_case_spec spec, moe4_profile profile) {
-    moe4_device *cpu;
-    CHECK_OK(
-        moe4_cpu_open(&(moe4_cpu_options){sizeof(moe4_cpu_options), .profile = profile}, &cpu));
-    test_defer(close_device, cpu);
+    moe4_device *cpu = test_open_cpu(profile);
     const moe4_case *c = generate(spec);
     subject s = {build_layer(cpu, &c->desc),
                  .token = {.tokens = 1,

@@ -5,18 +5,6 @@
 #include "cpu/step.h"
 #include "tests/golden/support.h"
 
-static void close_device(void *device) {
-    moe4_device_close(device);
-}
-
-static moe4_device *cpu_of(moe4_profile profile) {
-    moe4_cpu_options options = {.size = sizeof options, .profile = profile};
-    moe4_device *cpu = NULL;
-    CHECK_OK(moe4_cpu_open(&options, &cpu));
-    test_defer(close_device, cpu);
-    return cpu;
-}
-
 static const char *profile_name(int row) {
     return moe4_profiles[row].name;
 }
@@ -40,7 +28,7 @@ static verdict verify(moe4_device *device) {
 }
 
 TEST_ROWS(probe, finds_the_profile, MOE4_PROFILE_COUNT, profile_name) {
-    moe4_device *cpu = cpu_of((moe4_profile)row);
+    moe4_device *cpu = test_open_cpu((moe4_profile)row);
     moe4_probe probe;
     CHECK_OK(moe4_probe_profile(cpu, &probe));
     CHECK_EQUAL(probe.nearest, row);
@@ -112,7 +100,7 @@ static const size_t *golden_counts(moe4_profile profile, const char *only) {
                            .only = only,
                            .oracle = {.size = sizeof job.oracle}};
     moe4_report *report = test_new_report();
-    CHECK_OK(moe4_golden_check(cpu_of(profile), &job, report));
+    CHECK_OK(moe4_golden_check(test_open_cpu(profile), &job, report));
     CHECK_THAT(report->counts[MOE4_FAILED] == 0, "%s", test_first_failure(report));
     return report->counts;
 }
