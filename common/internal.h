@@ -42,19 +42,22 @@ moe4_status moe4_graph_capture(moe4_device *gpu, moe4_enqueue_fn *enqueue, void 
 /* Replays the graph and waits for it. `microseconds` may be NULL. */
 moe4_status moe4_graph_replay(moe4_graph *graph, double *microseconds);
 void moe4_graph_destroy(moe4_graph *graph);
-/* Captures a graph, and gives the median time of 41 replays, or of as few as 3 if they are slow. */
-moe4_status moe4_graph_time(moe4_device *gpu, moe4_enqueue_fn *enqueue, void *context,
+/* Captures a graph, and gives the median time of 41 replays, or of as few as 3 if they are slow. A
+ * `burst` starts after a rest, and calls 50 ms slow, since the power limit then lowers the clock.
+ */
+moe4_status moe4_graph_time(moe4_device *gpu, moe4_enqueue_fn *enqueue, void *context, bool burst,
                             double *microseconds);
 
 /* Every kernel of the build, and how often this process has launched it. */
 int moe4_kernel_count(void);
 const char *moe4_kernel_name(int kernel);
+bool moe4_kernel_is_portable(int kernel);
 uint64_t moe4_kernel_launches(int kernel);
 
 /* The two ceilings of a benchmark: the time that a kernel takes only to read `bytes` that are not
  * in L2, and the rate of cuBLAS on a large bf16 product (unsupported if it is not installed). */
 moe4_status moe4_gpu_time_read(moe4_device *gpu, size_t bytes, double *microseconds);
-moe4_status moe4_gpu_time_dense(moe4_device *gpu, double *teraflops);
+moe4_status moe4_gpu_time_dense(moe4_device *gpu, bool burst, double *teraflops);
 /* The rate of a large cudaMemcpyAsync within the GPU, counting bytes read and bytes written. */
 moe4_status moe4_gpu_time_copy(moe4_device *gpu, double *terabytes_a_second);
 

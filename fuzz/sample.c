@@ -30,7 +30,7 @@ static void add_products(moe4_format format, moe4_dtype scale_dtype) {
         int32_t tokens, top_k;
         moe4_schedule schedule;
     } batches[] = {{3, 2, MOE4_SCHEDULE_DECODE},
-                   {6, 3, MOE4_SCHEDULE_DECODE},
+                   {8, 17, MOE4_SCHEDULE_DECODE},
                    {36, 2, MOE4_SCHEDULE_DECODE},
                    {12, 2, MOE4_SCHEDULE_PREFILL}};
     moe4_case_spec spec = ragged;
@@ -51,12 +51,29 @@ static void add_products(moe4_format format, moe4_dtype scale_dtype) {
 /* What the kernels do only on larger calls. */
 static void add_loops(void) {
     moe4_case_spec long_chain = ragged, many_routes = ragged, chunks = ragged;
+    moe4_case_spec tiled_h = ragged, several_turns = ragged, cluster = ragged;
     long_chain.op = chunks.op = MOE4_OP_LINEAR; /* a single launch */
     long_chain.intermediate = 2064;             /* every ring of shared memory wraps */
     add(long_chain, MOE4_SCHEDULE_DECODE, false);
     add(long_chain, MOE4_SCHEDULE_PREFILL, false);
     chunks.tokens = 300;
     add(chunks, MOE4_SCHEDULE_PREFILL, false);
+    tiled_h.hidden = 64; /* so d is discarded too */
+    tiled_h.intermediate = 192;
+    tiled_h.tokens = tiled_h.experts = 100; /* a block gathers for one job and not for the next */
+    tiled_h.routes = MOE4_ROUTES_UNIFORM;
+    add(tiled_h, MOE4_SCHEDULE_PREFILL, false);
+    several_turns.hidden =
+        1552; /* more units than a stream kernel's ring, and tiles than its warps */
+    several_turns.intermediate = 16;
+    several_turns.experts = 100;
+    several_turns.tokens = 16;
+    several_turns.routes = MOE4_ROUTES_UNIFORM;
+    add(several_turns, MOE4_SCHEDULE_DECODE, false);
+    cluster.op = MOE4_OP_ROUTE;
+    cluster.block.format = MOE4_FORMAT_BF16;
+    cluster.experts = 40;
+    add(cluster, MOE4_SCHEDULE_AUTO, false);
     many_routes.hidden = many_routes.intermediate = 16;
     many_routes.tokens = 2100; /* several blocks sort them */
     add(many_routes, MOE4_SCHEDULE_DECODE, false);

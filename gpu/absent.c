@@ -33,9 +33,9 @@ void moe4_graph_destroy(moe4_graph *graph) {
     (void)graph;
 }
 
-moe4_status moe4_graph_time(moe4_device *gpu, moe4_enqueue_fn *enqueue, void *context,
+moe4_status moe4_graph_time(moe4_device *gpu, moe4_enqueue_fn *enqueue, void *context, bool burst,
                             double *microseconds) {
-    (void)gpu, (void)enqueue, (void)context, (void)microseconds;
+    (void)gpu, (void)enqueue, (void)context, (void)burst, (void)microseconds;
     return absent();
 }
 
@@ -48,6 +48,11 @@ const char *moe4_kernel_name(int kernel) {
     return NULL;
 }
 
+bool moe4_kernel_is_portable(int kernel) {
+    (void)kernel;
+    return false;
+}
+
 uint64_t moe4_kernel_launches(int kernel) {
     (void)kernel;
     return 0;
@@ -58,8 +63,8 @@ moe4_status moe4_gpu_time_read(moe4_device *gpu, size_t bytes, double *microseco
     return absent();
 }
 
-moe4_status moe4_gpu_time_dense(moe4_device *gpu, double *teraflops) {
-    (void)gpu, (void)teraflops;
+moe4_status moe4_gpu_time_dense(moe4_device *gpu, bool burst, double *teraflops) {
+    (void)gpu, (void)burst, (void)teraflops;
     return absent();
 }
 

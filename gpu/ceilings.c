@@ -66,7 +66,7 @@ moe4_status moe4_gpu_time_read(moe4_device *gpu, size_t bytes, double *microseco
          per_multiprocessor *= 2) {
         double all = 0;
         job.blocks = per_multiprocessor * moe4_as_gpu(gpu)->multiprocessors;
-        status = moe4_graph_time(gpu, enqueue_reads, &job, &all);
+        status = moe4_graph_time(gpu, enqueue_reads, &job, false, &all);
         if (per_multiprocessor == 2 || all / (double)job.regions < *microseconds)
             *microseconds = all / (double)job.regions;
     }
@@ -91,7 +91,7 @@ moe4_status moe4_gpu_time_copy(moe4_device *gpu, double *terabytes_a_second) {
     double microseconds = 0;
     moe4_status status = allocate_noise(gpu, 2 * (size_t)COPY_BYTES, &memory);
     if (status == MOE4_OK)
-        status = moe4_graph_time(gpu, enqueue_copies, memory, &microseconds);
+        status = moe4_graph_time(gpu, enqueue_copies, memory, false, &microseconds);
     if (status == MOE4_OK)
         *terabytes_a_second = 2.0 * COPY_BYTES * COPY_CALLS / microseconds / 1e6;
     moe4_device_free(gpu, memory);
@@ -151,7 +151,7 @@ static moe4_status load_cublas(dense_job *job) {
     return MOE4_OK;
 }
 
-moe4_status moe4_gpu_time_dense(moe4_device *gpu, double *teraflops) {
+moe4_status moe4_gpu_time_dense(moe4_device *gpu, bool burst, double *teraflops) {
     const double flop = 2.0 * DENSE_SIZE * DENSE_SIZE * DENSE_SIZE * DENSE_CALLS;
     dense_job job = {0};
     double microseconds = 0;
@@ -165,7 +165,7 @@ moe4_status moe4_gpu_time_dense(moe4_device *gpu, double *teraflops) {
     if (status == MOE4_OK) /* a first call sets up what a capture may not */
         status = enqueue_dense(&job, NULL);
     if (status == MOE4_OK)
-        status = moe4_graph_time(gpu, enqueue_dense, &job, &microseconds);
+        status = moe4_graph_time(gpu, enqueue_dense, &job, burst, &microseconds);
     if (status == MOE4_OK)
         *teraflops = flop / microseconds / 1e6;
     if (job.handle)

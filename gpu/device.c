@@ -90,7 +90,7 @@ static const moe4_device_table gpu_table = {
             [MOE4_OP_FORWARD] = moe4_gpu_layer,
             [MOE4_OP_EXPERTS] = moe4_gpu_layer,
             [MOE4_OP_LINEAR] = moe4_gpu_layer,
-            [MOE4_OP_LINEAR_F32] = moe4_gpu_layer,
+            [MOE4_OP_LINEAR_F32] = moe4_gpu_linear_f32,
             [MOE4_OP_MLP] = moe4_gpu_layer,
             [MOE4_OP_COMBINE] = moe4_gpu_combine,
             [MOE4_OP_TOP_K] = moe4_gpu_top_k,
@@ -128,6 +128,7 @@ static const moe4_device_table gpu_table = {
             [MOE4_OP_UNPERMUTE] = moe4_gpu_permute_workspace,
         },
     .workspace_size = gpu_workspace_size,
+    .logits_and_top_k = moe4_gpu_logits_and_top_k,
     .prepare_layer = moe4_gpu_prepare_layer,
     .release_layer = moe4_gpu_release_layer,
     .alloc = gpu_alloc,
@@ -180,10 +181,14 @@ static moe4_gpu describe_gpu(const struct cudaDeviceProp *properties, bool porta
 }
 
 /* Only Hopper's profile is known from running there. Any other GPU is asked for its own. */
-static moe4_status start(moe4_device *gpu) {
+static moe4_status start(moe4_gpu *opened) {
+    moe4_device *gpu = &opened->device;
     CUcontext previous = NULL;
     MOE4_TRY(moe4_gpu_enter(gpu, &previous));
-    MOE4_TRY(moe4_gpu_leave(gpu, previous, moe4_load_kernels(gpu)));
+    moe4_status status = moe4_load_kernels(gpu);
+    if (status == MOE4_OK && !opened->portable)
+        opened->router_cluster_blocks = moe4_find_router_cluster_blocks();
+    MOE4_TRY(moe4_gpu_leave(gpu, previous, status));
     if (!moe4_is_portable(gpu))
         return MOE4_OK;
     moe4_probe probe;
@@ -202,7 +207,7 @@ static moe4_status open_gpu(int32_t index, bool portable, moe4_device **device) 
     MOE4_TRY(find_gpu(index, &properties));
     moe4_gpu opened = describe_gpu(&properties, portable);
     MOE4_TRY(moe4_find_contexts(index, &opened.contexts));
-    MOE4_TRY(start(&opened.device));
+    MOE4_TRY(start(&opened));
 
     moe4_gpu *gpu = malloc(sizeof *gpu);
     if (!gpu)

@@ -23,6 +23,7 @@ typedef struct moe4_gpu {
     int architecture; /* 90 for sm_90 */
     bool portable;    /* it runs the portable kernels, and none of Hopper's */
     int multiprocessors;
+    int router_cluster_blocks; /* the most that can run together; part of a GPU may have few */
     size_t l2_bytes;
 } moe4_gpu;
 
@@ -81,6 +82,16 @@ moe4_status moe4_load_kernels(const moe4_device *gpu);
 moe4_status moe4_launch(const moe4_device *gpu, const moe4_kernel *kernel, int64_t blocks,
                         void *params, void *stream);
 
+/* For a kernel that takes less than its most shared memory, or runs in clusters. */
+typedef struct moe4_grid {
+    int64_t blocks;
+    int32_t shared_bytes;
+    int32_t cluster_blocks; /* 0: none */
+} moe4_grid;
+
+moe4_status moe4_launch_grid(const moe4_device *gpu, const moe4_kernel *kernel, moe4_grid grid,
+                             void *params, void *stream);
+
 /* permute.c, which also has bucket preparation and the reduces, and gemm.c */
 moe4_operator_fn moe4_gpu_permute, moe4_gpu_grouped_gemm;
 moe4_workspace_fn moe4_gpu_permute_workspace;
@@ -93,7 +104,10 @@ void moe4_gpu_release_layer(moe4_layer *layer);
 moe4_operator_fn moe4_gpu_layer;
 
 /* routing.c */
-moe4_operator_fn moe4_gpu_top_k, moe4_gpu_router_norm;
+int moe4_find_router_cluster_blocks(void); /* of the current GPU, once its kernels are loaded */
+moe4_operator_fn moe4_gpu_linear_f32, moe4_gpu_top_k, moe4_gpu_router_norm;
+moe4_status moe4_gpu_logits_and_top_k(moe4_device *device, const moe4_call *logits,
+                                      const moe4_call *top_k);
 
 /* operators.c */
 moe4_operator_fn moe4_gpu_combine, moe4_gpu_step;

@@ -2,6 +2,7 @@
 #include "gpu/gpu.h"
 
 #include <stdlib.h>
+#include <time.h>
 
 struct moe4_graph {
     moe4_device *device;
@@ -73,14 +74,17 @@ static int ascending(const void *a, const void *b) {
     return (left > right) - (left < right);
 }
 
-moe4_status moe4_graph_time(moe4_device *gpu, moe4_enqueue_fn *enqueue, void *context,
+moe4_status moe4_graph_time(moe4_device *gpu, moe4_enqueue_fn *enqueue, void *context, bool burst,
                             double *microseconds) {
-    enum { LEAST_REPLAYS = 3, REPLAYS = 41, ENOUGH_MICROSECONDS = 400000 };
+    enum { LEAST_REPLAYS = 3, REPLAYS = 41 };
+    const double enough_microseconds = burst ? 50e3 : 400e3;
     double times[REPLAYS] = {0}, spent = 0;
     size_t count = 0;
     moe4_graph *graph = NULL;
     moe4_status status = moe4_graph_capture(gpu, enqueue, context, &graph);
-    while (status == MOE4_OK && count < (spent < ENOUGH_MICROSECONDS ? REPLAYS : LEAST_REPLAYS)) {
+    if (status == MOE4_OK && burst)
+        (void)nanosleep(&(struct timespec){.tv_nsec = 500000000}, NULL);
+    while (status == MOE4_OK && count < (spent < enough_microseconds ? REPLAYS : LEAST_REPLAYS)) {
         status = moe4_graph_replay(graph, &times[count]);
         spent += times[count++];
     }

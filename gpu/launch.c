@@ -111,6 +111,10 @@ const char *moe4_kernel_name(int kernel) {
     return kernel_at(kernel)->name;
 }
 
+bool moe4_kernel_is_portable(int kernel) {
+    return kernel >= TWINS_AT;
+}
+
 uint64_t moe4_kernel_launches(int kernel) {
     return atomic_load_explicit(&launches[kernel], memory_order_relaxed);
 }
@@ -150,23 +154,35 @@ moe4_status moe4_load_kernels(const moe4_device *gpu) {
 
 moe4_status moe4_launch(const moe4_device *gpu, const moe4_kernel *kernel, int64_t blocks,
                         void *params, void *stream) {
+    return moe4_launch_grid(gpu, kernel, (moe4_grid){blocks, kernel->shared_bytes, 0}, params,
+                            stream);
+}
+
+moe4_status moe4_launch_grid(const moe4_device *gpu, const moe4_kernel *kernel, moe4_grid grid,
+                             void *params, void *stream) {
     int index = index_on(gpu, kernel);
     if (index == KERNELS)
         return MOE4_FAIL(MOE4_ERROR_GPU, "GPU: %s is not in the list of kernels", kernel->name);
     kernel = kernel_at(index);
-    if (blocks > INT32_MAX)
+    if (grid.blocks > INT32_MAX)
         return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
                          "tokens: the call needs %" PRId64 " blocks of %s, more than a grid holds",
-                         blocks, kernel->name);
-    cudaLaunchAttribute overlap = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
-                                   .val.programmaticStreamSerializationAllowed = 1};
+                         grid.blocks, kernel->name);
+    cudaLaunchAttribute attributes[] = {
+        {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+         .val.programmaticStreamSerializationAllowed = 1},
+        {.id = cudaLaunchAttributeClusterDimension,
+         .val.clusterDim = {(unsigned)grid.cluster_blocks, 1, 1}},
+    };
     cudaLaunchConfig_t config = {
-        .gridDim = {(unsigned)blocks, 1, 1},
+        .gridDim = {(unsigned)grid.blocks, 1, 1},
         .blockDim = {(unsigned)kernel->threads, 1, 1},
-        .dynamicSmemBytes = (size_t)kernel->shared_bytes,
+        .dynamicSmemBytes = (size_t)grid.shared_bytes,
         .stream = stream,
-        .attrs = &overlap,
-        .numAttrs = moe4_is_portable(gpu) ? 0 : 1,
+        .attrs = attributes,
+        .numAttrs = moe4_is_portable(gpu) ? 0
+                    : grid.cluster_blocks ? 2
+                                          : 1,
     };
     MOE4_TRY(
         moe4_cuda_status(cudaLaunchKernelExC(&config, kernel->function, &params), kernel->name));

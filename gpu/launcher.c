@@ -1,5 +1,7 @@
 #include "gpu/launcher.h"
 
+#include "kernels/packing.h"
+
 _Static_assert(sizeof((moe4_counters){0}).tickets == MOE4_PROJECTION_COUNT * sizeof(uint32_t),
                "each projection may be a launch of its own");
 
@@ -63,6 +65,19 @@ static int64_t job_count(const moe4_launcher *launcher, const moe4_kernel *kerne
     return chunks * moe4_divide_up(product->packed.rows, kernel->block_rows);
 }
 
+static moe4_status launch_persistent(moe4_launcher *launcher, const moe4_kernel *kernel,
+                                     int64_t most_jobs, void *params) {
+    int64_t multiprocessors = moe4_as_gpu(launcher->call->layer->device)->multiprocessors;
+    return launch(launcher, kernel, most_jobs < multiprocessors ? most_jobs : multiprocessors,
+                  params);
+}
+
+/* Taps are in route order. */
+static bool can_tile_h(const moe4_launcher *launcher, const moe4_product *up) {
+    return up->epilogue == MOE4_EPILOGUE_GATED && up->packed.rows % MOE4_PANEL_ROWS == 0 &&
+           !up->g && !up->u && !launcher->call->tensors[MOE4_LAYER_H];
+}
+
 /* `second` may be NULL. */
 static moe4_status launch_prefill(moe4_launcher *launcher, moe4_projection projection,
                                   const moe4_product *first, const moe4_product *second) {
@@ -74,11 +89,23 @@ static moe4_status launch_prefill(moe4_launcher *launcher, moe4_projection proje
         .tickets = &launcher->routes.counters->tickets[projection],
         .chunk_routes = launcher->plan.chunk_routes,
         .weights_read_once = launcher->plan.weights_read_once,
+        .most_experts_used = launcher->plan.most_experts_used,
+        .tiles_h = second && can_tile_h(launcher, first),
     };
     int64_t jobs =
         job_count(launcher, kernel, first) + (second ? job_count(launcher, kernel, second) : 0);
-    int64_t multiprocessors = moe4_as_gpu(launcher->call->layer->device)->multiprocessors;
-    return launch(launcher, kernel, jobs < multiprocessors ? jobs : multiprocessors, &params);
+    return launch_persistent(launcher, kernel, jobs, &params);
+}
+
+static moe4_status launch_stream(moe4_launcher *launcher, const moe4_kernel *kernel,
+                                 const moe4_product *product) {
+    moe4_stream_params params = {
+        .routes = launcher->routes,
+        .product = *product,
+        .routes_are_final = launcher->routes_are_final,
+        .one_token = launcher->call->dims[MOE4_DIM_TOKENS] == 1,
+    };
+    return launch_persistent(launcher, kernel, job_count(launcher, kernel, product), &params);
 }
 
 static bool is_chain(const moe4_launcher *launcher, moe4_projection projection) {
@@ -96,6 +123,8 @@ moe4_status moe4_launch_product(moe4_launcher *launcher, moe4_projection project
     }
     if (launcher->plan.prefill)
         return launch_prefill(launcher, projection, product, NULL);
+    if (launcher->plan.streams)
+        return launch_stream(launcher, kernel, product);
     return launch(launcher, kernel, job_count(launcher, kernel, product), &params);
 }
 

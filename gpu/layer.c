@@ -1,6 +1,6 @@
 /* A layer on the GPU: which kernels a recipe takes, and the buffers between them.
  *
- * Every stage is kept in route order, so a tap simply takes the place of its scratch. */
+ * Every stage can be kept in route order, so a tap simply takes the place of its scratch. */
 #include "gpu/launcher.h"
 
 /* A call, with its scratch found. */
@@ -159,6 +159,8 @@ static moe4_status run_combine(const layer_run *run, const moe4_product *down) {
             .weights = run->layer->weights_scale_input ? NULL : call->tensors[MOE4_LAYER_WEIGHTS],
             .y = call->tensors[MOE4_LAYER_Y],
             .first_expert = run->layer->first_expert,
+            .discards_d = run->launcher.plan.prefill && !down->out_f32 && down->out == run->d &&
+                          run->layer->hidden % MOE4_COMBINE_LINE_COLUMNS == 0,
             .follows_products = true,
         });
 }

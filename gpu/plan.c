@@ -5,14 +5,10 @@
 #include "kernels/packing.h"
 
 enum {
-    NARROW_ROUTES = 16,
-    NARROW_ROUTES_WITHOUT_IDS = 64, /* one expert has few blocks to spread */
     AUTO_DECODE_ROUTES = 64,
     LARGE_MATRIX_WEIGHTS = 1 << 22,
-    LARGE_NARROW_ROUTES = 32,
-    LARGE_PREFILL_TOKENS = 8,
-    LEAST_PREFILL_ROUTES = 64,
-    ONE_BLOCK_ROUTES = 4096, /* up to here, one block buckets sooner than two kernels do */
+    LEAST_PREFILL_ROUTES = 112, /* up to here, 4-bit weights have the deepest ring anyway */
+    ONE_BLOCK_ROUTES = 4096,    /* up to here, one block buckets sooner than two kernels do */
     BUCKET_BLOCK_ROUTES = 2048,
     MAX_BUCKET_BLOCKS = 128,
     MAX_HISTOGRAM_COUNTS = 1 << 17
@@ -35,46 +31,40 @@ static bool has_large_experts(const moe4_call *call) {
     return has_ids(call) && call->layer->hidden * call->layer->intermediate >= LARGE_MATRIX_WEIGHTS;
 }
 
-/* Decode wins only while saving the bucketing kernel counts for more than prefill's deeper ring. */
+/* Then a chunk of 8 holds nearly every expert's routes. */
+static bool has_few_routes_each(const int64_t *dims) {
+    return dims[MOE4_DIM_TOKENS] <= 8 || route_count(dims) <= 4 * dims[MOE4_DIM_EXPERTS];
+}
+
+/* Without ids the chunks are read together, so L2 serves all but one. */
+static bool can_stream(const moe4_call *call) {
+    if (!has_ids(call))
+        return route_count(call->dims) <= AUTO_DECODE_ROUTES;
+    return route_count(call->dims) <= MOE4_UNBUCKETED_ROUTES && has_few_routes_each(call->dims);
+}
+
+/* Decode wins only while it saves the bucketing kernel. */
 static bool takes_prefill(const moe4_call *call) {
     if (moe4_is_portable(call->layer->device) || call->op == MOE4_OP_LINEAR_F32)
         return false;
     if (call->schedule != MOE4_SCHEDULE_AUTO)
         return call->schedule == MOE4_SCHEDULE_PREFILL;
-    return route_count(call->dims) > AUTO_DECODE_ROUTES ||
-           (has_large_experts(call) && call->dims[MOE4_DIM_TOKENS] >= LARGE_PREFILL_TOKENS);
+    return !can_stream(call) &&
+           (route_count(call->dims) > AUTO_DECODE_ROUTES || has_large_experts(call));
 }
 
-static moe4_product_kernel choose_decode(const moe4_call *call) {
-    int64_t routes = route_count(call->dims);
-    if (routes <= (!has_ids(call)            ? NARROW_ROUTES_WITHOUT_IDS
-                   : has_large_experts(call) ? LARGE_NARROW_ROUTES
-                                             : NARROW_ROUTES))
-        return MOE4_DECODE_NARROW;
-    bool few_each = call->dims[MOE4_DIM_TOKENS] <= 8 || routes <= 4 * call->dims[MOE4_DIM_EXPERTS];
-    return few_each ? MOE4_DECODE_8 : MOE4_DECODE_32;
-}
-
-static bool fits_the_logits_kernel(const moe4_call *call) {
-    const moe4_bank *bank = &call->layer->banks[MOE4_DOWN];
-    if (call->op != MOE4_OP_LINEAR_F32 || moe4_is_portable(call->layer->device) ||
-        moe4_bank_codec(bank) != MOE4_CODEC_BF16)
-        return false;
-    int64_t tokens = call->dims[MOE4_DIM_TOKENS];
-    int64_t row_bytes = moe4_divide_up(bank->columns, MOE4_UNIT_COLUMNS) * MOE4_UNIT_COLUMNS *
-                        (int64_t)sizeof(uint16_t);
-    return tokens <= moe4_logits_kernel.chunk_routes &&
-           MOE4_TILE_ROWS * row_bytes + tokens * (row_bytes + 16) <=
-               moe4_logits_kernel.shared_bytes;
-}
-
-static const moe4_kernel *chain_kernel(const moe4_layer *layer, moe4_projection projection,
-                                       moe4_product_kernel kind) {
-    moe4_codec codec = moe4_bank_codec(&layer->banks[projection]);
-    if (!moe4_is_portable(layer->device))
-        return moe4_product_kernel_of(codec, kind);
-    return &moe4_portable_products[codec]
-                                  [kind == MOE4_DECODE_32 ? MOE4_PORTABLE_32 : MOE4_PORTABLE_8];
+static const moe4_kernel *chain_kernel(const moe4_call *call, const moe4_plan *plan,
+                                       moe4_projection projection) {
+    moe4_codec codec = moe4_bank_codec(&call->layer->banks[projection]);
+    bool few = can_stream(call) || has_few_routes_each(call->dims);
+    if (moe4_is_portable(call->layer->device))
+        return &moe4_portable_products[codec][few ? MOE4_PORTABLE_8 : MOE4_PORTABLE_32];
+    if (plan->streams)
+        return moe4_product_kernel_of(codec, projection == MOE4_DOWN ? MOE4_STREAM_SECOND
+                                                                     : MOE4_STREAM_FIRST);
+    return moe4_product_kernel_of(codec, plan->prefill ? MOE4_PREFILL
+                                         : few         ? MOE4_DECODE_8
+                                                       : MOE4_DECODE_32);
 }
 
 /* Room for an expert with half as many routes again as the mean, and no more: what chunks do not
@@ -85,10 +75,10 @@ static int64_t wanted_chunk_routes(int64_t mean) {
 }
 
 moe4_plan moe4_plan_call(const moe4_call *call) {
-    moe4_product_kernel kind = takes_prefill(call) ? MOE4_PREFILL : choose_decode(call);
     int64_t routes = route_count(call->dims), mean = routes / call->dims[MOE4_DIM_EXPERTS];
     int64_t chunk_routes = wanted_chunk_routes(mean);
-    moe4_plan plan = {.prefill = kind == MOE4_PREFILL};
+    moe4_plan plan = {.prefill = takes_prefill(call)};
+    plan.streams = !plan.prefill && !moe4_is_portable(call->layer->device) && can_stream(call);
     for (moe4_projection p = 0; p < MOE4_PROJECTION_COUNT; p++) {
         moe4_sum_rule sum = moe4_layer_recipe(call->layer, p)->sum;
         if (!moe4_layer_has(call->layer, p))
@@ -97,14 +87,14 @@ moe4_plan moe4_plan_call(const moe4_call *call) {
             plan.kernels[p] = sum == MOE4_SUM_LANES_2 ? &moe4_lanes2_kernel : &moe4_lanes16_kernel;
             continue;
         }
-        plan.kernels[p] =
-            fits_the_logits_kernel(call) ? &moe4_logits_kernel : chain_kernel(call->layer, p, kind);
+        plan.kernels[p] = chain_kernel(call, &plan, p);
         plan.bucketed = plan.prefill || (has_ids(call) && routes > MOE4_UNBUCKETED_ROUTES);
         chunk_routes = least(chunk_routes, plan.kernels[p]->chunk_routes);
     }
     plan.chunk_routes = (int32_t)chunk_routes;
     plan.chunk_granule = plan.prefill ? MOE4_PREFILL_GRANULE : MOE4_DECODE_GRANULE;
     plan.weights_read_once = mean < chunk_routes;
+    plan.most_experts_used = mean >= 2;
     return plan;
 }
 

@@ -7,10 +7,10 @@
 
 typedef struct moe4_plan {
     const moe4_kernel *kernels[MOE4_PROJECTION_COUNT]; /* NULL for what the layer lacks */
-    bool prefill;                                      /* for the products that are chains */
+    bool prefill, streams;                             /* for the products that are chains */
     bool bucketed;
-    int32_t chunk_routes, chunk_granule; /* what all of those take */
-    bool weights_read_once;
+    int32_t chunk_routes, chunk_granule;       /* what all of those take */
+    bool weights_read_once, most_experts_used; /* guesses, which only the speed depends on */
 } moe4_plan;
 
 moe4_plan moe4_plan_call(const moe4_call *call);

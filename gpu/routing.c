@@ -2,11 +2,84 @@
 #include "gpu/gpu.h"
 #include "kernels/route.h"
 
-static moe4_status launch_on(moe4_device *device, const moe4_kernel *kernel, int64_t blocks,
-                             void *params, void *stream) {
+static moe4_status launch_grid_on(moe4_device *device, const moe4_kernel *kernel, moe4_grid grid,
+                                  void *params, void *stream) {
     CUcontext previous = NULL;
     MOE4_TRY(moe4_gpu_enter(device, &previous));
-    return moe4_gpu_leave(device, previous, moe4_launch(device, kernel, blocks, params, stream));
+    return moe4_gpu_leave(device, previous, moe4_launch_grid(device, kernel, grid, params, stream));
+}
+
+static moe4_status launch_on(moe4_device *device, const moe4_kernel *kernel, int64_t blocks,
+                             void *params, void *stream) {
+    return launch_grid_on(device, kernel, (moe4_grid){blocks, kernel->shared_bytes, 0}, params,
+                          stream);
+}
+
+static const moe4_packed *packed_of(const moe4_call *linear) {
+    return &((const moe4_gpu_weights *)linear->layer->packed)->products[MOE4_DOWN];
+}
+
+static bool fits_the_logits_kernel(const moe4_device *device, const moe4_call *linear) {
+    int64_t tokens = linear->dims[MOE4_DIM_TOKENS];
+    return !moe4_is_portable(device) && packed_of(linear)->codec == MOE4_CODEC_BF16 &&
+           tokens <= MOE4_LOGITS_TOKENS &&
+           moe4_logits_shared_bytes(packed_of(linear)->units, tokens) <=
+               moe4_logits_kernel.shared_bytes;
+}
+
+int moe4_find_router_cluster_blocks(void) {
+    cudaLaunchConfig_t config = {
+        .gridDim = {MOE4_LOGITS_ROUTED_EXPERTS / MOE4_TILE_ROWS, 1, 1},
+        .blockDim = {(unsigned)moe4_logits_kernel.threads, 1, 1},
+        .dynamicSmemBytes = (size_t)moe4_logits_kernel.shared_bytes,
+    };
+    int blocks = 0;
+    if (cudaOccupancyMaxPotentialClusterSize(&blocks, moe4_logits_kernel.function, &config) !=
+        cudaSuccess)
+        (void)cudaGetLastError(); /* top-k is then a kernel of its own */
+    return blocks;
+}
+
+/* A block cannot send in a cluster of one, so a lone tile gets a second, of padding. */
+static int32_t logits_blocks(const moe4_call *linear, bool routes) {
+    int32_t tiles = (int32_t)moe4_divide_up(packed_of(linear)->rows, MOE4_TILE_ROWS);
+    return routes && tiles == 1 ? 2 : tiles;
+}
+
+/* `top_k` may be NULL. */
+static moe4_status launch_logits(moe4_device *device, const moe4_call *linear,
+                                 const moe4_call *top_k) {
+    moe4_logits_params params = {
+        .product = {.packed = *packed_of(linear),
+                    .in = linear->tensors[MOE4_LAYER_X],
+                    .out_f32 = linear->tensors[MOE4_LAYER_Y]},
+        .tokens = (int32_t)linear->dims[MOE4_DIM_TOKENS],
+    };
+    if (top_k)
+        params.routing = moe4_routing_of(top_k);
+    int32_t blocks = logits_blocks(linear, top_k != NULL);
+    moe4_grid grid = {
+        .blocks = blocks,
+        .shared_bytes =
+            (int32_t)moe4_logits_shared_bytes(params.product.packed.units, params.tokens),
+        .cluster_blocks = top_k ? blocks : 0,
+    };
+    return launch_grid_on(device, &moe4_logits_kernel, grid, &params, linear->stream);
+}
+
+moe4_status moe4_gpu_linear_f32(moe4_device *device, const moe4_call *call) {
+    return fits_the_logits_kernel(device, call) ? launch_logits(device, call, NULL)
+                                                : moe4_gpu_layer(device, call);
+}
+
+moe4_status moe4_gpu_logits_and_top_k(moe4_device *device, const moe4_call *logits,
+                                      const moe4_call *top_k) {
+    if (fits_the_logits_kernel(device, logits) &&
+        packed_of(logits)->rows <= MOE4_LOGITS_ROUTED_EXPERTS &&
+        logits_blocks(logits, true) <= moe4_as_gpu(device)->router_cluster_blocks)
+        return launch_logits(device, logits, top_k);
+    MOE4_TRY(moe4_gpu_linear_f32(device, logits));
+    return moe4_gpu_top_k(device, top_k);
 }
 
 moe4_status moe4_gpu_top_k(moe4_device *device, const moe4_call *call) {

@@ -5,11 +5,16 @@
 #include "kernels/prefill.cuh"
 #include "kernels/stream.cuh"
 
-/* `units` go into a stage of a whole panel: as many as make about 9 KB. */
 // clang-format off
+#define MOE4_STREAM_KERNEL(name, Decoder, Kind, units)                                             \
+    {name, (const void *)stream::product<stream::Ring<Decoder, Kind, units>>,                      \
+     stream::THREADS<Kind>, Kind::SHARED_BYTES, stream::ROUTES, MOE4_TILE_ROWS}
+
+/* `units` of a tile make about 1 KB, or are 1. */
 #define MOE4_CODEC_KERNELS(name, Decoder, units)                                                   \
     const moe4_codec_kernels moe4_##name##_kernels = {{                                            \
-        MOE4_DECODE_KERNEL(#name "_decode_narrow", Stream<Decoder, 2 * (units), 4>),               \
+        MOE4_STREAM_KERNEL(#name "_stream_first", Decoder, stream::First, units),                  \
+        MOE4_STREAM_KERNEL(#name "_stream_second", Decoder, stream::Second, units),                \
         MOE4_DECODE_KERNEL(#name "_decode_8", Decode<Decoder, 2, 1, 2 * (units), 2>),              \
         MOE4_DECODE_KERNEL(#name "_decode_32", Decode<Decoder, 2, 4, units, 3>),                   \
         {#name "_prefill", (const void *)prefill::products<Decoder>, prefill::THREADS,             \

@@ -24,13 +24,32 @@ MOE4_DEVICE void load_slots(const Value *values, size_t route, int slots, Value 
         to[i] = values ? __ldcg(values + route + min(i, slots - 1)) : absent;
 }
 
+/* `held` has a bit for each of the batch's rows that is not skipped. */
+template <moe4_dtype DTYPE, int BATCH>
+MOE4_DEVICE void add_batch(const uint4 *rows, uint32_t row_pieces, const float (&weights)[BATCH],
+                           uint32_t held, Sums &sums) {
+    constexpr int PIECES = LOADS / BATCH;
+    wait_for_previous_kernel();
+    uint4 d[LOADS];
+#pragma unroll
+    for (int i = 0; i < LOADS; i++)
+        d[i] =
+            held >> i / PIECES & 1 ? __ldcg(rows + i / PIECES * row_pieces + i % PIECES) : uint4{};
+#pragma unroll
+    for (int i = 0; i < LOADS; i++)
+        if (held >> i / PIECES & 1)
+            accumulate_piece<DTYPE>(sums + i % PIECES * PIECE_COLUMNS<DTYPE>, weights[i / PIECES],
+                                    d[i]);
+}
+
 /* `run` counts the MOE4_COMBINE_COLUMNS of the token's row. */
 template <moe4_dtype DTYPE>
 MOE4_DEVICE void add_routes(const moe4_combine_params &params, size_t token, size_t run,
                             Sums &sums) {
     constexpr int PIECES = MOE4_COMBINE_COLUMNS / PIECE_COLUMNS<DTYPE>;
     constexpr int BATCH = LOADS / PIECES;
-    size_t row_pieces = params.hidden / PIECE_COLUMNS<DTYPE>;
+    constexpr uint32_t ALL_HELD = (1u << BATCH) - 1;
+    uint32_t row_pieces = params.hidden / PIECE_COLUMNS<DTYPE>;
     const uint4 *column = static_cast<const uint4 *>(params.d) + run * PIECES;
     for (int first = 0; first < params.top_k; first += BATCH) {
         size_t route = token * params.top_k + first;
@@ -38,31 +57,35 @@ MOE4_DEVICE void add_routes(const moe4_combine_params &params, size_t token, siz
         float weights[BATCH];
         load_slots(params.ids, route, params.top_k - first, params.first_expert, ids);
         load_slots(params.weights, route, params.top_k - first, 1.0f, weights);
-        wait_for_previous_kernel();
-        let_next_kernel_start();
-        bool held[BATCH];
+        uint32_t held = 0;
 #pragma unroll
         for (int i = 0; i < BATCH; i++)
-            held[i] = (first + i < params.top_k) &
-                      (held_expert(ids[i], params.first_expert, params.experts) != SKIPPED);
-        uint4 d[LOADS];
-#pragma unroll
-        for (int i = 0; i < LOADS; i++) {
-            size_t piece = (route + i / PIECES) * row_pieces + i % PIECES;
-            d[i] = held[i / PIECES] ? __ldcg(column + piece) : uint4{};
-        }
-#pragma unroll
-        for (int i = 0; i < LOADS; i++)
-            if (held[i / PIECES])
-                accumulate_piece<DTYPE>(sums + i % PIECES * PIECE_COLUMNS<DTYPE>,
-                                        weights[i / PIECES], d[i]);
+            held |= ((first + i < params.top_k) &
+                     (held_expert(ids[i], params.first_expert, params.experts) != SKIPPED))
+                    << i;
+        const uint4 *rows = column + route * row_pieces;
+        if (held == ALL_HELD) /* with a constant it has no branches, and is twice as quick */
+            add_batch<DTYPE>(rows, row_pieces, weights, ALL_HELD, sums);
+        else
+            add_batch<DTYPE>(rows, row_pieces, weights, held, sums);
     }
 }
 
-__global__ void __launch_bounds__(THREADS)
+/* What of d is still in L2 then never goes to memory. Eight lanes have read each line. */
+MOE4_DEVICE void discard_routes(const moe4_combine_params &params, size_t token, size_t run) {
+    constexpr int LINE_RUNS = MOE4_COMBINE_LINE_COLUMNS / MOE4_COMBINE_COLUMNS;
+    const uint16_t *lines =
+        static_cast<const uint16_t *>(params.d) + run / LINE_RUNS * MOE4_COMBINE_LINE_COLUMNS;
+    __syncwarp();
+    for (int slot = run % LINE_RUNS; slot < params.top_k; slot += LINE_RUNS)
+        discard_line(lines + (token * params.top_k + slot) * params.hidden);
+}
+
+__global__ void __launch_bounds__(THREADS, 8)
     combine(const __grid_constant__ moe4_combine_params params) {
     if (!params.follows_products)
         wait_for_previous_kernel();
+    let_next_kernel_start();
     size_t run = static_cast<size_t>(blockIdx.x) * THREADS + threadIdx.x;
     size_t runs_per_row = params.hidden / MOE4_COMBINE_COLUMNS;
     size_t token = run / runs_per_row;
@@ -80,6 +103,8 @@ __global__ void __launch_bounds__(THREADS)
         accumulate_piece<MOE4_BF16>(sums, logits ? moe4_sigmoid(__ldcg(logits + token)) : 1.0f, d);
     }
     reinterpret_cast<uint4 *>(params.y)[run] = round_piece<MOE4_BF16>(sums);
+    if (!PORTABLE && params.discards_d)
+        discard_routes(params, token, run % runs_per_row);
 }
 
 } // namespace

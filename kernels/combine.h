@@ -9,7 +9,7 @@
 extern "C" {
 #endif
 
-enum { MOE4_COMBINE_COLUMNS = 8 };
+enum { MOE4_COMBINE_COLUMNS = 8, MOE4_COMBINE_LINE_COLUMNS = 64 };
 
 typedef struct moe4_combine_params {
     const void *d;        /* bf16 or f32, aligned to 16 bytes */
@@ -20,6 +20,7 @@ typedef struct moe4_combine_params {
     int32_t tokens, top_k, hidden;
     int32_t first_expert, experts; /* at least one, even without ids */
     bool d_is_f32;
+    bool discards_d;       /* it is bf16 scratch, and its rows are whole lines of the cache */
     bool follows_products; /* then the ids and weights are there before the kernel ahead ends */
 } moe4_combine_params;
 

@@ -1,5 +1,5 @@
-/* The decode schedule: one product on mma.sync, for experts with few routes, where the time goes
- * into reading weights.
+/* The decode schedule on any GPU and at any size: one product on mma.sync, for experts with few
+ * routes, where the time goes into reading weights. Hopper has stream.cuh for its small batches.
  *
  * A block takes a chunk of an expert's routes and part of a panel, over all of K. Weights are the
  * instruction's 16-row operand and routes its 8-column one, so each output stays one chain, and an
@@ -9,14 +9,13 @@
 
 #include "kernels/builds.cuh"
 #include "kernels/decoders.cuh"
-#include "kernels/epilogue.cuh"
+#include "kernels/fragments.cuh"
 #include "kernels/routes.cuh"
 
 /* A block has 4 warps of TILES tiles each, and up to 8 * GROUPS routes. Its ring has STAGES stages
  * of UNITS units. */
 template <class Decoder, int TILES, int GROUPS, int UNITS, int STAGES>
 struct Decode {
-
     static constexpr int WARPS = 4, THREADS = 32 * WARPS;
     static constexpr int BLOCK_TILES = WARPS * TILES;
     static constexpr int BLOCK_ROWS = BLOCK_TILES * MOE4_TILE_ROWS;
@@ -137,40 +136,6 @@ struct Decode {
         }
     }
 
-    MOE4_DEVICE void store_f32(const float (&sums)[4], const TileScaling &scaling, int tile,
-                               int group) {
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            int row = 8 * group + threadIdx.x % 4 * 2 + i % 2;
-            int column = MOE4_TILE_ROWS * tile + threadIdx.x % 32 / 4 + i / 2 * 8;
-            if (row < count && column < product.packed.rows)
-                store_unrounded(product, shared.routes[row], column, scaling.scale(sums[i], i / 2));
-        }
-    }
-
-    /* After the transposition a lane holds two neighbouring outputs of one route. */
-    MOE4_DEVICE void store(float (&sums)[4], const TileScaling &scaling, int tile, int group) {
-        if (product.epilogue == MOE4_EPILOGUE_F32)
-            return store_f32(sums, scaling, tile, group);
-        if (product.rounds_sums)
-            round_in_place(sums);
-        uint32_t upper = transpose_matrix(scaling.apply(sums, 0));
-        uint32_t lower = transpose_matrix(scaling.apply(sums, 1));
-        int row = 8 * group + threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
-        if (row >= count || tile * MOE4_TILE_ROWS >= product.packed.rows)
-            return;
-        int route = shared.routes[row];
-        if (product.epilogue == MOE4_EPILOGUE_GATED) {
-            store_gated(product, route, 8 * tile + column, upper, lower);
-        } else if (product.epilogue == MOE4_EPILOGUE_ACTIVATED) {
-            store_activated(product, route, 16 * tile + column, upper);
-            store_activated(product, route, 16 * tile + column + 8, lower);
-        } else {
-            store_plain(product, route, 16 * tile + column, upper);
-            store_plain(product, route, 16 * tile + column + 8, lower);
-        }
-    }
-
     /* `units` are those left of K. */
     template <int LIVE>
     MOE4_DEVICE void multiply_stage(float (&sums)[TILES][LIVE][4], int slot, int units) {
@@ -198,7 +163,8 @@ struct Decode {
         for (int tile = 0; tile < TILES; tile++)
 #pragma unroll
             for (int group = 0; group < LIVE; group++)
-                store(sums[tile][group], scaling[tile], warp_tile() + tile, group);
+                store_fragment<CalledPair>(product, shared.routes + 8 * group, count - 8 * group,
+                                           warp_tile() + tile, scaling[tile], sums[tile][group]);
     }
 
     /* LIVE is the number of groups of 8 that hold routes. */

@@ -15,7 +15,14 @@ MOE4_DEVICE const uint8_t *panel_start(const moe4_packed &packed, int expert, in
 
 /* The scaling of rows r and r + 8 of a tile. */
 struct TileScaling {
+    static constexpr float NO_BIAS =
+        -0.0f; /* adding it changes no product, not even a zero's sign */
+
     float alpha[2], bias[2];
+
+    static MOE4_DEVICE TileScaling without_biases(float2 alphas) {
+        return {{alphas.x, alphas.y}, {NO_BIAS, NO_BIAS}};
+    }
 
     MOE4_DEVICE void load(const moe4_packed &packed, int expert, int tile,
                           int r = threadIdx.x % 32 / 4) {
@@ -25,8 +32,7 @@ struct TileScaling {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             alpha[half] = __ldg(packed.alphas + 2 * expert + half);
-            /* Adding -0 changes no product, not even a zero's sign. */
-            bias[half] = packed.biases ? __ldg(packed.biases + row + 8 * half) : -0.0f;
+            bias[half] = packed.biases ? __ldg(packed.biases + row + 8 * half) : NO_BIAS;
         }
     }
 
@@ -69,11 +75,20 @@ MOE4_DEVICE uint32_t gated_pair(moe4_activation activation, float limit, uint32_
                       moe4_gated(activation, limit, high_of(g), high_of(u)));
 }
 
-/* h of a run of 2 or 8 bf16. Decode stores pairs from many places, so that one is not inlined. */
-static inline __device__ __noinline__ uint32_t gated(moe4_activation activation, float limit,
-                                                     uint32_t g, uint32_t u) {
+/* h of a run of 2 or 8 bf16. */
+MOE4_DEVICE uint32_t gated(moe4_activation activation, float limit, uint32_t g, uint32_t u) {
     return with_constant(activation,
                          [&](moe4_activation known) { return gated_pair(known, limit, g, u); });
+}
+
+/* For a kernel that stores pairs from so many places that it should call the activation. */
+struct CalledPair {
+    uint32_t bits;
+};
+
+static inline __device__ __noinline__ CalledPair gated(moe4_activation activation, float limit,
+                                                       CalledPair g, CalledPair u) {
+    return {gated(activation, limit, g.bits, u.bits)};
 }
 
 MOE4_DEVICE uint4 gated(moe4_activation activation, float limit, uint4 g, uint4 u) {
@@ -86,8 +101,9 @@ MOE4_DEVICE uint4 gated(moe4_activation activation, float limit, uint4 g, uint4 
 
 constexpr uint32_t ONES = 0x3f803f80; /* act(u) is act(u) * 1, to the bit */
 
-MOE4_DEVICE uint32_t activated(moe4_activation activation, uint32_t u) {
-    return gated(activation, 0, u, ONES);
+template <class Pair>
+MOE4_DEVICE Pair activated(moe4_activation activation, Pair u) {
+    return gated(activation, 0, u, Pair{ONES});
 }
 
 MOE4_DEVICE uint4 activated(moe4_activation activation, uint4 u) {

@@ -100,7 +100,8 @@ typedef enum moe4_epilogue {
     MOE4_EPILOGUE_F32        /* unrounded, for any number of rows; not in the prefill kernel */
 } moe4_epilogue;
 
-/* Inputs and outputs are in route order. A skipped route's row is neither read nor written. */
+/* Inputs and outputs are in route order, but for prefill's tiles of h. A skipped route's row is
+ * neither read nor written. */
 typedef struct moe4_product {
     moe4_packed packed;
     const uint16_t *in;
@@ -121,7 +122,17 @@ typedef struct moe4_decode_params {
     bool routes_are_final; /* there are no ids, or the kernel ahead has waited for `routes` */
 } moe4_decode_params;
 
-enum { MOE4_DECODE_GRANULE = 8, MOE4_PREFILL_GRANULE = 16, MOE4_PREFILL_MAX_ROUTES = 144 };
+/* A block for each multiprocessor, for up to MOE4_UNBUCKETED_ROUTES. */
+typedef struct moe4_stream_params {
+    moe4_routes routes;
+    moe4_product product;
+    /* As in decode. A kernel without it must wait before it lets the next start: those after it,
+     * and the combine, read the ids without waiting. */
+    bool routes_are_final;
+    bool one_token; /* its routes seldom repeat an expert, so none is looked for */
+} moe4_stream_params;
+
+enum { MOE4_DECODE_GRANULE = 8, MOE4_PREFILL_GRANULE = 16, MOE4_PREFILL_MAX_ROUTES = 176 };
 
 /* A block for each multiprocessor. A second product reads the first one's output, and has the
  * same codec and unit. */
@@ -132,10 +143,13 @@ typedef struct moe4_prefill_params {
     uint32_t *tickets;      /* one of the counters' */
     int32_t chunk_routes;   /* bucketing's: a multiple of the granule */
     bool weights_read_once; /* most experts have one chunk, so L2 need not keep their weights */
+    bool most_experts_used; /* so the first experts' weights are worth reading before the ids */
+    bool tiles_h; /* gated h, in whole units, is kept as the second product's ring takes it */
 } moe4_prefill_params;
 
 typedef enum moe4_product_kernel {
-    MOE4_DECODE_NARROW, /* 8 routes by half a panel, to spread one token over the whole GPU */
+    MOE4_STREAM_FIRST, /* for gate and up */
+    MOE4_STREAM_SECOND,
     MOE4_DECODE_8,
     MOE4_DECODE_32,
     MOE4_PREFILL,
@@ -148,10 +162,6 @@ typedef struct moe4_codec_kernels {
 
 extern const moe4_codec_kernels moe4_nvfp4_kernels, moe4_bf16_kernels, moe4_mxfp4_kernels,
     moe4_affine4_kernels, moe4_affine8_kernels, moe4_affine4_f32_kernels, moe4_affine8_f32_kernels;
-
-/* With decode's parameters and the f32 epilogue, for bf16 weights and one chunk without ids. Its
- * shared memory must hold all of K: a tile's weights, and each input with 16 bytes more. */
-extern const moe4_kernel moe4_logits_kernel;
 
 /* With decode's parameters, for chunks of up to 8 routes and of up to 32. */
 enum { MOE4_PORTABLE_8, MOE4_PORTABLE_32, MOE4_PORTABLE_PRODUCTS };

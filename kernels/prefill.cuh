@@ -5,18 +5,23 @@
  * h. A block's warps form a pipeline:
  *
  *     planner (1 warp)      draws a job and looks up its routes
- *     loaders (2 warps)     fill a ring with the job's weights and gathered inputs
- *     relay (1 warp)        makes the inputs visible to wgmma
+ *     loader (1 warp)       fills a ring with the job's weights, and with h if that is in tiles
+ *     gatherers (2 warps)   fill it with any other inputs, row by row
  *     multipliers (2 x 4)   decode weights into registers, run the chains, and stage rounded sums
- *     storers (4 warps)     apply the activation and scatter rows, while the next job multiplies */
+ *     storers (4 warps)     apply the activation and scatter rows, while the next job multiplies
+ *
+ * While its tensor core works, a scheduler issues about one other instruction in four cycles, and
+ * decoding takes most of those. So every instruction of every warp here adds to the time. */
 #pragma once
 
 #include "kernels/decoders.cuh"
-#include "kernels/prefill_movers.cuh"
+#include "kernels/prefill_loaders.cuh"
+#include "kernels/prefill_planner.cuh"
+#include "kernels/prefill_storers.cuh"
 
 namespace prefill {
 
-constexpr int MOVER_REGISTERS = 48, MULTIPLIER_REGISTERS = 208;
+constexpr int MOVER_REGISTERS = 40, MULTIPLIER_REGISTERS = 216;
 constexpr int TILES = MOE4_PANEL_TILES / 4; /* of a multiplier warp */
 static_assert((MOVER_REGISTERS + MULTIPLIER_REGISTERS) * THREADS / 2 <= 65536, "an SM's registers");
 
@@ -24,111 +29,128 @@ template <class Decoder>
 struct Multiplier {
     static constexpr uint32_t MAX_PANEL_BYTES = MOE4_PANEL_TILES * Decoder::MAX_UNIT_BYTES;
 
-    /* The largest chunk that leaves a ring worth having. */
-    static constexpr __host__ __device__ int max_routes(int routes = MAX_ROUTES) {
+    /* The largest chunk that leaves registers for the decoders, and a ring worth having. */
+    static constexpr __host__ __device__ int
+    max_routes(int routes = sizeof(Decoder) <= 32 ? MAX_ROUTES : 144) {
         return Block::slots_that_fit(routes, MAX_PANEL_BYTES) >= 3 ? routes
                                                                    : max_routes(routes - GRANULE);
     }
 
     const Block &block;
     int part;
-    RingCursor ring = {};
+    SlotCursor ring = {};
     uint32_t staging_parity = 0;
 
-    /* While one batch of steps is in the tensor cores, the next is decoded. Nothing is in flight
-     * from one turn of the loop to the next, and the loop has no branch: either makes ptxas
-     * serialize wgmma. The other warpgroup fills the gap between turns. */
+    /* This warp's, in its panel. */
+    static MOE4_DEVICE uint32_t first_tile() {
+        return threadIdx.x / 32 % 4 * TILES;
+    }
+
+    /* A warpgroup decodes a batch of instructions while the other's is in the tensor cores. Nothing
+     * is in flight from one turn of the loop to the next: that makes ptxas serialize wgmma. */
     template <int N>
     MOE4_DEVICE void run_chains(float (&sums)[TILES][N / 2], int units, int first_row, int panel) {
-        constexpr int STEPS = N <= 96 ? 2 : 1; /* of a batch, as registers allow */
-        constexpr int BATCHES = MOE4_UNIT_STEPS / STEPS;
+        constexpr int ALL = MOE4_UNIT_STEPS * TILES,
+                      BATCH = N <= 160 ? 4 : 3; /* as registers allow */
         uint32_t unit_bytes = Decoder::unit_bytes(block.params.products[0].packed);
+        uint32_t weights_at = block.weights_at(panel) + first_tile() * unit_bytes;
+        uint32_t inputs_at = shared_address(block.memory) + first_row * SwizzledRows::ROW_BYTES;
         Decoder decoders[TILES];
-        uint32_t a[2][STEPS * TILES][4];
-        auto fetch = [&](RingCursor from) {
-            block.control().slot_full[from.slot].wait(from.parity);
-            const uint8_t *tiles = block.weights(from.slot, panel);
+        auto fetch = [&] {
+            block.full(ring).wait(ring.parity);
 #pragma unroll
             for (int tile = 0; tile < TILES; tile++)
-                decoders[tile].fetch(tiles + (threadIdx.x / 32 % 4 * TILES + tile) * unit_bytes,
+                decoders[tile].fetch(block.memory + ring.slot + weights_at + tile * unit_bytes,
                                      unit_bytes);
         };
-        auto decode = [&](int batch) {
+        auto start_batch = [&](int first) {
+            uint32_t a[BATCH][4];
 #pragma unroll
-            for (int i = 0; i < STEPS * TILES; i++) {
-                decoders[i % TILES].decode(batch * STEPS + i / TILES, a[batch % 2][i]);
-                pin(a[batch % 2][i]);
+            for (int i = first; i < min(first + BATCH, ALL); i++) {
+                decoders[i % TILES].decode(i / TILES, a[i - first]);
+                pin(a[i - first]);
             }
+            wgmma_fence();
+#pragma unroll
+            for (int i = first; i < min(first + BATCH, ALL); i++)
+                wgmma_bf16(sums[i % TILES], a[i - first],
+                           SwizzledRows::descriptor_at(inputs_at + ring.slot, i / TILES));
+            wgmma_commit();
         };
 
-        fetch(ring);
-        decode(0);
+        fetch();
 #pragma unroll 1
         do {
-            RingCursor current = ring;
-            ring.advance(block.slots);
-            units--;
-            const uint8_t *inputs =
-                block.inputs(current.slot) + first_row * SwizzledRows::ROW_BYTES;
+            fence_async_proxy(); /* wgmma may read what the gatherers wrote only after this */
 #pragma unroll
-            for (int batch = 0; batch < BATCHES; batch++) {
-                if (batch == BATCHES - 1) /* the last unit is fetched twice, to save a branch */
-                    fetch(units > 0 ? RingCursor(ring) : RingCursor(current));
-                wgmma_fence();
-#pragma unroll
-                for (int i = 0; i < STEPS * TILES; i++)
-                    wgmma_bf16(sums[i % TILES], a[batch % 2][i],
-                               SwizzledRows::descriptor(inputs, batch * STEPS + i / TILES));
-                wgmma_commit();
-                if (batch > 0)
-                    wgmma_wait<1>(); /* frees the registers that the next batch is decoded into */
-                decode((batch + 1) % BATCHES);
+            for (int first = 0; first < ALL; first += BATCH) {
+                if (first > 0)
+                    wgmma_wait<0>();
+                start_batch(first);
             }
+            Barrier &empty = block.empty(ring);
+            block.advance(ring);
+            if (--units > 0)
+                fetch();
             wgmma_wait<0>();
-            block.control().slot_empty[current.slot].arrive();
+            empty.arrive();
         } while (units > 0);
 #pragma unroll
         for (int tile = 0; tile < TILES; tile++)
             pin(sums[tile]);
     }
 
-    template <int N>
-    MOE4_DEVICE void multiply(const Job &job) {
-        const moe4_packed &packed = block.product(job).packed;
-        Part mine = job.parts[part];
-        uint32_t lane = threadIdx.x % 32, first_tile = threadIdx.x / 32 % 4 * TILES;
-        TileScaling scaling[TILES];
-#pragma unroll
-        for (int tile = 0; tile < TILES; tile++)
-            scaling[tile].load(packed, job.expert,
-                               mine.panel * MOE4_PANEL_TILES + first_tile + tile);
-
-        float sums[TILES][N / 2] = {};
-        run_chains<N>(sums, uniform(packed.units), uniform(mine.first),
-                      mine.panel - job.parts[0].panel);
-
-        if (block.product(job).rounds_sums)
-#pragma unroll
-            for (int tile = 0; tile < TILES; tile++)
-                round_in_place(sums[tile]);
-
-        block.control().staging_empty[part].wait(staging_parity ^ 1);
+    template <int N, bool ROUNDS_SUMS>
+    MOE4_DEVICE void stage(const float (&sums)[TILES][N / 2],
+                           const TileScaling (&scaling)[TILES]) const {
+        uint32_t lane = threadIdx.x % 32;
+        StagedRow *rows = block.staged(part) + lane % 8;
 #pragma unroll
         for (int group = 0; group < N / 8; group++) {
             uint32_t rounded[2 * TILES];
 #pragma unroll
-            for (int i = 0; i < 2 * TILES; i++)
-                rounded[i] = scaling[i / 2].apply(&sums[i / 2][4 * group], i % 2);
-            store_matrices_transposed(
-                &block.staged(part)[8 * group + lane % 8][2 * first_tile + lane / 8], rounded);
+            for (int tile = 0; tile < TILES; tile++) {
+                float fragment[4];
+                memcpy(fragment, &sums[tile][4 * group], sizeof fragment);
+                if (ROUNDS_SUMS)
+                    round_in_place(fragment);
+                rounded[2 * tile] = scaling[tile].apply(fragment, 0);
+                rounded[2 * tile + 1] = scaling[tile].apply(fragment, 1);
+            }
+            store_matrices_transposed(&rows[8 * group][2 * first_tile() + lane / 8], rounded);
         }
+    }
+
+    template <int N>
+    MOE4_DEVICE void multiply(const Job &job) {
+        float sums[TILES][N / 2] = {};
+        run_chains<N>(sums, uniform(block.product(job).packed.units),
+                      uniform(job.parts[part].first),
+                      uniform(job.parts[part].panel - job.parts[0].panel));
+
+        const moe4_product &product = block.product(job);
+        TileScaling scaling[TILES]; /* only now are there registers for it */
+#pragma unroll
+        for (int tile = 0; tile < TILES; tile++)
+            scaling[tile] = TileScaling::without_biases(job.alphas);
+        if (product.packed.biases)
+#pragma unroll
+            for (int tile = 0; tile < TILES; tile++)
+                scaling[tile].load(product.packed, job.expert,
+                                   job.parts[part].panel * MOE4_PANEL_TILES + first_tile() + tile);
+        bool rounds_sums = product.rounds_sums;
+        block.control().staging_empty[part].wait(staging_parity ^ 1);
+        if (rounds_sums)
+            stage<N, true>(sums, scaling);
+        else
+            stage<N, false>(sums, scaling);
         block.control().staging_full[part].arrive();
         staging_parity ^= 1;
     }
 
     /* Each on the narrowest instruction that holds its routes. */
     MOE4_DEVICE void multiply_jobs() {
-        for (RingCursor queue; const Job *job = block.await_job(queue); block.leave_job(queue))
+        for (uint32_t turn = 0; const Job *job = block.await_job(turn); block.leave_job(turn++))
             with_granules<1, max_routes() / GRANULE>(
                 uniform(job->parts[part].count), [&](auto granules) __attribute__((always_inline)) {
                     multiply<granules.value * GRANULE>(*job);
@@ -143,6 +165,8 @@ __global__ void __launch_bounds__(THREADS, 1)
     Block block(memory, params, MOE4_PANEL_TILES * Decoder::unit_bytes(params.products[0].packed));
     if (threadIdx.x == 0)
         block.control().init_barriers();
+    if (threadIdx.x / 32 == 1 && params.most_experts_used)
+        start_reading(block);
     __syncthreads();
     wait_for_previous_kernel();
     let_next_kernel_start();
@@ -151,12 +175,12 @@ __global__ void __launch_bounds__(THREADS, 1)
     if (warpgroup == 0) {
         shrink_registers_to<MOVER_REGISTERS>();
         int warp = uniform(threadIdx.x / 32);
-        if (warp < LOADERS / 32)
-            load_jobs(block);
-        else if (warp == LOADERS / 32)
+        if (warp < GATHERERS / 32)
+            gather_jobs(block);
+        else if (warp == GATHERERS / 32)
             plan_jobs(block);
         else
-            relay_jobs(block);
+            load_jobs(block);
     } else if (warpgroup == 1) {
         shrink_registers_to<MOVER_REGISTERS>();
         store_jobs(block);

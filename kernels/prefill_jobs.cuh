@@ -13,10 +13,10 @@ constexpr int GRANULE = MOE4_PREFILL_GRANULE;
 constexpr int ROUTE_WORDS = (MAX_ROUTES + 31) / 32;
 constexpr int PARTS = 2; /* warpgroups that multiply */
 constexpr int THREADS = 512;
-constexpr int LOADERS = 64;
+constexpr int GATHERERS = 64;
 constexpr int STORERS = 128;
 constexpr int JOBS = 4;
-constexpr int MAX_SLOTS = 12;
+constexpr int MAX_SLOTS = 6; /* more only lengthens the end, when memory is idle */
 
 template <int COUNT>
 struct Granules {
@@ -35,6 +35,10 @@ MOE4_DEVICE void with_granules(int routes, const Work &work) {
         with_granules<MIDDLE + 1, HIGH>(routes, work);
 }
 
+MOE4_DEVICE uint32_t jobs_per_chunk(const moe4_product &product) {
+    return (product.packed.panels + PARTS - 1) / PARTS;
+}
+
 /* What one warpgroup multiplies: a panel by the job's routes from `first` on. */
 struct Part {
     int panel, first, count;
@@ -42,17 +46,20 @@ struct Part {
 
 struct Job {
     int product, chunk, expert;
-    int count; /* 0 ends the kernel */
+    int first, count; /* of the chunk; a count of 0 ends the kernel */
     Part parts[PARTS];
+    float2 alphas;
     int32_t routes[32 * ROUTE_WORDS];
-    /* Route 32 * i + 8 * j + r reads input row [i][r][j], so a loader gets four in one load. */
+    /* Route 32 * i + 8 * j + r reads input row [i][r][j], so a gatherer gets four in one load. */
     alignas(16) uint32_t input_rows[ROUTE_WORDS][8][4];
 };
 
 struct Control {
     Job jobs[JOBS];
     Barrier job_wanted, job_planned[JOBS], job_left[JOBS];
-    Barrier slot_gathered[MAX_SLOTS], slot_full[MAX_SLOTS], slot_empty[MAX_SLOTS];
+    struct {
+        Barrier full, empty;
+    } slots[MAX_SLOTS];
     Barrier staging_full[PARTS], staging_empty[PARTS];
 
     /* Each thread that touches the data arrives itself. One lane could stand for its warp, but
@@ -64,9 +71,8 @@ struct Control {
             job_left[i].init(THREADS - 32); /* all but the planner */
         }
         for (int i = 0; i < MAX_SLOTS; i++) {
-            slot_gathered[i].init(LOADERS);
-            slot_full[i].init(PARTS + 1); /* each part's weights, and the relay */
-            slot_empty[i].init(128 * PARTS);
+            slots[i].full.init(GATHERERS + 1); /* and the loader */
+            slots[i].empty.init(128 * PARTS);
         }
         for (int i = 0; i < PARTS; i++) {
             staging_full[i].init(128);
@@ -79,6 +85,11 @@ struct Control {
 /* A route's rounded sums for one panel. The padding spreads rows over the banks. */
 using StagedRow = uint4[MOE4_PANEL_ROWS / 8 + 1];
 
+/* A place in the ring, as offsets in bytes: every instruction of the main loops counts. */
+struct SlotCursor {
+    uint32_t slot = 0, barriers = 0, parity = 0;
+};
+
 /* Shared memory runs [slots][staging][control], and a slot [inputs][a panel's unit for each part].
  * Smaller chunks leave room for a deeper ring, which short products need to hide DRAM's latency. */
 struct Block {
@@ -87,7 +98,7 @@ struct Block {
     uint8_t *memory;
     const moe4_prefill_params &params;
     uint32_t panel_bytes; /* of one unit of each of a panel's tiles */
-    uint32_t slot_bytes, slots;
+    uint32_t slot_bytes, ring_bytes;
 
     static constexpr __host__ __device__ uint32_t bytes_of_slot(uint32_t routes,
                                                                 uint32_t panel_bytes) {
@@ -103,39 +114,64 @@ struct Block {
     MOE4_DEVICE Block(uint8_t *memory, const moe4_prefill_params &params, uint32_t panel_bytes)
         : memory(memory), params(params), panel_bytes(panel_bytes),
           slot_bytes(bytes_of_slot(params.chunk_routes, panel_bytes)),
-          slots(uniform(min(slots_that_fit(params.chunk_routes, panel_bytes), MAX_SLOTS))) {}
+          ring_bytes(slot_bytes *
+                     uniform(min(slots_that_fit(params.chunk_routes, panel_bytes), MAX_SLOTS))) {}
 
     MOE4_DEVICE Control &control() const {
         return *reinterpret_cast<Control *>(memory + CONTROL_AT);
     }
 
-    MOE4_DEVICE uint8_t *inputs(uint32_t slot) const {
-        return memory + slot * slot_bytes;
+    MOE4_DEVICE void advance(SlotCursor &at) const {
+        at.slot += slot_bytes, at.barriers += sizeof control().slots[0];
+        if (at.slot == ring_bytes)
+            at = {0, 0, at.parity ^ 1};
     }
 
-    MOE4_DEVICE uint8_t *weights(uint32_t slot, uint32_t panel) const {
-        return inputs(slot) + params.chunk_routes * SwizzledRows::ROW_BYTES + panel * panel_bytes;
+    MOE4_DEVICE Barrier &full(SlotCursor at) const {
+        return *reinterpret_cast<Barrier *>(reinterpret_cast<uint8_t *>(control().slots) +
+                                            at.barriers);
+    }
+
+    MOE4_DEVICE Barrier &empty(SlotCursor at) const {
+        return (&full(at))[1];
+    }
+
+    /* In a slot. */
+    MOE4_DEVICE uint32_t weights_at(uint32_t panel) const {
+        return params.chunk_routes * SwizzledRows::ROW_BYTES + panel * panel_bytes;
     }
 
     MOE4_DEVICE StagedRow *staged(int part) const {
-        return reinterpret_cast<StagedRow *>(inputs(slots)) + part * params.chunk_routes;
+        return reinterpret_cast<StagedRow *>(memory + ring_bytes) + part * params.chunk_routes;
     }
 
     MOE4_DEVICE const moe4_product &product(const Job &job) const {
         return params.products[job.product];
     }
 
-    /* The job at this place of the queue, once it is planned, or nullptr if there are no more. */
-    MOE4_DEVICE const Job *await_job(RingCursor queue) const {
-        control().job_planned[queue.slot].wait(queue.parity);
-        const Job &job = control().jobs[queue.slot];
+    /* Whether the job's inputs are h in tiles. */
+    MOE4_DEVICE bool reads_tiles(const Job &job) const {
+        return params.tiles_h && job.product == 1;
+    }
+
+    /* A tile is a unit of a chunk's h, as a slot holds it. */
+    MOE4_DEVICE uint8_t *tile_of_h(const Job &job, int unit) const {
+        size_t rows_before =
+            static_cast<size_t>(job.first) * params.products[1].packed.units + unit * job.count;
+        return reinterpret_cast<uint8_t *>(params.products[0].out) +
+               rows_before * SwizzledRows::ROW_BYTES;
+    }
+
+    /* The block's job of this turn, once it is planned, or nullptr if there are no more. */
+    MOE4_DEVICE const Job *await_job(uint32_t turn) const {
+        control().job_planned[turn % JOBS].wait(turn / JOBS % 2);
+        const Job &job = control().jobs[turn % JOBS];
         return uniform(job.count) ? &job : nullptr;
     }
 
     /* Once every warp has left a job, the planner may write another over it. */
-    MOE4_DEVICE void leave_job(RingCursor &queue) const {
-        control().job_left[queue.slot].arrive();
-        queue.advance(JOBS);
+    MOE4_DEVICE void leave_job(uint32_t turn) const {
+        control().job_left[turn % JOBS].arrive();
     }
 };
 

@@ -1,5 +1,6 @@
 /* The PTX instructions that the kernels use, one small wrapper each. wgmma is in wgmma.cuh.
- * Barriers in shared memory, bulk copies and stmatrix are for the kernels of Hopper alone. */
+ * Barriers in shared memory, bulk copies, clusters and stmatrix are for the kernels of Hopper
+ * alone. */
 #pragma once
 
 #include <cstdint>
@@ -27,6 +28,10 @@ MOE4_DEVICE bool is_elected() {
                  "}"
                  : "=r"(elected));
     return elected;
+}
+
+MOE4_DEVICE void synchronize_cluster() {
+    asm volatile("barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
 }
 
 /* ---- Overlapping launches. Portable kernels are launched one after the other. ---- */
@@ -57,6 +62,12 @@ struct Barrier {
 
     MOE4_DEVICE void arrive() {
         asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this))
+                     : "memory");
+    }
+
+    MOE4_DEVICE void arrive_for(uint32_t threads) {
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                     "r"(threads)
                      : "memory");
     }
 
@@ -93,6 +104,30 @@ struct Barrier {
                      : "memory");
     }
 
+    /* For what other blocks of the cluster have sent. */
+    MOE4_DEVICE void wait_for_cluster(uint32_t parity) {
+        asm volatile(
+            "{\n"
+            ".reg .pred done;\n"
+            "AGAIN: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1;\n"
+            "@!done bra AGAIN;\n"
+            "}" ::"r"(shared_address(this)),
+            "r"(parity)
+            : "memory");
+    }
+
+    /* For long waits. A warp that spins takes issue slots from those that work. */
+    MOE4_DEVICE void wait_idly(uint32_t parity) {
+        asm volatile("{\n"
+                     ".reg .pred done;\n"
+                     "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+                     "@!done nanosleep.u32 100;\n"
+                     "@!done bra AGAIN;\n"
+                     "}" ::"r"(shared_address(this)),
+                     "r"(parity)
+                     : "memory");
+    }
+
     /* On a new barrier, parity 1 returns at once. */
     MOE4_DEVICE void wait(uint32_t parity) {
         asm volatile("{\n"
@@ -120,6 +155,11 @@ struct RingCursor {
 /* Orders ordinary accesses to shared memory before those of bulk copies and wgmma. */
 MOE4_DEVICE void fence_async_proxy() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+/* The same for global memory. */
+MOE4_DEVICE void fence_async_proxy_global() {
+    asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 
 /* ---- Copies from global to shared memory ---- */
@@ -186,7 +226,31 @@ MOE4_DEVICE void copy_bulk(void *to, const void *from, uint32_t bytes, Barrier &
                  : "memory");
 }
 
-/* ---- Flags between blocks ---- */
+/* Into L2. */
+MOE4_DEVICE void prefetch_bulk(const void *from, uint32_t bytes, uint64_t policy) {
+    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from),
+                 "r"(bytes), "l"(policy)
+                 : "memory");
+}
+
+/* Lets L2 forget a line of 128 bytes without writing it back. What it holds is then undefined. */
+MOE4_DEVICE void discard_line(const void *line) {
+    asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+}
+
+/* ---- Between blocks ---- */
+
+/* To the same places in the shared memory of the cluster's first block. */
+MOE4_DEVICE void send_to_first_block(float *to, float value, Barrier &landed) {
+    asm volatile("{\n"
+                 ".reg .u32 to, landed;\n"
+                 "mapa.shared::cluster.u32 to, %0, 0;\n"
+                 "mapa.shared::cluster.u32 landed, %2, 0;\n"
+                 "st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [to], %1, [landed];\n"
+                 "}" ::"r"(shared_address(to)),
+                 "f"(value), "r"(shared_address(&landed))
+                 : "memory");
+}
 
 MOE4_DEVICE int32_t load_acquire(const int32_t *flag) {
     int32_t value;

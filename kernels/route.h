@@ -4,6 +4,7 @@
 
 #include "common/block/routing.h"
 #include "kernels/kernels.h"
+#include "kernels/packing.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -19,6 +20,28 @@ MOE4_INLINE int moe4_top_k_block_tokens(int experts) {
 }
 
 extern const moe4_kernel moe4_top_k_kernel; /* takes a moe4_routing */
+
+enum {
+    MOE4_LOGITS_TOKENS = 8,
+    MOE4_LOGITS_ROUTED_EXPERTS = 128 /* a tile for each block of a cluster */
+};
+
+/* A block for each tile of a product with bf16 weights and the f32 epilogue. To route as well, they
+ * must be one cluster, of two or more. */
+typedef struct moe4_logits_params {
+    moe4_product product;
+    int32_t tokens;
+    moe4_routing routing; /* of these logits; with no ids, there is none */
+} moe4_logits_params;
+
+/* Shared memory holds all of K: a tile's weights, each input with 16 bytes more, and room to read a
+ * unit too far. */
+MOE4_INLINE int64_t moe4_logits_shared_bytes(int64_t units, int64_t tokens) {
+    int64_t row_bytes = units * MOE4_UNIT_COLUMNS * (int64_t)sizeof(uint16_t);
+    return MOE4_TILE_ROWS * row_bytes + tokens * (row_bytes + 16) + (int64_t)sizeof(moe4_bf16_unit);
+}
+
+extern const moe4_kernel moe4_logits_kernel;
 
 /* A block for each token. */
 typedef struct moe4_router_norm_params {

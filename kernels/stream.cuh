@@ -1,99 +1,149 @@
-/* Decode for the smallest batches, on Hopper. With so few blocks a warp has its scheduler to
- * itself, and every instruction adds to the time. So two more warps do all the copying: one of the
- * weights, in bulk and without waiting for the kernel ahead, and one of the inputs. */
+/* Decode on Hopper, for up to MOE4_UNBUCKETED_ROUTES: one product, with a block for each
+ * multiprocessor. Each streams an even share of the weights through one ring, from job to job, and
+ * a warp runs each tile's chain on mma.sync. */
 #pragma once
 
-#include "kernels/decode.cuh"
+#include "kernels/decoders.cuh"
+#include "kernels/fragments.cuh"
+#include "kernels/stream_loaders.cuh"
+#include "kernels/wgmma.cuh"
 
-template <class Decoder, int UNITS, int STAGES>
-struct Stream : Decode<Decoder, 1, 1, UNITS, STAGES> {
-    using Base = Decode<Decoder, 1, 1, UNITS, STAGES>;
-    using Base::Base;
-    static constexpr int THREADS = Base::THREADS + 64;
-    static_assert(Base::ROW_PIECES <= 32, "a warp copies a row's part of a stage at once");
+#include <type_traits>
 
-    struct Shared : Base::Shared {
-        Barrier full[STAGES], empty[STAGES];
+namespace stream {
+
+template <class Ring>
+struct Multiplier {
+    using Decoder = typename Ring::Decoder;
+    static constexpr int UNITS = Ring::UNITS, STAGES = Ring::STAGES, TILES = Ring::Kind::TILES;
+
+    Ring &ring;
+    const moe4_product &product;
+    int place; /* of this warp's tile, in the job's run */
+    RingCursor at = {};
+
+    struct Operands {
+        Decoder decoder;
+        uint32_t b[MOE4_UNIT_STEPS / 2][4];
     };
 
-    MOE4_DEVICE Shared &ring() const {
-        return static_cast<Shared &>(this->shared);
+    MOE4_DEVICE Operands fetch(int slot, int unit) const {
+        const typename Ring::Stage &stage = ring.stages[slot];
+        uint32_t lane = threadIdx.x % 32, unit_bytes = Decoder::unit_bytes(product.packed);
+        Operands operands;
+        operands.decoder.fetch(stage.weights[unit] + place * unit_bytes, unit_bytes);
+#pragma unroll
+        for (int half = 0; half < 2; half++)
+            load_matrices(operands.b[half],
+                          &stage.inputs[lane % 8][8 * unit + 4 * half + lane / 8]);
+        return operands;
     }
 
-    MOE4_DEVICE void stream_weights() const {
-        uint32_t bytes = 16 * Base::BLOCK_TILES * this->unit_pieces();
-        uint64_t policy = evict_first_policy();
-        const uint4 *from = this->weights;
-        RingCursor at;
-#pragma unroll 1
-        for (int left = this->product.packed.units; left > 0; left -= UNITS, at.advance(STAGES)) {
-            ring().empty[at.slot].wait(at.parity ^ 1);
-            ring().full[at.slot].arrive_expecting(min(left, UNITS) * bytes);
+    static MOE4_DEVICE void multiply_unit(float (&sums)[4], const Operands &operands) {
 #pragma unroll
-            for (int unit = 0; unit < UNITS; unit++, from += MOE4_PANEL_TILES * this->unit_pieces())
-                if (unit < left)
-                    copy_bulk(ring().weights[at.slot] + unit * bytes / 16, from, bytes,
-                              ring().full[at.slot], policy);
+        for (int step = 0; step < MOE4_UNIT_STEPS; step++) {
+            uint32_t a[4];
+            operands.decoder.decode(step, a);
+            mma_bf16(sums, a, operands.b[step / 2][step % 2 * 2],
+                     operands.b[step / 2][step % 2 * 2 + 1]);
         }
     }
 
-    /* Columns past K are zeros, like the weights there. */
-    MOE4_DEVICE void stream_inputs() const {
-        const moe4_product &product = this->product;
-        int piece = threadIdx.x % 32;
-        const uint16_t *rows[Base::ROUTES];
+    /* A warp may have its scheduler to itself. So each unit is fetched while the one before it
+     * multiplies, from stage to stage too. */
+    MOE4_DEVICE void run_chain(float (&sums)[4]) {
+        int left = product.packed.units;
+        ring.full[at.slot].wait(at.parity);
+        Operands next = fetch(at.slot, 0);
+#pragma unroll 1
+        for (; left > UNITS; left -= UNITS) {
+            int slot = at.slot;
+            at.advance(STAGES);
 #pragma unroll
-        for (int row = 0; row < Base::ROUTES; row++)
-            rows[row] = row < this->count ? this->input_of(row) : nullptr;
+            for (int unit = 1; unit <= UNITS; unit++) {
+                Operands now = next;
+                if (unit == UNITS)
+                    ring.full[at.slot].wait(at.parity);
+                next = unit < UNITS ? fetch(slot, unit) : fetch(at.slot, 0);
+                multiply_unit(sums, now);
+            }
+            ring.empty[slot].arrive();
+        }
+#pragma unroll
+        for (int unit = 1; unit <= UNITS; unit++) {
+            Operands now = next;
+            if (unit < UNITS)
+                next = fetch(at.slot, unit); /* not used if it is past K */
+            multiply_unit(sums, now);
+            if (unit == left)
+                break;
+        }
+        ring.empty[at.slot].arrive();
+        at.advance(STAGES);
+    }
+
+    MOE4_DEVICE void multiply(Job job) {
+        int tile = job.first_tile() + place;
+        TileScaling scaling;
+        scaling.load(product.packed, ring.chunks.experts[job.chunk()], tile);
+        float sums[4] = {};
         wait_for_previous_kernel();
-        RingCursor at;
-#pragma unroll 1
-        for (int unit = 0; unit < product.packed.units; unit += UNITS, at.advance(STAGES)) {
-            int column = unit * MOE4_UNIT_COLUMNS + 8 * piece;
-            bool padding = column >= product.packed.columns;
-            ring().empty[at.slot].wait(at.parity ^ 1);
-#pragma unroll
-            for (int row = 0; row < Base::ROUTES; row++)
-                if (row < this->count && piece < Base::ROW_PIECES)
-                    copy_16(&ring().inputs[at.slot][row][piece], rows[row] + (padding ? 0 : column),
-                            padding);
-            ring().full[at.slot].hold_for_copies();
-            ring().full[at.slot].arrive();
-        }
-        wait_for_all_copies();
+        run_chain(sums);
+        store_fragment<uint32_t>(product, ring.chunks.routes[job.chunk()],
+                                 ring.chunks.sizes[job.chunk()], tile, scaling, sums);
     }
 
-    MOE4_DEVICE void multiply_stream() {
-        TileScaling scaling[1];
-        this->load_scaling(scaling);
-        wait_for_previous_kernel();
-        float sums[1][1][4] = {};
-        RingCursor at;
+    MOE4_DEVICE void sit_out() {
+        wait_for_previous_kernel(); /* which takes no issue slots, unlike waiting at a barrier */
 #pragma unroll 1
-        for (int left = this->product.packed.units; left > 0; left -= UNITS, at.advance(STAGES)) {
-            ring().full[at.slot].wait(at.parity);
-            this->multiply_stage(sums, at.slot, left);
-            ring().empty[at.slot].arrive();
+        for (int left = product.packed.units; left > 0; left -= UNITS, at.advance(STAGES)) {
+            ring.full[at.slot].wait(at.parity);
+            ring.empty[at.slot].arrive();
         }
-        this->store_all(sums, scaling);
     }
 
-    MOE4_DEVICE void run(const moe4_routes &routes, bool routes_are_final) {
-        if (threadIdx.x < STAGES) {
-            ring().full[threadIdx.x].init(1 + 32);
-            ring().empty[threadIdx.x].init(Base::THREADS);
-            fence_async_proxy();
-        }
-        if (!this->find_work(routes, routes_are_final))
-            return;
-        this->list_routes(routes);
-        __syncthreads();
-        int warp = uniform(threadIdx.x / 32);
-        if (warp < Base::WARPS)
-            multiply_stream();
-        else if (warp > Base::WARPS)
-            stream_inputs();
-        else if (is_elected())
-            stream_weights();
+    MOE4_DEVICE void multiply_jobs() {
+        ring.for_each_job(product.packed, [&](Job job) {
+            if (place < job.tiles())
+                multiply(job);
+            else
+                sit_out();
+            /* Those that sat out come first next time, so that the schedulers share the work. */
+            place = uniform(place - job.tiles() + (place < job.tiles() ? TILES : 0));
+        });
+        wait_for_previous_kernel(); /* or a kernel without jobs could end before the one ahead */
     }
 };
+
+template <class Ring>
+__global__ void __maxnreg__(Ring::Kind::REGISTERS)
+    product(const __grid_constant__ moe4_stream_params params) {
+    using Kind = typename Ring::Kind;
+    extern __shared__ __align__(128) uint8_t memory[];
+    static_assert(sizeof(Ring) <= Kind::SHARED_BYTES);
+    Ring &ring = *reinterpret_cast<Ring *>(memory);
+    const moe4_packed &packed = params.product.packed;
+    if constexpr (std::is_same_v<Kind, Second>) {
+        grow_registers_to<Kind::REGISTERS>(); /* or ptxas would ask only for those that it uses */
+        if (params.routes_are_final)
+            let_next_kernel_start();
+    }
+    ring.prepare(params);
+    int warp = uniform(threadIdx.x / 32), expert = SKIPPED;
+    if (!params.routes_are_final)
+        wait_for_previous_kernel();
+    if (warp < ALL_ROUTES / 32)
+        expert = expert_of_route(params.routes, threadIdx.x, params.routes.count);
+    else if (std::is_same_v<Kind, First> && !params.routes_are_final)
+        ring.head_start.ask(params.routes);
+    ring.chunks.find(expert, params.one_token ? nullptr : ring.routes_of_expert);
+
+    if (warp < Kind::LOADERS)
+        load_weights(ring, packed);
+    else if (warp < 2 * Kind::LOADERS)
+        load_inputs(ring, params.product);
+    else
+        Multiplier<Ring>{ring, params.product, warp - 2 * Kind::LOADERS}.multiply_jobs();
+}
+
+} // namespace stream

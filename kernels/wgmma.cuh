@@ -52,10 +52,14 @@ struct SwizzledRows {
         return row * ROW_BYTES + (piece ^ row % 8) * 16;
     }
 
-    /* Names columns 16 * step and on. */
-    static MOE4_DEVICE uint64_t descriptor(const void *rows, int step) {
+    /* Names columns 16 * step and on, of the rows at a shared address below 2^18. */
+    static MOE4_DEVICE uint64_t descriptor_at(uint32_t address, int step) {
         constexpr uint64_t swizzle_128 = 1ull << 62, eight_rows = 8ull * ROW_BYTES / 16 << 32;
-        return swizzle_128 | eight_rows | (shared_address(rows) % (1u << 18) / 16 + 2 * step);
+        return (swizzle_128 | eight_rows | address / 16) + 2 * step;
+    }
+
+    static MOE4_DEVICE uint64_t descriptor(const void *rows, int step) {
+        return descriptor_at(shared_address(rows) % (1u << 18), step);
     }
 };
 
@@ -80,6 +84,10 @@ struct SwizzledRows {
 #define MOE4_SUMS_128 MOE4_SUMS_120, MOE4_SUMS_AT(60)
 #define MOE4_SUMS_136 MOE4_SUMS_128, MOE4_SUMS_AT(64)
 #define MOE4_SUMS_144 MOE4_SUMS_136, MOE4_SUMS_AT(68)
+#define MOE4_SUMS_152 MOE4_SUMS_144, MOE4_SUMS_AT(72)
+#define MOE4_SUMS_160 MOE4_SUMS_152, MOE4_SUMS_AT(76)
+#define MOE4_SUMS_168 MOE4_SUMS_160, MOE4_SUMS_AT(80)
+#define MOE4_SUMS_176 MOE4_SUMS_168, MOE4_SUMS_AT(84)
 
 #define MOE4_LIST_8 "%0, %1, %2, %3"
 #define MOE4_LIST_16 MOE4_LIST_8 ", %4, %5, %6, %7"
@@ -99,6 +107,10 @@ struct SwizzledRows {
 #define MOE4_LIST_128 MOE4_LIST_120 ", %60, %61, %62, %63"
 #define MOE4_LIST_136 MOE4_LIST_128 ", %64, %65, %66, %67"
 #define MOE4_LIST_144 MOE4_LIST_136 ", %68, %69, %70, %71"
+#define MOE4_LIST_152 MOE4_LIST_144 ", %72, %73, %74, %75"
+#define MOE4_LIST_160 MOE4_LIST_152 ", %76, %77, %78, %79"
+#define MOE4_LIST_168 MOE4_LIST_160 ", %80, %81, %82, %83"
+#define MOE4_LIST_176 MOE4_LIST_168 ", %84, %85, %86, %87"
 
 /* d += a * b for 64 rows of a, 16 in each warp, and N rows of b. */
 #define MOE4_DEFINE_WGMMA(type, N, inputs)                                                         \
@@ -128,4 +140,8 @@ MOE4_DEFINE_WGMMA(bf16, 120, "{%60, %61, %62, %63}, %64")
 MOE4_DEFINE_WGMMA(bf16, 128, "{%64, %65, %66, %67}, %68")
 MOE4_DEFINE_WGMMA(bf16, 136, "{%68, %69, %70, %71}, %72")
 MOE4_DEFINE_WGMMA(bf16, 144, "{%72, %73, %74, %75}, %76")
+MOE4_DEFINE_WGMMA(bf16, 152, "{%76, %77, %78, %79}, %80")
+MOE4_DEFINE_WGMMA(bf16, 160, "{%80, %81, %82, %83}, %84")
+MOE4_DEFINE_WGMMA(bf16, 168, "{%84, %85, %86, %87}, %88")
+MOE4_DEFINE_WGMMA(bf16, 176, "{%88, %89, %90, %91}, %92")
 // clang-format on

@@ -125,17 +125,13 @@ static moe4_status run_replay(moe4_fuzz_job *job) {
     return status;
 }
 
-static bool is_portable(int kernel) {
-    return fnmatch("portable_*", moe4_kernel_name(kernel), 0) == 0;
-}
-
 /* A GPU runs Hopper's kernels or the portable ones, and answers for that set alone. */
 static void report_kernels(moe4_fuzz_job *job) {
     bool ran_portable = false;
     for (int kernel = 0; kernel < moe4_kernel_count(); kernel++)
-        ran_portable |= is_portable(kernel) && moe4_kernel_launches(kernel) > 0;
+        ran_portable |= moe4_kernel_is_portable(kernel) && moe4_kernel_launches(kernel) > 0;
     for (int kernel = 0; kernel < moe4_kernel_count(); kernel++) {
-        if (is_portable(kernel) != ran_portable)
+        if (moe4_kernel_is_portable(kernel) != ran_portable)
             continue;
         char name[128];
         snprintf(name, sizeof name, "kernel/%s", moe4_kernel_name(kernel));

@@ -147,6 +147,22 @@ size_t moe4_block_workspace(const moe4_call *call) {
     return own_bytes(offsets, ALIGNMENT) + most;
 }
 
+static moe4_status run_steps(moe4_device *device, const moe4_call *step, const moe4_call *end) {
+    for (; step < end; step++) {
+        if (step + 1 < end && step[1].op == MOE4_OP_TOP_K && device->table->logits_and_top_k) {
+            MOE4_TRY(device->table->logits_and_top_k(device, step, step + 1));
+            step++;
+            continue;
+        }
+        moe4_operator_fn *run = device->table->operators[step->op];
+        if (!run)
+            return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED, "%s has no operator %s", device->name,
+                             moe4_operators[step->op]->name);
+        MOE4_TRY(run(device, step));
+    }
+    return MOE4_OK;
+}
+
 moe4_status moe4_block_run(moe4_device *device, const moe4_call *call) {
     plan p = {.call = call};
     size_t offsets[BUFFERS + 1];
@@ -161,13 +177,8 @@ moe4_status moe4_block_run(moe4_device *device, const moe4_call *call) {
     }
     add_steps(&p);
     for (moe4_call *step = p.steps; step < p.steps + p.step_count; step++) {
-        moe4_operator_fn *run = device->table->operators[step->op];
-        if (!run)
-            return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED, "%s has no operator %s", device->name,
-                             moe4_operators[step->op]->name);
         step->workspace = own ? memory + own : memory;
         step->workspace_bytes = call->workspace_bytes - own;
-        MOE4_TRY(run(device, step));
     }
-    return MOE4_OK;
+    return run_steps(device, p.steps, p.steps + p.step_count);
 }

@@ -15,6 +15,9 @@ typedef struct moe4_device_table {
     moe4_operator_fn *operators[MOE4_OP_COUNT];
     moe4_workspace_fn *own_workspace_sizes[MOE4_OP_COUNT];
     moe4_workspace_fn *workspace_size; /* of the other operators; NULL: they need none */
+    /* A router's two calls together, the second on the first's output. NULL: they run in turn. */
+    moe4_status (*logits_and_top_k)(moe4_device *device, const moe4_call *logits,
+                                    const moe4_call *top_k);
     moe4_status (*prepare_layer)(moe4_layer *layer); /* NULL: the banks are read in place */
     void (*release_layer)(moe4_layer *layer);        /* also follows a failed prepare_layer */
     moe4_status (*alloc)(moe4_device *device, size_t bytes, void **memory);

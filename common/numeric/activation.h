@@ -22,7 +22,11 @@ MOE4_INLINE float moe4_reciprocal(float d) {
 /* 1 / (1 + 2^t), and 0 for a t above 125 or NaN. */
 MOE4_INLINE float moe4_logistic2(float t) {
     const float round_to_integer = 0x1.8p23f;
+#ifdef __CUDA_ARCH__ /* one instruction fewer; what a NaN becomes is not used */
+    float bounded = fmaxf(t, -126.0f);
+#else
     float bounded = t < -126.0f ? -126.0f : t;
+#endif
     float shifted = bounded + round_to_integer;
     float f = bounded - (shifted - round_to_integer);
     float whole = moe4_f32_from_bits((moe4_f32_bits(shifted) << 23) + 0x3f800000u);

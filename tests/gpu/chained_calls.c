@@ -3,7 +3,7 @@
 #include "golden/random.h"
 #include "tests/layer/harness.h"
 
-enum { CALLS = 32, HIDDEN = 256, EXPERTS = 8, TOP_K = 2 };
+enum { CALLS = 32, EXPERTS = 8, TOP_K = 2 };
 
 typedef struct chain {
     const moe4_layer *layer;
@@ -63,11 +63,11 @@ static const uint16_t *run_chain(chain *c) {
 }
 
 /* Without a gate a layer is nearly linear, so that 32 of them neither overflow nor vanish. */
-static void check_chain(moe4_device *device, int64_t tokens) {
+static void check_chain(moe4_device *device, int64_t tokens, int64_t hidden) {
     const moe4_case *block = generate((moe4_case_spec){.op = MOE4_OP_BLOCK,
                                                        .gate = MOE4_GATE_NONE,
                                                        .experts = EXPERTS,
-                                                       .hidden = HIDDEN,
+                                                       .hidden = hidden,
                                                        .intermediate = 128,
                                                        .tokens = tokens,
                                                        .top_k = TOP_K,
@@ -77,7 +77,7 @@ static void check_chain(moe4_device *device, int64_t tokens) {
     moe4_device *oracle = test_open_cpu(device->profile);
     const uint16_t *expected = run_chain(make_chain(oracle, block));
     for (int64_t token = 0; token < tokens; token++)
-        CHECK(expected[token * HIDDEN] != expected[token * HIDDEN + 1]);
+        CHECK(expected[token * hidden] != expected[token * hidden + 1]);
 
     chain *c = make_chain(device, block);
     for (int run = 0; run < (device->is_gpu ? 20 : 1); run++) {
@@ -88,10 +88,13 @@ static void check_chain(moe4_device *device, int64_t tokens) {
 }
 
 static void check_chains(moe4_device *device) {
-    check_chain(device, 1);
-    check_chain(device, 12);
-    if (device->is_gpu)
-        check_chain(device, 150);
+    check_chain(device, 1, 256);
+    check_chain(device, 12, 256);
+    if (!device->is_gpu)
+        return;
+    check_chain(device, 150, 256);
+    check_chain(device, 1, 4096); /* a product outlasts the start of several kernels after it */
+    check_chain(device, 40, 4096);
 }
 
 TEST(chained_calls, on_the_cpu) {

@@ -9,7 +9,7 @@
 static uint64_t launches_of(bool portable) {
     uint64_t launches = 0;
     for (int kernel = 0; kernel < moe4_kernel_count(); kernel++)
-        if ((strncmp(moe4_kernel_name(kernel), "portable_", strlen("portable_")) == 0) == portable)
+        if (moe4_kernel_is_portable(kernel) == portable)
             launches += moe4_kernel_launches(kernel);
     return launches;
 }

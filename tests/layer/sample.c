@@ -69,7 +69,8 @@ static int calls_that_launch(const moe4_kernel *kernel, bool portable) {
         layer.device = &gpu.device;
         moe4_call call = moe4_case_call(c, &layer);
         call.schedule = trial->schedule;
-        count += moe4_plan_call(&call).kernels[MOE4_UP] == kernel;
+        moe4_plan plan = moe4_plan_call(&call);
+        count += plan.kernels[MOE4_UP] == kernel || plan.kernels[MOE4_DOWN] == kernel;
     }
     return count;
 }

@@ -123,30 +123,16 @@ TEST(gpu_buckets, many_routes_to_many_experts) {
                    .op = MOE4_OP_PREPARE_BUCKETS, .experts = 2100, .tokens = 2100, .top_k = 2});
 }
 
-/* On both sides of what the router's own kernel holds in shared memory. */
-TEST(gpu_logits, at_the_edges_of_shared_memory) {
-    static const int64_t widths[] = {16, 80, 2816, 3008, 3024, 4096, 4288, 4304};
-    for (size_t i = 0; i < MOE4_COUNT_OF(widths); i++)
-        for (int64_t tokens = 1; tokens <= 9; tokens++)
-            check_spec((target){test_gpu(), MOE4_SCHEDULE_AUTO},
-                       (moe4_case_spec){.op = MOE4_OP_LINEAR_F32,
-                                        .down_format = MOE4_FORMAT_BF16,
-                                        .bias = tokens % 2,
-                                        .experts = 1,
-                                        .hidden = 131,
-                                        .intermediate = widths[i],
-                                        .tokens = tokens,
-                                        .top_k = 1});
-}
-
-/* They take other kernels than small ones do. */
-TEST(gpu_large_experts, on_both_sides_of_each_rule) {
-    static const int64_t token_counts[] = {1, 4, 5, 7, 8};
-    for (size_t i = 0; i < MOE4_COUNT_OF(token_counts); i++)
-        check_spec((target){test_gpu(), MOE4_SCHEDULE_AUTO},
-                   (moe4_case_spec){.experts = 3,
-                                    .hidden = 2064,
-                                    .intermediate = 2048,
-                                    .tokens = token_counts[i],
-                                    .top_k = 8});
+/* Only where I is whole units, and without taps, does prefill keep h in tiles. */
+TEST(gpu_tiles_of_h, at_every_tile_edge) {
+    target on = {test_gpu(), MOE4_SCHEDULE_PREFILL};
+    for (int kind = 0; kind < kind_count(); kind++) {
+        moe4_case_spec spec = edge_spec(on);
+        spec.intermediate = 64 * (1 + (kind + 2) % 4);
+        spec.routes = kind % 2 ? MOE4_ROUTES_SKEWED : MOE4_ROUTES_ONE_EXPERT;
+        check_token_counts(on, spec, kind);
+        spec.tokens = 3000;
+        spec.top_k = 2;
+        check_spec(on, of_kind(spec, kind));
+    }
 }

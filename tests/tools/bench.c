@@ -31,6 +31,7 @@ TEST(bench, names_a_wrong_option_before_it_looks_for_a_gpu) {
     check_refused(RUN_MOE4("bench", "--group-size", "48"), "--group-size is 48");
     check_refused(RUN_MOE4("bench", "--variant", "fused", "--format", "bf16"), "--format nvfp4");
     check_refused(RUN_MOE4("bench", "--operators", "--tokens", "1"), "--operators");
+    check_refused(RUN_MOE4("bench", "--operators", "--burst"), "no other option");
     check_refused(RUN_MOE4("bench", "--shape", "mixtral,llama"), "gpt-oss-20b");
     check_refused(RUN_MOE4("bench", "--routes", "uniform,even"), "even");
     check_refused(RUN_MOE4("bench", "--router", "--routes", "skewed"), "no --routes");

@@ -25,7 +25,7 @@ static moe4_status open_gpu(moe4_layer_bench *bench) {
 }
 
 static moe4_status time_dense_product(moe4_layer_bench *bench) {
-    moe4_status status = moe4_gpu_time_dense(bench->device, &bench->dense_teraflops);
+    moe4_status status = moe4_gpu_time_dense(bench->device, bench->burst, &bench->dense_teraflops);
     if (status == MOE4_ERROR_UNSUPPORTED) {
         moe4_note("the floor counts reading alone: %s", moe4_last_error());
         return MOE4_OK;
@@ -75,10 +75,12 @@ static moe4_status bench_layers(const request *asked, moe4_layer_bench *bench) {
     MOE4_TRY(read_request(asked, bench, &shapes, &needs_floor));
     MOE4_TRY(open_gpu(bench));
     if (bench->table)
-        (void)fprintf(bench->table, "schedule: %s\n", moe4_schedule_names[bench->schedule]);
+        (void)fprintf(bench->table, "schedule: %s%s\n", moe4_schedule_names[bench->schedule],
+                      bench->burst ? "; timed in bursts" : "");
     if (needs_floor && bench->dense_teraflops == 0)
         MOE4_TRY(time_dense_product(bench));
     moe4_report_set(bench->report, "schedule", json_string(moe4_schedule_names[bench->schedule]));
+    moe4_report_set(bench->report, "burst", json_boolean(bench->burst));
     moe4_report_set(bench->report, "dense_teraflops",
                     bench->dense_teraflops > 0 ? json_real(bench->dense_teraflops) : json_null());
     for (int i = 0; i < shapes.count; i++) {
@@ -130,6 +132,10 @@ int moe4_bench_command(int argc, char **argv) {
          .text = &asked.variants, .given = of_layers},
         {"schedule", "NAME", "auto (default), decode or prefill", .text = &asked.schedule,
          .given = of_layers},
+        {"burst", NULL,
+         "rest before each time, and replay for about 50 ms,\nbefore the power limit lowers the "
+         "clock",
+         .flag = &bench.burst, .given = of_layers},
         {"dense-rate", "TFLOPS", "of the floor's products (default: cuBLAS is timed)",
          .real = &bench.dense_teraflops, .min = 1, .max = 1000000, .given = of_layers},
         {"operators", NULL, "time single operators beside a device copy instead",

@@ -41,7 +41,7 @@ static const char *routes_name(const heat *h) {
 }
 
 static moe4_status time_calls(const heat *h, result *r) {
-    moe4_workload work = {0};
+    moe4_workload work = {.burst = h->bench->burst};
     moe4_status status = moe4_workload_open(&work, &h->subject, r->tokens);
     if (status == MOE4_OK)
         status = moe4_workload_time(&work, h->bench->schedule, false, &r->timing);

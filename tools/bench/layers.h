@@ -21,6 +21,7 @@ typedef struct moe4_layer_bench {
     moe4_integer_list tokens;
     uint64_t routes; /* a bit for each moe4_bench_routes */
     bool router;     /* the whole block is timed too, and its router chooses the routes */
+    bool burst;      /* as in moe4_graph_time */
     moe4_schedule schedule;
     double dense_teraflops; /* 0: not measured, so the floor is the read alone */
     FILE *table;            /* NULL: none is printed */

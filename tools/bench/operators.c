@@ -115,7 +115,7 @@ static moe4_status measure(trial_run *run, const moe4_operator_trial *trial, tri
         MOE4_TRY(upload_copy(run, &run->copies[run->copy_count++]));
     while (run->copy_count < MAX_COPIES && (run->copy_count + 1) * result->bytes <= ROTATED_BYTES);
     run->calls = run->copy_count < MIN_CALLS ? MIN_CALLS : run->copy_count;
-    MOE4_TRY(moe4_time_calls(run->device, enqueue_calls, run, run->calls, &result->timing));
+    MOE4_TRY(moe4_time_calls(run->device, enqueue_calls, run, run->calls, false, &result->timing));
     return check_outputs(run, &run->copies[(run->calls - 1) % run->copy_count], &result->timing);
 }
 

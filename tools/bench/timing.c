@@ -6,9 +6,9 @@
 #include <string.h>
 
 moe4_status moe4_time_calls(moe4_device *device, moe4_enqueue_fn *enqueue, void *context,
-                            int64_t calls, moe4_timing *timing) {
+                            int64_t calls, bool burst, moe4_timing *timing) {
     double start = moe4_seconds(), all = 0;
-    MOE4_TRY(device->is_gpu ? moe4_graph_time(device, enqueue, context, &all)
+    MOE4_TRY(device->is_gpu ? moe4_graph_time(device, enqueue, context, burst, &all)
                             : enqueue(context, NULL));
     timing->microseconds = (device->is_gpu ? all : (moe4_seconds() - start) * 1e6) / (double)calls;
     return MOE4_OK;

@@ -11,9 +11,9 @@ typedef struct moe4_timing {
 } moe4_timing;
 
 /* The time of each of the `calls` that `enqueue` makes: in a CUDA graph on a GPU, and by the clock,
- * once, on the CPU. */
+ * once, on the CPU. `burst` is as in moe4_graph_time. */
 moe4_status moe4_time_calls(moe4_device *device, moe4_enqueue_fn *enqueue, void *context,
-                            int64_t calls, moe4_timing *timing);
+                            int64_t calls, bool burst, moe4_timing *timing);
 
 /* Downloads `count` values of `size` bytes, and counts those that differ from `expected`. */
 moe4_status moe4_check_timed_values(moe4_device *device, const void *memory, const void *expected,

@@ -169,6 +169,6 @@ moe4_status moe4_workload_time(const moe4_workload *work, moe4_schedule schedule
     *timing = (moe4_timing){0};
     MOE4_TRY(moe4_device_fill(gpu, work->y, poison, all_values(work) * sizeof *work->y));
     MOE4_TRY(moe4_device_fill(gpu, work->workspace, poison, work->workspace_bytes));
-    MOE4_TRY(moe4_time_calls(gpu, enqueue_calls, &calls, work->calls, timing));
+    MOE4_TRY(moe4_time_calls(gpu, enqueue_calls, &calls, work->calls, work->burst, timing));
     return check_witnesses(work, timing);
 }

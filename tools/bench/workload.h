@@ -18,6 +18,7 @@ typedef struct moe4_workload {
     void *workspace;
     size_t workspace_bytes;
     int64_t witness_places[MOE4_BENCH_WITNESSES];
+    bool burst; /* how it is timed */
 } moe4_workload;
 
 /* With a router, the routes are those that it chooses. */
