@@ -109,6 +109,17 @@ static void add_operator(moe4_op op) {
     }
 }
 
+/* Prefill's two warpgroups share the routes of an odd last panel, if there are enough for both. A
+ * tap decides how h is stored. */
+static void add_shared_panels(void) {
+    moe4_case_spec spec = ragged;
+    spec.intermediate = 192;
+    spec.tokens = 60;
+    spec.routes = MOE4_ROUTES_UNIFORM;
+    add(spec, MOE4_SCHEDULE_PREFILL, false);
+    add(spec, MOE4_SCHEDULE_PREFILL, true);
+}
+
 static void list_calls(void) {
     add_products(MOE4_FORMAT_NVFP4, MOE4_BF16);
     add_products(MOE4_FORMAT_BF16, MOE4_BF16);
@@ -121,6 +132,7 @@ static void list_calls(void) {
     add_variants();
     for (moe4_op op = MOE4_OP_FORWARD + 1; op < MOE4_OP_COUNT; op++)
         add_operator(op);
+    add_shared_panels();
 }
 
 const moe4_sample_call *moe4_fuzz_sample(int index) {

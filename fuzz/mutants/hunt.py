@@ -41,7 +41,7 @@ BY_LINES = "stdbuf -oL"  # so that the first failure is seen when it happens
 # Processes take turns on a GPU, so there each check is a quick part of the GPU check's own.
 GPU_GOLDENS = "forward/w4a16/nvfp4+nvfp4/silu/T1"
 GPU_TESTS = (
-    "--gpu-tests field_faults/ layer_weights/ top_k/ chained_calls/"
+    "--gpu-tests field_faults/ layer_weights/ top_k/ chained_calls/ gpu_sample/calls"
     " --except every_run_sums --except gpu_portable"
 )
 

@@ -7,6 +7,7 @@
 #include "gpu/codecs.h"
 #include "gpu/gpu.h"
 #include "gpu/plan.h"
+#include "kernels/packing.h"
 #endif
 
 /* So that several processes can share them. */
@@ -87,6 +88,22 @@ TEST(sample, has_a_call_for_every_product_kernel) {
             CHECK_THAT(calls_that_launch(kernel, true) > 0, "none launches %s", kernel->name);
         }
     }
+}
+
+static bool shares_a_whole_panel_of_h(const moe4_trial *trial) {
+    const moe4_case_spec *spec = &trial->spec;
+    return spec->op == MOE4_OP_FORWARD && trial->schedule == MOE4_SCHEDULE_PREFILL &&
+           spec->gate == MOE4_GATE_LIKE_UP && spec->routes == MOE4_ROUTES_UNIFORM &&
+           2 * spec->intermediate % (2 * MOE4_PANEL_ROWS) == MOE4_PANEL_ROWS &&
+           spec->tokens * spec->top_k > spec->experts * MOE4_PREFILL_GRANULE;
+}
+
+TEST(sample, has_two_warpgroups_store_one_panel_of_h) {
+    int calls_by_taps[2] = {0};
+    for (int i = 0; moe4_fuzz_sample(i); i++)
+        calls_by_taps[moe4_fuzz_sample(i)->taps] +=
+            shares_a_whole_panel_of_h(&moe4_fuzz_sample(i)->trial);
+    CHECK(calls_by_taps[false] > 0 && calls_by_taps[true] > 0);
 }
 
 /* Directly, since the benchmark's own thousands of launches would take a sanitizer minutes. */
