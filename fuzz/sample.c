@@ -63,8 +63,8 @@ static void add_loops(void) {
     tiled_h.tokens = tiled_h.experts = 100; /* a block gathers for one job and not for the next */
     tiled_h.routes = MOE4_ROUTES_UNIFORM;
     add(tiled_h, MOE4_SCHEDULE_PREFILL, false);
-    several_turns.hidden =
-        1552; /* more units than a stream kernel's ring, and tiles than its warps */
+    /* More units than a stream kernel's ring holds, and more tiles than it has warps. */
+    several_turns.hidden = 1552;
     several_turns.intermediate = 16;
     several_turns.experts = 100;
     several_turns.tokens = 16;
