@@ -92,6 +92,12 @@ typedef struct moe4_grid {
 moe4_status moe4_launch_grid(const moe4_device *gpu, const moe4_kernel *kernel, moe4_grid grid,
                              void *params, void *stream);
 
+/* For an operator of one kernel: these make the GPU current themselves. */
+moe4_status moe4_launch_alone(const moe4_device *gpu, const moe4_kernel *kernel, int64_t blocks,
+                              void *params, void *stream);
+moe4_status moe4_launch_grid_alone(const moe4_device *gpu, const moe4_kernel *kernel,
+                                   moe4_grid grid, void *params, void *stream);
+
 /* permute.c, which also has bucket preparation and the reduces, and gemm.c */
 moe4_operator_fn moe4_gpu_permute, moe4_gpu_grouped_gemm;
 moe4_workspace_fn moe4_gpu_permute_workspace;

@@ -189,3 +189,16 @@ moe4_status moe4_launch_grid(const moe4_device *gpu, const moe4_kernel *kernel, 
     atomic_fetch_add_explicit(&launches[index], 1, memory_order_relaxed);
     return MOE4_OK;
 }
+
+moe4_status moe4_launch_alone(const moe4_device *gpu, const moe4_kernel *kernel, int64_t blocks,
+                              void *params, void *stream) {
+    return moe4_launch_grid_alone(gpu, kernel, (moe4_grid){blocks, kernel->shared_bytes, 0}, params,
+                                  stream);
+}
+
+moe4_status moe4_launch_grid_alone(const moe4_device *gpu, const moe4_kernel *kernel,
+                                   moe4_grid grid, void *params, void *stream) {
+    CUcontext previous = NULL;
+    MOE4_TRY(moe4_gpu_enter(gpu, &previous));
+    return moe4_gpu_leave(gpu, previous, moe4_launch_grid(gpu, kernel, grid, params, stream));
+}

@@ -7,11 +7,8 @@
 
 static moe4_status launch(const moe4_device *device, const moe4_call *call,
                           const moe4_kernel *kernel, int64_t threads, void *params) {
-    CUcontext previous = NULL;
-    MOE4_TRY(moe4_gpu_enter(device, &previous));
-    int64_t blocks = moe4_divide_up(threads, kernel->threads);
-    return moe4_gpu_leave(device, previous,
-                          moe4_launch(device, kernel, blocks, params, call->stream));
+    return moe4_launch_alone(device, kernel, moe4_divide_up(threads, kernel->threads), params,
+                             call->stream);
 }
 
 static int64_t pieces_of(const moe4_call *call) {

@@ -35,9 +35,5 @@ moe4_status moe4_gpu_step(moe4_device *device, const moe4_call *call) {
     };
     bool by_wgmma = call->schedule == MOE4_SCHEDULE_PREFILL && !moe4_is_portable(device);
     const moe4_kernel *kernel = by_wgmma ? &moe4_step_wgmma_kernel : &moe4_step_mma_kernel;
-    CUcontext previous = NULL;
-    MOE4_TRY(moe4_gpu_enter(device, &previous));
-    return moe4_gpu_leave(
-        device, previous,
-        moe4_launch(device, kernel, call->dims[MOE4_DIM_TOKENS], &params, call->stream));
+    return moe4_launch_alone(device, kernel, call->dims[MOE4_DIM_TOKENS], &params, call->stream);
 }

@@ -2,19 +2,6 @@
 #include "gpu/gpu.h"
 #include "kernels/route.h"
 
-static moe4_status launch_grid_on(moe4_device *device, const moe4_kernel *kernel, moe4_grid grid,
-                                  void *params, void *stream) {
-    CUcontext previous = NULL;
-    MOE4_TRY(moe4_gpu_enter(device, &previous));
-    return moe4_gpu_leave(device, previous, moe4_launch_grid(device, kernel, grid, params, stream));
-}
-
-static moe4_status launch_on(moe4_device *device, const moe4_kernel *kernel, int64_t blocks,
-                             void *params, void *stream) {
-    return launch_grid_on(device, kernel, (moe4_grid){blocks, kernel->shared_bytes, 0}, params,
-                          stream);
-}
-
 static const moe4_packed *packed_of(const moe4_call *linear) {
     return &((const moe4_gpu_weights *)linear->layer->packed)->products[MOE4_DOWN];
 }
@@ -64,7 +51,7 @@ static moe4_status launch_logits(moe4_device *device, const moe4_call *linear,
             (int32_t)moe4_logits_shared_bytes(params.product.packed.units, params.tokens),
         .cluster_blocks = top_k ? blocks : 0,
     };
-    return launch_grid_on(device, &moe4_logits_kernel, grid, &params, linear->stream);
+    return moe4_launch_grid_alone(device, &moe4_logits_kernel, grid, &params, linear->stream);
 }
 
 moe4_status moe4_gpu_linear_f32(moe4_device *device, const moe4_call *call) {
@@ -85,7 +72,7 @@ moe4_status moe4_gpu_logits_and_top_k(moe4_device *device, const moe4_call *logi
 moe4_status moe4_gpu_top_k(moe4_device *device, const moe4_call *call) {
     moe4_routing routing = moe4_routing_of(call);
     int64_t blocks = moe4_divide_up(routing.tokens, moe4_top_k_block_tokens(routing.rule.experts));
-    return launch_on(device, &moe4_top_k_kernel, blocks, &routing, call->stream);
+    return moe4_launch_alone(device, &moe4_top_k_kernel, blocks, &routing, call->stream);
 }
 
 moe4_status moe4_gpu_router_norm(moe4_device *device, const moe4_call *call) {
@@ -96,6 +83,6 @@ moe4_status moe4_gpu_router_norm(moe4_device *device, const moe4_call *call) {
         .hidden = (int32_t)call->dims[MOE4_DIM_HIDDEN],
         .epsilon = (float)call->settings[MOE4_SETTING_EPSILON],
     };
-    return launch_on(device, &moe4_router_norm_kernel, call->dims[MOE4_DIM_TOKENS], &params,
-                     call->stream);
+    return moe4_launch_alone(device, &moe4_router_norm_kernel, call->dims[MOE4_DIM_TOKENS], &params,
+                             call->stream);
 }
