@@ -51,6 +51,7 @@ static moe4_status launch(moe4_launcher *launcher, const moe4_kernel *kernel, in
 
 moe4_status moe4_launch_prepare(moe4_launcher *launcher, moe4_prepare_params params) {
     params.routes = launcher->routes;
+    params.routes_are_final = launcher->routes_are_final;
     int64_t threads = (int64_t)params.routes.count * (params.columns / MOE4_PREPARED_COLUMNS);
     return launch(launcher, &moe4_prepare_kernel,
                   moe4_divide_up(threads, moe4_prepare_kernel.threads), &params);

@@ -178,6 +178,7 @@ enum { MOE4_PREPARED_COLUMNS = 16 };
 
 typedef struct moe4_prepare_params {
     moe4_routes routes;
+    bool routes_are_final; /* as in decode */
     int32_t columns;
     const uint16_t *in;
     int32_t routes_per_input;

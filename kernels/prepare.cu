@@ -42,6 +42,8 @@ union Run {
 
 __global__ void __launch_bounds__(THREADS)
     prepare(const __grid_constant__ moe4_prepare_params params) {
+    if (params.routes_are_final) /* the next product may then fill its ring meanwhile */
+        let_next_kernel_start();
     wait_for_previous_kernel();
     let_next_kernel_start();
     size_t index = static_cast<size_t>(blockIdx.x) * THREADS + threadIdx.x;

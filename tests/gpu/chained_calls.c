@@ -3,11 +3,12 @@
 #include "golden/random.h"
 #include "tests/layer/harness.h"
 
-enum { CALLS = 32, EXPERTS = 8, TOP_K = 2 };
+enum { EXPERTS = 8, TOP_K = 2 };
 
 typedef struct chain {
     const moe4_layer *layer;
     moe4_forward_args args; /* x and y swap after each call; ids has each call's own */
+    int calls;              /* an even number */
     const void *first_x;
     size_t bytes;
     moe4_graph *graph;
@@ -18,7 +19,7 @@ static moe4_status enqueue(void *context, void *stream) {
     const chain *c = context;
     moe4_forward_args args = c->args;
     args.stream = stream;
-    for (int call = 0; call < CALLS; call++) {
+    for (int call = 0; call < c->calls; call++) {
         bool is_block = call % 5 < 2;
         args.schedule = call / 2 % 2 ? MOE4_SCHEDULE_PREFILL : MOE4_SCHEDULE_DECODE;
         args.ids = is_block ? NULL : c->args.ids + call * args.tokens * TOP_K;
@@ -35,12 +36,12 @@ static void destroy_graph(void *c) {
     moe4_graph_destroy(((chain *)c)->graph);
 }
 
-static chain *make_chain(moe4_device *device, const moe4_case *block) {
+static chain *make_chain(moe4_device *device, const moe4_case *block, int calls) {
     int64_t tokens = block->dims[MOE4_DIM_TOKENS];
-    size_t routes = (size_t)tokens * TOP_K;
-    int32_t *ids = test_alloc(CALLS * routes * sizeof *ids);
+    size_t routes = (size_t)tokens * TOP_K, id_count = (size_t)calls * routes;
+    int32_t *ids = test_alloc(id_count * sizeof *ids);
     float *weights = test_alloc(routes * sizeof *weights);
-    for (size_t i = 0; i < CALLS * routes; i++) {
+    for (size_t i = 0; i < id_count; i++) {
         ids[i] = (int32_t)(moe4_random_at(1, i) % EXPERTS);
         weights[i % routes] = 1;
     }
@@ -48,7 +49,8 @@ static chain *make_chain(moe4_device *device, const moe4_case *block) {
     c->layer = build_layer(device, &block->desc);
     c->args = prepare_call((target){.device = device}, c->layer,
                            (batch){.tokens = tokens, .top_k = TOP_K, .weights = weights});
-    c->args.ids = to_device(device, ids, CALLS * routes * sizeof *ids);
+    c->args.ids = to_device(device, ids, id_count * sizeof *ids);
+    c->calls = calls;
     c->first_x = block->inputs[MOE4_BLOCK_X];
     c->bytes = block->operands[MOE4_BLOCK_X].bytes;
     test_defer(destroy_graph, c);
@@ -62,24 +64,23 @@ static const uint16_t *run_chain(chain *c) {
     return from_device(device, c->args.x, c->bytes);
 }
 
-/* Without a gate a layer is nearly linear, so that 32 of them neither overflow nor vanish. */
-static void check_chain(moe4_device *device, int64_t tokens, int64_t hidden) {
-    const moe4_case *block = generate((moe4_case_spec){.op = MOE4_OP_BLOCK,
-                                                       .gate = MOE4_GATE_NONE,
-                                                       .experts = EXPERTS,
-                                                       .hidden = hidden,
-                                                       .intermediate = 128,
-                                                       .tokens = tokens,
-                                                       .top_k = TOP_K,
-                                                       .block = {.router = MOE4_ROUTER_RMS_SOFTMAX,
-                                                                 .shared = MOE4_SHARED_GATED,
-                                                                 .format = MOE4_FORMAT_BF16}});
+static void check_chain(moe4_device *device, moe4_case_spec spec, int calls, int64_t tokens,
+                        int64_t hidden) {
+    spec.op = MOE4_OP_BLOCK;
+    spec.experts = EXPERTS;
+    spec.hidden = hidden;
+    spec.intermediate = 128;
+    spec.tokens = tokens;
+    spec.top_k = TOP_K;
+    spec.block = (moe4_block_spec){
+        .router = MOE4_ROUTER_RMS_SOFTMAX, .shared = MOE4_SHARED_GATED, .format = MOE4_FORMAT_BF16};
+    const moe4_case *block = generate(spec);
     moe4_device *oracle = test_open_cpu(device->profile);
-    const uint16_t *expected = run_chain(make_chain(oracle, block));
-    for (int64_t token = 0; token < tokens; token++)
-        CHECK(expected[token * hidden] != expected[token * hidden + 1]);
+    const uint16_t *expected = run_chain(make_chain(oracle, block, calls));
+    for (const uint16_t *y = expected; y < expected + tokens * hidden; y += hidden)
+        CHECK(y[0] != y[1] || y[1] != y[2]);
 
-    chain *c = make_chain(device, block);
+    chain *c = make_chain(device, block, calls);
     for (int run = 0; run < (device->is_gpu ? 20 : 1); run++) {
         if (run == 10)
             CHECK_OK(moe4_graph_capture(device, enqueue, c, &c->graph));
@@ -87,21 +88,43 @@ static void check_chain(moe4_device *device, int64_t tokens, int64_t hidden) {
     }
 }
 
-static void check_chains(moe4_device *device) {
-    check_chain(device, 1, 256);
-    check_chain(device, 12, 256);
+static void check_chains(moe4_device *device, moe4_case_spec spec, int calls) {
+    check_chain(device, spec, calls, 1, 256);
+    check_chain(device, spec, calls, 12, 256);
     if (!device->is_gpu)
         return;
-    check_chain(device, 150, 256);
-    check_chain(device, 1, 4096); /* a product outlasts the start of several kernels after it */
-    check_chain(device, 40, 4096);
+    check_chain(device, spec, calls, 150, 256);
+    /* A product outlasts the start of several kernels after it. */
+    check_chain(device, spec, calls, 1, 4096);
+    check_chain(device, spec, calls, 40, 4096);
+}
+
+/* Without a gate a layer is nearly linear, so that 32 of them neither overflow nor vanish. */
+static void check_long_chains(moe4_device *device) {
+    check_chains(device, (moe4_case_spec){.gate = MOE4_GATE_NONE}, 32);
+}
+
+/* A kernel that quantizes comes before each product, and up's writes over gate's input. It would
+ * turn a longer chain's small values into zeros. */
+static void check_quantized_chains(moe4_device *device) {
+    moe4_case_spec spec = {.gate = MOE4_GATE_NONE};
+    CHECK_OK(moe4_find_variant("w4a4", &spec.variant));
+    check_chains(device, spec, 6);
+    spec.gate = MOE4_GATE_LIKE_UP;
+    spec.input_scales = MOE4_INPUT_SCALES_DISTINCT;
+    check_chains(device, spec, 2);
 }
 
 TEST(chained_calls, on_the_cpu) {
-    check_chains(test_cpu());
+    check_long_chains(test_cpu());
+    check_quantized_chains(test_cpu());
 }
 
 TEST(chained_calls, gpu_directly_and_as_one_graph) {
-    check_chains(test_gpu());
-    check_chains(test_portable_gpu());
+    check_long_chains(test_gpu());
+    check_long_chains(test_portable_gpu());
+}
+
+TEST(chained_calls, gpu_with_quantized_inputs) {
+    check_quantized_chains(test_gpu());
 }
