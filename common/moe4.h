@@ -251,7 +251,8 @@ MOE4_API moe4_status moe4_layer_describe(const moe4_layer *layer, moe4_layer_inf
 
 /* ---- Running a layer ---- */
 
-/* How the GPU orders its work. No schedule changes a bit, and each takes every size. */
+/* How the GPU orders its work. No schedule changes a bit, and each takes every size: with over
+ * 128 GiB of h or d, prefill runs as decode. */
 typedef enum moe4_schedule {
     MOE4_SCHEDULE_AUTO = 0,
     MOE4_SCHEDULE_DECODE = 1, /* mma.sync: for few routes an expert */

@@ -109,8 +109,8 @@ static void add_operator(moe4_op op) {
     }
 }
 
-/* Prefill's two warpgroups share the routes of an odd last panel, if there are enough for both. A
- * tap decides how h is stored. */
+/* Prefill's two warpgroups take a panel each, and then share the tiles of an odd last one. A tap
+ * decides how h is stored. */
 static void add_shared_panels(void) {
     moe4_case_spec spec = ragged;
     spec.intermediate = 192;

@@ -88,7 +88,6 @@ static moe4_status launch_prefill(moe4_launcher *launcher, moe4_projection proje
         .products = {*first, *(second ? second : first)},
         .product_count = second ? 2 : 1,
         .tickets = &launcher->routes.counters->tickets[projection],
-        .chunk_routes = launcher->plan.chunk_routes,
         .weights_read_once = launcher->plan.weights_read_once,
         .most_experts_used = launcher->plan.most_experts_used,
         .tiles_h = second && can_tile_h(launcher, first),

@@ -1,5 +1,6 @@
 #include "gpu/plan.h"
 
+#include "common/core/check.h"
 #include "gpu/codecs.h"
 #include "gpu/gpu.h"
 #include "kernels/packing.h"
@@ -43,9 +44,19 @@ static bool can_stream(const moe4_call *call) {
     return route_count(call->dims) <= MOE4_UNBUCKETED_ROUTES && has_few_routes_each(call->dims);
 }
 
+_Static_assert(MOE4_WIDTH_MULTIPLE % MOE4_SECTOR_COLUMNS == 0, "rows are whole sectors");
+
+/* Prefill counts a tensor's sectors in 32 bits, which reach 128 GiB. */
+static bool has_countable_sectors(const moe4_call *call) {
+    int64_t hidden = call->layer->hidden, intermediate = call->layer->intermediate;
+    int64_t widest = hidden > intermediate ? hidden : intermediate;
+    return route_count(call->dims) * (widest / MOE4_SECTOR_COLUMNS) <= INT64_C(1) << 32;
+}
+
 /* Decode wins only while it saves the bucketing kernel. */
 static bool takes_prefill(const moe4_call *call) {
-    if (moe4_is_portable(call->layer->device) || call->op == MOE4_OP_LINEAR_F32)
+    if (moe4_is_portable(call->layer->device) || call->op == MOE4_OP_LINEAR_F32 ||
+        !has_countable_sectors(call))
         return false;
     if (call->schedule != MOE4_SCHEDULE_AUTO)
         return call->schedule == MOE4_SCHEDULE_PREFILL;
@@ -67,16 +78,18 @@ static const moe4_kernel *chain_kernel(const moe4_call *call, const moe4_plan *p
                                                        : MOE4_DECODE_32);
 }
 
-/* Room for an expert with half as many routes again as the mean, and no more: what chunks do not
- * take of shared memory deepens the prefill kernel's ring. */
-static int64_t wanted_chunk_routes(int64_t mean) {
-    int64_t wanted = moe4_divide_up(mean + mean / 2, MOE4_PREFILL_GRANULE) * MOE4_PREFILL_GRANULE;
+/* Room for an expert with more routes than the mean, but not much: what the largest chunk does not
+ * take of shared memory deepens the prefill kernel's ring. A large expert costs more to read and
+ * decode a second time, and has more room. */
+static int64_t wanted_chunk_routes(const moe4_call *call, int64_t mean) {
+    int64_t room = has_large_experts(call) ? 5 * mean / 2 : 3 * mean / 2;
+    int64_t wanted = moe4_divide_up(room, MOE4_PREFILL_GRANULE) * MOE4_PREFILL_GRANULE;
     return wanted < LEAST_PREFILL_ROUTES ? LEAST_PREFILL_ROUTES : wanted;
 }
 
 moe4_plan moe4_plan_call(const moe4_call *call) {
     int64_t routes = route_count(call->dims), mean = routes / call->dims[MOE4_DIM_EXPERTS];
-    int64_t chunk_routes = wanted_chunk_routes(mean);
+    int64_t chunk_routes = wanted_chunk_routes(call, mean);
     moe4_plan plan = {.prefill = takes_prefill(call)};
     plan.streams = !plan.prefill && !moe4_is_portable(call->layer->device) && can_stream(call);
     for (moe4_projection p = 0; p < MOE4_PROJECTION_COUNT; p++) {

@@ -84,11 +84,11 @@ MOE4_DEVICE Tally block_exclusive_sum(Tally value, Tally &total) {
 }
 
 /* An expert's routes are split evenly, in granules, so that no chunk is a sliver. The blocks share
- * the writing, since one expert may have all the chunks. */
-MOE4_DEVICE void write_chunks(const moe4_bucket_params &params, int expert, Tally start,
-                              Tally size) {
+ * the writing, since one expert may have all the chunks. Returns the most granules in one. */
+MOE4_DEVICE int write_chunks(const moe4_bucket_params &params, int expert, Tally start,
+                             Tally size) {
     if (size.y == 0)
-        return;
+        return 0;
     int granules = (size.x + params.chunk_granule - 1) / params.chunk_granule;
     int each = granules / size.y, longer = granules % size.y;
     for (int part = blockIdx.x; part < size.y; part += gridDim.x) {
@@ -97,6 +97,7 @@ MOE4_DEVICE void write_chunks(const moe4_bucket_params &params, int expert, Tall
         reinterpret_cast<int4 *>(params.routes.chunks)[start.y + part] = {expert, start.x + first,
                                                                           count, 0};
     }
+    return each + (longer > 0);
 }
 
 /* Turns counts[slice][expert] into the place of that slice's first route to that expert, tells
@@ -195,13 +196,14 @@ MOE4_DEVICE void sort_routes(const moe4_bucket_params &params, const Report &rep
 
 struct ChunkReport {
     const moe4_bucket_params &params;
+    int &most_granules; /* in shared memory */
 
     MOE4_DEVICE int chunks_of(int routes) const {
         return (routes + params.chunk_routes - 1) / params.chunk_routes;
     }
 
     MOE4_DEVICE void expert(int expert, Tally start, Tally size) const {
-        write_chunks(params, expert, start, size);
+        atomicMax(&most_granules, write_chunks(params, expert, start, size));
     }
 
     MOE4_DEVICE void route(int, int) const {}
@@ -210,7 +212,7 @@ struct ChunkReport {
         for (int unused = total.y + thread; unused < params.routes.max_chunks; unused += threads)
             reinterpret_cast<int4 *>(params.routes.chunks)[unused] = {0, 0, 0, 0};
         if (thread == 0)
-            *params.routes.counters = {total.y, {}};
+            *params.routes.counters = {total.y, most_granules * params.chunk_granule, {}};
     }
 };
 
@@ -245,7 +247,10 @@ struct ListReport {
 
 __global__ void __launch_bounds__(THREADS)
     bucket(const __grid_constant__ moe4_bucket_params params) {
-    sort_routes(params, ChunkReport{params});
+    __shared__ int most_granules;
+    if (threadIdx.x == 0)
+        most_granules = 0;
+    sort_routes(params, ChunkReport{params, most_granules});
 }
 
 __global__ void __launch_bounds__(THREADS)

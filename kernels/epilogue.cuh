@@ -110,37 +110,49 @@ MOE4_DEVICE uint4 activated(moe4_activation activation, uint4 u) {
     return gated(activation, 0, u, uint4{ONES, ONES, ONES, ONES});
 }
 
-template <class Run>
-MOE4_DEVICE void store_if_wanted(uint16_t *tensor, size_t at, Run values) {
+/* A route and a column of the tensors that are in route order. */
+struct Place {
+    int route, column;
+
+    template <class Value>
+    MOE4_DEVICE Value *in(Value *tensor, int width) const {
+        return tensor + (static_cast<size_t>(route) * width + column);
+    }
+};
+
+template <class Where, class Run>
+MOE4_DEVICE void store_run(uint16_t *tensor, int width, Where place, Run values) {
+    *reinterpret_cast<Run *>(place.in(tensor, width)) = values;
+}
+
+template <class Where, class Run>
+MOE4_DEVICE void store_if_wanted(uint16_t *tensor, int width, Where place, Run values) {
     if (tensor)
-        *reinterpret_cast<Run *>(tensor + at) = values;
+        store_run(tensor, width, place, values);
 }
 
 /* These store a run of a route's outputs, and of its taps. */
-template <class Run>
-MOE4_DEVICE void store_gated(const moe4_product &product, int route, int column, Run g, Run u) {
-    size_t at = static_cast<size_t>(route) * (product.packed.rows / 2) + column;
-    store_if_wanted(product.g, at, g);
-    store_if_wanted(product.u, at, u);
-    *reinterpret_cast<Run *>(product.out + at) =
-        gated(product.activation, product.activation_limit, g, u);
+template <class Where, class Run>
+MOE4_DEVICE void store_gated(const moe4_product &product, Where place, Run g, Run u) {
+    int width = product.packed.rows / 2;
+    store_if_wanted(product.g, width, place, g);
+    store_if_wanted(product.u, width, place, u);
+    store_run(product.out, width, place, gated(product.activation, product.activation_limit, g, u));
 }
 
-template <class Run>
-MOE4_DEVICE void store_activated(const moe4_product &product, int route, int column, Run u) {
-    size_t at = static_cast<size_t>(route) * product.packed.rows + column;
-    store_if_wanted(product.u, at, u);
-    *reinterpret_cast<Run *>(product.out + at) = activated(product.activation, u);
+template <class Where, class Run>
+MOE4_DEVICE void store_activated(const moe4_product &product, Where place, Run u) {
+    store_if_wanted(product.u, product.packed.rows, place, u);
+    store_run(product.out, product.packed.rows, place, activated(product.activation, u));
 }
 
-template <class Run>
-MOE4_DEVICE void store_plain(const moe4_product &product, int route, int column, Run values) {
-    size_t at = static_cast<size_t>(route) * product.packed.rows + column;
-    *reinterpret_cast<Run *>(product.out + at) = values;
+template <class Where, class Run>
+MOE4_DEVICE void store_plain(const moe4_product &product, Where place, Run values) {
+    store_run(product.out, product.packed.rows, place, values);
 }
 
-MOE4_DEVICE void store_unrounded(const moe4_product &product, int route, int column, float value) {
-    size_t at = static_cast<size_t>(route) * product.packed.rows + column;
-    product.out_f32[at] = value;
-    store_if_wanted(product.out, at, static_cast<uint16_t>(round_pair(value, 0)));
+MOE4_DEVICE void store_unrounded(const moe4_product &product, Place place, float value) {
+    *place.in(product.out_f32, product.packed.rows) = value;
+    store_if_wanted(product.out, product.packed.rows, place,
+                    static_cast<uint16_t>(round_pair(value, 0)));
 }

@@ -4,16 +4,16 @@
 
 #include "kernels/epilogue.cuh"
 
-template <class Route>
-MOE4_DEVICE void store_unrounded_fragment(const moe4_product &product, const Route *routes,
-                                          int count, int tile, const TileScaling &scaling,
-                                          const float (&sums)[4]) {
+/* Calls take(row, column, value) with this lane's scaled sums, of the first `count` rows. */
+template <class Take>
+MOE4_DEVICE void for_each_scaled_sum(int count, int tile, const TileScaling &scaling,
+                                     const float (&sums)[4], const Take &take) {
 #pragma unroll
     for (int i = 0; i < 4; i++) {
         int row = threadIdx.x % 4 * 2 + i % 2;
         int column = MOE4_TILE_ROWS * tile + threadIdx.x % 32 / 4 + i / 2 * 8;
-        if (row < count && column < product.packed.rows)
-            store_unrounded(product, routes[row], column, scaling.scale(sums[i], i / 2));
+        if (row < count)
+            take(row, column, scaling.scale(sums[i], i / 2));
     }
 }
 
@@ -22,7 +22,11 @@ template <class Pair, class Route>
 MOE4_DEVICE void store_fragment(const moe4_product &product, const Route *routes, int count,
                                 int tile, const TileScaling &scaling, float (&sums)[4]) {
     if (product.epilogue == MOE4_EPILOGUE_F32)
-        return store_unrounded_fragment(product, routes, count, tile, scaling, sums);
+        return for_each_scaled_sum(count, tile, scaling, sums,
+                                   [&](int row, int column, float value) {
+                                       if (column < product.packed.rows)
+                                           store_unrounded(product, {routes[row], column}, value);
+                                   });
     if (product.rounds_sums)
         round_in_place(sums);
     /* After the transposition a lane holds two neighbouring outputs of one route. */
@@ -33,12 +37,12 @@ MOE4_DEVICE void store_fragment(const moe4_product &product, const Route *routes
         return;
     int route = routes[row];
     if (product.epilogue == MOE4_EPILOGUE_GATED) {
-        store_gated(product, route, 8 * tile + column, upper, lower);
+        store_gated(product, Place{route, 8 * tile + column}, upper, lower);
     } else if (product.epilogue == MOE4_EPILOGUE_ACTIVATED) {
-        store_activated(product, route, 16 * tile + column, upper);
-        store_activated(product, route, 16 * tile + column + 8, lower);
+        store_activated(product, Place{route, 16 * tile + column}, upper);
+        store_activated(product, Place{route, 16 * tile + column + 8}, lower);
     } else {
-        store_plain(product, route, 16 * tile + column, upper);
-        store_plain(product, route, 16 * tile + column + 8, lower);
+        store_plain(product, Place{route, 16 * tile + column}, upper);
+        store_plain(product, Place{route, 16 * tile + column + 8}, lower);
     }
 }

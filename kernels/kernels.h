@@ -34,7 +34,8 @@ typedef struct moe4_chunk {
 
 typedef struct moe4_counters {
     int32_t chunks;
-    uint32_t tickets[3]; /* jobs handed out, for each launch of the prefill kernel */
+    int32_t largest_chunk; /* its routes, rounded up to the granule */
+    uint32_t tickets[3];   /* jobs handed out, for each launch of the prefill kernel */
 } moe4_counters;
 
 typedef struct moe4_routes {
@@ -132,7 +133,12 @@ typedef struct moe4_stream_params {
     bool one_token; /* its routes seldom repeat an expert, so none is looked for */
 } moe4_stream_params;
 
-enum { MOE4_DECODE_GRANULE = 8, MOE4_PREFILL_GRANULE = 16, MOE4_PREFILL_MAX_ROUTES = 176 };
+enum {
+    MOE4_DECODE_GRANULE = 8,
+    MOE4_PREFILL_GRANULE = 16,
+    MOE4_PREFILL_MAX_ROUTES = 176,
+    MOE4_SECTOR_COLUMNS = 16 /* prefill finds a row by a 32-bit count of these */
+};
 
 /* A block for each multiprocessor. A second product reads the first one's output, and has the
  * same codec and unit. */
@@ -141,7 +147,6 @@ typedef struct moe4_prefill_params {
     moe4_product products[2];
     int32_t product_count;
     uint32_t *tickets;      /* one of the counters' */
-    int32_t chunk_routes;   /* bucketing's: a multiple of the granule */
     bool weights_read_once; /* most experts have one chunk, so L2 need not keep their weights */
     bool most_experts_used; /* so the first experts' weights are worth reading before the ids */
     bool tiles_h; /* gated h, in whole units, is kept as the second product's ring takes it */

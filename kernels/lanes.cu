@@ -79,24 +79,24 @@ MOE4_DEVICE uint16_t rounded(float value) {
 MOE4_DEVICE void store(const moe4_product &product, int route, int tile, const float (&values)[2]) {
     int r = threadIdx.x / 32;
     if (product.epilogue == MOE4_EPILOGUE_GATED) {
-        size_t at = static_cast<size_t>(route) * (product.packed.rows / 2) + 8 * tile + r;
-        store_if_wanted(product.g, at, rounded(values[0]));
-        store_if_wanted(product.u, at, rounded(values[1]));
-        product.out[at] =
+        Place place = {route, 8 * tile + r};
+        int width = product.packed.rows / 2;
+        store_if_wanted(product.g, width, place, rounded(values[0]));
+        store_if_wanted(product.u, width, place, rounded(values[1]));
+        *place.in(product.out, width) =
             rounded(moe4_gated(product.activation, product.activation_limit, values[0], values[1]));
         return;
     }
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-        int column = MOE4_TILE_ROWS * tile + 8 * half + r;
-        size_t at = static_cast<size_t>(route) * product.packed.rows + column;
+        Place place = {route, MOE4_TILE_ROWS * tile + 8 * half + r};
         if (product.epilogue == MOE4_EPILOGUE_F32) {
-            store_unrounded(product, route, column, values[half]);
+            store_unrounded(product, place, values[half]);
         } else if (product.epilogue == MOE4_EPILOGUE_ACTIVATED) {
-            store_if_wanted(product.u, at, rounded(values[half]));
-            product.out[at] = rounded(moe4_activate(product.activation, values[half]));
+            store_if_wanted(product.u, product.packed.rows, place, rounded(values[half]));
+            store_plain(product, place, rounded(moe4_activate(product.activation, values[half])));
         } else {
-            product.out[at] = rounded(values[half]);
+            store_plain(product, place, rounded(values[half]));
         }
     }
 }

@@ -3,7 +3,7 @@
  * memory before x exists. The blocks then send their logits to the first, which has a warp for each
  * token. */
 #include "kernels/decoders.cuh"
-#include "kernels/epilogue.cuh"
+#include "kernels/fragments.cuh"
 #include "kernels/top_k.cuh"
 
 namespace {
@@ -80,21 +80,18 @@ MOE4_DEVICE void compute_logits(const moe4_logits_params &params, const TileScal
                                 const uint4 *weights, const uint4 *inputs, int row_pieces,
                                 Shared &shared) {
     const moe4_product &product = params.product;
-    int lane = threadIdx.x, first_token = lane % 4 * 2;
-    int first_expert = MOE4_TILE_ROWS * blockIdx.x + lane / 4;
+    int lane = threadIdx.x;
     float sums[4] = {};
     shared.has_weights.wait(0);
     run_chain(sums, weights, inputs + min(lane % 8, params.tokens - 1) * row_pieces,
               product.packed.units);
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-        int token = first_token + i % 2, expert = first_expert + i / 2 * 8;
-        float logit = scaling.scale(sums[i], i / 2);
-        if (token < params.tokens && params.routing.ids)
-            send_to_first_block(&shared.logits[token][expert], logit, shared.has_logits);
-        if (token < params.tokens && expert < product.packed.rows)
-            store_unrounded(product, token, expert, logit);
-    }
+    for_each_scaled_sum(
+        params.tokens, blockIdx.x, scaling, sums, [&](int token, int expert, float logit) {
+            if (params.routing.ids)
+                send_to_first_block(&shared.logits[token][expert], logit, shared.has_logits);
+            if (expert < product.packed.rows)
+                store_unrounded(product, {token, expert}, logit);
+        });
 }
 
 /* The whole cluster calls this before a block may send. */

@@ -3,6 +3,7 @@
 
 #include "kernels/kernels.h"
 #include "kernels/packing.h"
+#include "kernels/sectors.cuh"
 #include "kernels/wgmma.cuh"
 
 namespace prefill {
@@ -39,19 +40,14 @@ MOE4_DEVICE uint32_t jobs_per_chunk(const moe4_product &product) {
     return (product.packed.panels + PARTS - 1) / PARTS;
 }
 
-/* What one warpgroup multiplies: a panel by the job's routes from `first` on. */
-struct Part {
-    int panel, first, count;
-};
-
 struct Job {
     int product, chunk, expert;
-    int first, count; /* of the chunk; a count of 0 ends the kernel */
-    Part parts[PARTS];
+    int first, count;  /* of the chunk; a count of 0 ends the kernel */
+    int panel, panels; /* one for each part, or a last panel whose tiles the parts share */
     float2 alphas;
     int32_t routes[32 * ROUTE_WORDS];
-    /* Route 32 * i + 8 * j + r reads input row [i][r][j], so a gatherer gets four in one load. */
-    alignas(16) uint32_t input_rows[ROUTE_WORDS][8][4];
+    /* Route 32 * i + 8 * j + r reads from sector [i][r][j], so a gatherer gets four in one load. */
+    alignas(16) uint32_t input_sectors[ROUTE_WORDS][8][4];
 };
 
 struct Control {
@@ -82,6 +78,12 @@ struct Control {
     }
 };
 
+constexpr int CONTROL_AT = SHARED_BYTES - sizeof(Control);
+
+MOE4_DEVICE Control &control_in(uint8_t *memory) {
+    return *reinterpret_cast<Control *>(memory + CONTROL_AT);
+}
+
 /* A route's rounded sums for one panel. The padding spreads rows over the banks. */
 using StagedRow = uint4[MOE4_PANEL_ROWS / 8 + 1];
 
@@ -90,15 +92,13 @@ struct SlotCursor {
     uint32_t slot = 0, barriers = 0, parity = 0;
 };
 
-/* Shared memory runs [slots][staging][control], and a slot [inputs][a panel's unit for each part].
+/* Shared memory runs [slots][staging][control], and a slot [inputs][a unit of each panel].
  * Smaller chunks leave room for a deeper ring, which short products need to hide DRAM's latency. */
 struct Block {
-    static constexpr int CONTROL_AT = SHARED_BYTES - sizeof(Control);
-
     uint8_t *memory;
     const moe4_prefill_params &params;
     uint32_t panel_bytes; /* of one unit of each of a panel's tiles */
-    uint32_t slot_bytes, ring_bytes;
+    uint32_t largest_chunk, slot_bytes, ring_bytes;
 
     static constexpr __host__ __device__ uint32_t bytes_of_slot(uint32_t routes,
                                                                 uint32_t panel_bytes) {
@@ -111,14 +111,16 @@ struct Block {
                bytes_of_slot(routes, panel_bytes);
     }
 
+    /* Only once the routes are bucketed. */
     MOE4_DEVICE Block(uint8_t *memory, const moe4_prefill_params &params, uint32_t panel_bytes)
         : memory(memory), params(params), panel_bytes(panel_bytes),
-          slot_bytes(bytes_of_slot(params.chunk_routes, panel_bytes)),
+          largest_chunk(uniform(__ldcg(&params.routes.counters->largest_chunk))),
+          slot_bytes(bytes_of_slot(largest_chunk, panel_bytes)),
           ring_bytes(slot_bytes *
-                     uniform(min(slots_that_fit(params.chunk_routes, panel_bytes), MAX_SLOTS))) {}
+                     uniform(min(slots_that_fit(largest_chunk, panel_bytes), MAX_SLOTS))) {}
 
     MOE4_DEVICE Control &control() const {
-        return *reinterpret_cast<Control *>(memory + CONTROL_AT);
+        return control_in(memory);
     }
 
     MOE4_DEVICE void advance(SlotCursor &at) const {
@@ -137,12 +139,12 @@ struct Block {
     }
 
     /* In a slot. */
-    MOE4_DEVICE uint32_t weights_at(uint32_t panel) const {
-        return params.chunk_routes * SwizzledRows::ROW_BYTES + panel * panel_bytes;
+    MOE4_DEVICE uint32_t weights_at() const {
+        return largest_chunk * SwizzledRows::ROW_BYTES;
     }
 
-    MOE4_DEVICE StagedRow *staged(int part) const {
-        return reinterpret_cast<StagedRow *>(memory + ring_bytes) + part * params.chunk_routes;
+    MOE4_DEVICE StagedRow *staged(int panel) const {
+        return reinterpret_cast<StagedRow *>(memory + ring_bytes) + panel * largest_chunk;
     }
 
     MOE4_DEVICE const moe4_product &product(const Job &job) const {

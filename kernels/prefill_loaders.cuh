@@ -10,24 +10,22 @@ namespace prefill {
 /* Memory would be idle while the routes are bucketed, so a warp asks L2 for weights of the job that
  * its block is likely to draw. A block multiplies only a little faster than memory reads, and
  * would gain nothing from a run of units, so these are from all along the job. */
-MOE4_DEVICE void start_reading(const Block &block) {
+MOE4_DEVICE void start_reading(const moe4_prefill_params &params, uint32_t panel_bytes) {
     constexpr int UNITS = 8, UNITS_APART = 4;
-    const moe4_packed &packed = block.params.products[0].packed;
-    uint32_t jobs = jobs_per_chunk(block.params.products[0]), lane = threadIdx.x % 32;
+    const moe4_packed &packed = params.products[0].packed;
+    uint32_t jobs = jobs_per_chunk(params.products[0]), lane = threadIdx.x % 32;
     int expert = blockIdx.x / jobs, panel = blockIdx.x % jobs * PARTS + lane % PARTS;
     int unit = lane / PARTS * UNITS_APART;
-    if (expert < block.params.routes.experts && panel < packed.panels &&
+    if (expert < params.routes.experts && panel < packed.panels &&
         unit < min(packed.units, UNITS * UNITS_APART))
-        prefetch_bulk(panel_start(packed, expert, panel, block.panel_bytes) +
-                          unit * block.panel_bytes,
-                      block.panel_bytes, evict_normal_policy());
+        prefetch_bulk(panel_start(packed, expert, panel, panel_bytes) + unit * panel_bytes,
+                      panel_bytes, evict_normal_policy());
 }
 
 MOE4_DEVICE void load_job(const Block &block, const Job &job, SlotCursor &ring) {
     constexpr int PLAN_AHEAD_UNITS = 10; /* about the time that planning takes */
     const moe4_packed &packed = block.product(job).packed;
-    int units = uniform(packed.units), panel = uniform(job.parts[0].panel);
-    int panels = uniform(job.parts[1].panel) - panel + 1;
+    int units = uniform(packed.units), panel = uniform(job.panel), panels = uniform(job.panels);
     const uint8_t *from = panel_start(packed, uniform(job.expert), panel, block.panel_bytes);
     uint64_t policy = block.params.weights_read_once ? evict_first_policy() : evict_normal_policy();
     const uint8_t *tile = block.tile_of_h(job, 0);
@@ -47,10 +45,10 @@ MOE4_DEVICE void load_job(const Block &block, const Job &job, SlotCursor &ring) 
                 copy_bulk(slot, tile, tile_bytes, full, evict_normal_policy());
                 full.arrive_for(GATHERERS);
             }
-            copy_bulk(slot + block.weights_at(0), from, block.panel_bytes, full, policy);
+            copy_bulk(slot + block.weights_at(), from, block.panel_bytes, full, policy);
             if (panels > 1)
-                copy_bulk(slot + block.weights_at(1), from + units * block.panel_bytes,
-                          block.panel_bytes, full, policy);
+                copy_bulk(slot + block.weights_at() + block.panel_bytes,
+                          from + units * block.panel_bytes, block.panel_bytes, full, policy);
         }
         from += block.panel_bytes;
         tile += tile_bytes;
@@ -76,19 +74,18 @@ MOE4_DEVICE void gather_job(const Block &block, const Job &job, SlotCursor &ring
 #pragma unroll 1
     for (int left = uniform(product.packed.units); left > 0; left--, block.advance(ring)) {
         /* Read anew each time, so that their registers come free for the addresses. */
-        uint4 input_rows[(ROWS + 3) / 4];
+        uint4 input_sectors[(ROWS + 3) / 4];
 #pragma unroll
         for (int i = 0; i < (ROWS + 3) / 4; i++)
-            input_rows[i] = *reinterpret_cast<const uint4 *>(job.input_rows[i][row]);
+            input_sectors[i] = *reinterpret_cast<const uint4 *>(job.input_sectors[i][row]);
         block.empty(ring).wait(ring.parity ^ 1);
         bool padding = byte >= row_bytes;
         const uint8_t *from = in + (padding ? 0 : byte);
-        uint32_t stride = padding ? 0 : row_bytes; /* ptxas overlaps more copies if it varies */
         uint8_t *to = block.memory + ring.slot + in_slot;
 #pragma unroll
         for (int i = 0; i < ROWS; i++)
             copy_16(to + 8 * i * SwizzledRows::ROW_BYTES,
-                    offset_by(from, word_of(input_rows[i / 4], i % 4), stride),
+                    after_sectors(from, word_of(input_sectors[i / 4], i % 4)),
                     padding || (i >= SURE_ROWS && 8 * i >= rows_left));
         block.full(ring).arrive_after_copies();
         byte += SwizzledRows::ROW_BYTES;

@@ -7,7 +7,7 @@
 namespace prefill {
 
 MOE4_DEVICE void look_up_routes(const moe4_prefill_params &params, Job &job, moe4_chunk chunk,
-                                uint32_t routes_per_input) {
+                                const moe4_product &product) {
     int lane = threadIdx.x % 32;
     uint32_t routes[ROUTE_WORDS];
 #pragma unroll
@@ -16,7 +16,8 @@ MOE4_DEVICE void look_up_routes(const moe4_prefill_params &params, Job &job, moe
 #pragma unroll
     for (int i = 0; i < ROUTE_WORDS; i++) {
         job.routes[32 * i + lane] = routes[i];
-        job.input_rows[i][lane % 8][lane / 8] = routes[i] / routes_per_input;
+        job.input_sectors[i][lane % 8][lane / 8] =
+            routes[i] / product.routes_per_input * sectors_of(product.packed.columns);
     }
 }
 
@@ -27,7 +28,7 @@ MOE4_DEVICE void describe_job(const moe4_prefill_params &params, Job &job, int w
     int panel = ticket % jobs_per_chunk(product) * PARTS;
     moe4_chunk chunk = load_chunk(params.routes, index);
     float2 alphas = __ldg(reinterpret_cast<const float2 *>(product.packed.alphas) + chunk.expert);
-    look_up_routes(params, job, chunk, product.routes_per_input);
+    look_up_routes(params, job, chunk, product);
     if (threadIdx.x % 32 != 0)
         return;
     job.product = which;
@@ -36,14 +37,8 @@ MOE4_DEVICE void describe_job(const moe4_prefill_params &params, Job &job, int w
     job.first = chunk.first;
     job.count = chunk.count;
     job.alphas = alphas;
-    if (panel + 1 < product.packed.panels) {
-        job.parts[0] = {panel, 0, chunk.count};
-        job.parts[1] = {panel + 1, 0, chunk.count};
-    } else { /* a last panel on its own: the warpgroups share the routes instead */
-        int half = (chunk.count + 2 * GRANULE - 1) / (2 * GRANULE) * GRANULE;
-        job.parts[0] = {panel, 0, min(half, chunk.count)};
-        job.parts[1] = {panel, chunk.count > half ? half : 0, chunk.count - half};
-    }
+    job.panel = panel;
+    job.panels = min(product.packed.panels - panel, PARTS);
     /* Waits for the chunk's h. Those jobs have lower tickets, so running blocks hold them. */
     if (which > 0) {
         int stores = jobs_per_chunk(params.products[0]) * (STORERS / 32);
@@ -52,9 +47,7 @@ MOE4_DEVICE void describe_job(const moe4_prefill_params &params, Job &job, int w
     }
 }
 
-MOE4_DEVICE void plan_jobs(const Block &block) {
-    const moe4_prefill_params &params = block.params;
-    Control &control = block.control();
+MOE4_DEVICE void plan_jobs(const moe4_prefill_params &params, Control &control) {
     uint32_t chunks = __ldcg(&params.routes.counters->chunks), wanted_parity = 0;
     for (RingCursor queue;; queue.advance(JOBS)) {
         uint32_t ticket = 0;

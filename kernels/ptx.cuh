@@ -18,6 +18,11 @@ MOE4_DEVICE int uniform(int value) {
     return __shfl_sync(ALL_LANES, value, 0);
 }
 
+/* Blocks have one dimension, but the compiler cannot build on that. */
+MOE4_DEVICE uint32_t unknown_zero() {
+    return threadIdx.y;
+}
+
 /* True in one lane of a whole warp. Told so, the compiler puts no loop round a bulk copy. */
 MOE4_DEVICE bool is_elected() {
     uint32_t elected;
@@ -50,6 +55,15 @@ MOE4_DEVICE void let_next_kernel_start() {
 }
 
 /* ---- Barriers in shared memory ---- */
+
+#define MOE4_WAIT_FOR_PHASE(scope, pause)                                                          \
+    asm volatile("{\n"                                                                             \
+                 ".reg .pred done;\n"                                                              \
+                 "AGAIN: mbarrier.try_wait.parity" scope                                           \
+                 ".shared::cta.b64 done, [%0], %1;\n" pause "@!done bra AGAIN;\n"                  \
+                 "}" ::"r"(shared_address(this)),                                                  \
+                 "r"(parity)                                                                       \
+                 : "memory")
 
 struct Barrier {
     uint64_t state;
@@ -104,39 +118,19 @@ struct Barrier {
                      : "memory");
     }
 
-    /* For what other blocks of the cluster have sent. */
-    MOE4_DEVICE void wait_for_cluster(uint32_t parity) {
-        asm volatile(
-            "{\n"
-            ".reg .pred done;\n"
-            "AGAIN: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1;\n"
-            "@!done bra AGAIN;\n"
-            "}" ::"r"(shared_address(this)),
-            "r"(parity)
-            : "memory");
+    /* On a new barrier, parity 1 returns at once. */
+    MOE4_DEVICE void wait(uint32_t parity) {
+        MOE4_WAIT_FOR_PHASE("", "");
     }
 
     /* For long waits. A warp that spins takes issue slots from those that work. */
     MOE4_DEVICE void wait_idly(uint32_t parity) {
-        asm volatile("{\n"
-                     ".reg .pred done;\n"
-                     "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-                     "@!done nanosleep.u32 100;\n"
-                     "@!done bra AGAIN;\n"
-                     "}" ::"r"(shared_address(this)),
-                     "r"(parity)
-                     : "memory");
+        MOE4_WAIT_FOR_PHASE("", "@!done nanosleep.u32 100;\n");
     }
 
-    /* On a new barrier, parity 1 returns at once. */
-    MOE4_DEVICE void wait(uint32_t parity) {
-        asm volatile("{\n"
-                     ".reg .pred done;\n"
-                     "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-                     "@!done bra AGAIN;\n"
-                     "}" ::"r"(shared_address(this)),
-                     "r"(parity)
-                     : "memory");
+    /* For what other blocks of the cluster have sent. */
+    MOE4_DEVICE void wait_for_cluster(uint32_t parity) {
+        MOE4_WAIT_FOR_PHASE(".acquire.cluster", "");
     }
 };
 
@@ -163,20 +157,6 @@ MOE4_DEVICE void fence_async_proxy_global() {
 }
 
 /* ---- Copies from global to shared memory ---- */
-
-/* base + count * bytes in one instruction. ptxas would split a mad.wide into three. */
-MOE4_DEVICE const void *offset_by(const void *base, uint32_t count, uint32_t bytes) {
-    asm("{\n"
-        ".reg .u32 low, high;\n"
-        "mov.b64 {low, high}, %0;\n"
-        "mad.lo.cc.u32 low, %1, %2, low;\n"
-        "madc.hi.u32 high, %1, %2, high;\n"
-        "mov.b64 %0, {low, high};\n"
-        "}"
-        : "+l"(base)
-        : "r"(count), "r"(bytes));
-    return base;
-}
 
 /* Copies 16 bytes, or writes 16 zeros and reads nothing. */
 MOE4_DEVICE void copy_16(void *to, const void *from, bool zeros) {
