@@ -1,22 +1,55 @@
-/* The choice of kernels, at sizes that no test could allocate. It needs no GPU. */
+/* The choice of kernels, which needs no GPU to work out. */
 #ifdef MOE4_WITH_CUDA
 
 #include "gpu/plan.h"
+#include "fuzz/sample.h"
+#include "gpu/codecs.h"
 #include "gpu/gpu.h"
 #include "tests/layer/harness.h"
 
-static moe4_plan plan_of(int64_t hidden, int64_t intermediate, int64_t tokens,
-                         moe4_schedule schedule) {
-    moe4_gpu gpu = {.device.is_gpu = true};
-    const moe4_case *c = generate((moe4_case_spec){
-        .experts = 1, .hidden = hidden, .intermediate = intermediate, .tokens = 1, .top_k = 1});
+static moe4_plan plan_case(const moe4_case *c, moe4_schedule schedule, bool portable) {
+    moe4_gpu gpu = {.device.is_gpu = true, .portable = portable};
     moe4_layer layer = *build_layer(test_cpu(), &c->desc);
     layer.device = &gpu.device;
     moe4_call call = moe4_case_call(c, &layer);
-    call.dims[MOE4_DIM_TOKENS] = tokens;
-    call.dims[MOE4_DIM_TOP_K] = MOE4_MAX_TOP_K;
     call.schedule = schedule;
     return moe4_plan_call(&call);
+}
+
+static int calls_that_launch(const moe4_kernel *kernel, bool portable) {
+    int count = 0;
+    for (int i = 0; moe4_fuzz_sample(i); i++) {
+        const moe4_trial *trial = &moe4_fuzz_sample(i)->trial;
+        if (trial->spec.op != MOE4_OP_FORWARD)
+            continue;
+        moe4_plan plan = plan_case(generate(trial->spec), trial->schedule, portable);
+        count += plan.kernels[MOE4_UP] == kernel || plan.kernels[MOE4_DOWN] == kernel;
+    }
+    return count;
+}
+
+/* So that a change of the plan shows before a GPU is spent on it. */
+TEST(sample, has_a_call_for_every_product_kernel) {
+    for (moe4_codec codec = 0; codec < MOE4_CODEC_COUNT; codec++) {
+        for (moe4_product_kernel kind = 0; kind < MOE4_PRODUCT_KERNELS; kind++) {
+            const moe4_kernel *kernel = moe4_product_kernel_of(codec, kind);
+            CHECK_THAT(calls_that_launch(kernel, false) > 0, "none launches %s", kernel->name);
+        }
+        for (int kind = 0; kind < MOE4_PORTABLE_PRODUCTS; kind++) {
+            const moe4_kernel *kernel = &moe4_portable_products[codec][kind];
+            CHECK_THAT(calls_that_launch(kernel, true) > 0, "none launches %s", kernel->name);
+        }
+    }
+}
+
+/* Of a batch that is never allocated. */
+static moe4_plan plan_of(int64_t hidden, int64_t intermediate, int64_t tokens,
+                         moe4_schedule schedule) {
+    moe4_case c = *generate((moe4_case_spec){
+        .experts = 1, .hidden = hidden, .intermediate = intermediate, .tokens = 1, .top_k = 1});
+    c.dims[MOE4_DIM_TOKENS] = tokens;
+    c.dims[MOE4_DIM_TOP_K] = MOE4_MAX_TOP_K;
+    return plan_case(&c, schedule, false);
 }
 
 TEST(plan, leaves_tensors_of_over_128_gib_to_decode) {

@@ -4,9 +4,7 @@
 #include "tests/layer/harness.h"
 
 #ifdef MOE4_WITH_CUDA
-#include "gpu/codecs.h"
 #include "gpu/gpu.h"
-#include "gpu/plan.h"
 #include "kernels/packing.h"
 #endif
 
@@ -58,38 +56,6 @@ TEST(sample, passes_on_the_cpu) {
 }
 
 #ifdef MOE4_WITH_CUDA
-static int calls_that_launch(const moe4_kernel *kernel, bool portable) {
-    moe4_gpu gpu = {.device.is_gpu = true, .portable = portable};
-    int count = 0;
-    for (int i = 0; moe4_fuzz_sample(i); i++) {
-        const moe4_trial *trial = &moe4_fuzz_sample(i)->trial;
-        if (trial->spec.op != MOE4_OP_FORWARD)
-            continue;
-        const moe4_case *c = generate(trial->spec);
-        moe4_layer layer = *build_layer(test_cpu(), &c->desc);
-        layer.device = &gpu.device;
-        moe4_call call = moe4_case_call(c, &layer);
-        call.schedule = trial->schedule;
-        moe4_plan plan = moe4_plan_call(&call);
-        count += plan.kernels[MOE4_UP] == kernel || plan.kernels[MOE4_DOWN] == kernel;
-    }
-    return count;
-}
-
-/* So that a change of the plan shows before a GPU is spent on it. */
-TEST(sample, has_a_call_for_every_product_kernel) {
-    for (moe4_codec codec = 0; codec < MOE4_CODEC_COUNT; codec++) {
-        for (moe4_product_kernel kind = 0; kind < MOE4_PRODUCT_KERNELS; kind++) {
-            const moe4_kernel *kernel = moe4_product_kernel_of(codec, kind);
-            CHECK_THAT(calls_that_launch(kernel, false) > 0, "none launches %s", kernel->name);
-        }
-        for (int kind = 0; kind < MOE4_PORTABLE_PRODUCTS; kind++) {
-            const moe4_kernel *kernel = &moe4_portable_products[codec][kind];
-            CHECK_THAT(calls_that_launch(kernel, true) > 0, "none launches %s", kernel->name);
-        }
-    }
-}
-
 static bool shares_a_whole_panel_of_h(const moe4_trial *trial) {
     const moe4_case_spec *spec = &trial->spec;
     return spec->op == MOE4_OP_FORWARD && trial->schedule == MOE4_SCHEDULE_PREFILL &&
