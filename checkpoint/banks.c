@@ -35,11 +35,13 @@ static moe4_status choose_format(const moe4_matrix *matrix, moe4_format *format)
     return MOE4_OK;
 }
 
-/* MLX dequantizes to the dtype of the scales, so its own router has the rounding to bf16. */
+/* Whether the operands would be rounded weights. MLX dequantizes to the dtype of the scales, so
+ * with bf16 ones its own router is rounded too. */
 static bool rounds_router(const moe4_matrix *matrix) {
     const moe4_tensor *offsets = matrix->tensors[MOE4_PIECE_OFFSETS];
     return matrix->role == MOE4_ROLE_ROUTER &&
-           (moe4_has_integers(matrix->layout) || (offsets && offsets->dtype != MOE4_BF16));
+           ((moe4_has_stated_groups(matrix->layout) && !matrix->by_tensor) ||
+            (offsets && offsets->dtype != MOE4_BF16));
 }
 
 /* Loads one piece of every expert. They have one stride: a stack is one tensor, and all else is
@@ -58,7 +60,7 @@ static moe4_status load_rows(const moe4_matrix *matrices, const moe4_bank *bank,
                                                              : last->dtype;
         MOE4_TRY(moe4_make_row_major(last, dtype, arena));
         filled[expert] = last->data;
-        if (piece != MOE4_PIECE_WEIGHTS)
+        if (piece != MOE4_PIECE_WEIGHTS || moe4_formats[bank->format].is_e4m3)
             MOE4_TRY(moe4_check_view_finite(last));
     }
     return MOE4_OK;
@@ -95,11 +97,41 @@ static moe4_status load_floats(const moe4_matrix *matrices, moe4_arena *arena, m
     return MOE4_OK;
 }
 
+/* A bank's blocks have powers of two for sides, and begin at its first row. Others are repeated
+ * for each row. */
+static moe4_status load_blocks(const moe4_matrix *matrices, moe4_arena *arena, moe4_bank *bank) {
+    int32_t rows = matrices->scale_rows, columns = matrices->scale_columns;
+    int32_t group = columns == bank->columns ? columns : columns & -columns;
+    bool in_place = rows > 1 && rows <= MOE4_MAX_WIDTH && (rows & (rows - 1)) == 0 &&
+                    group == columns && !matrices->placement.interleaved &&
+                    moe4_stored_row(matrices, 0) % rows == 0;
+    const void **scales = moe4_arena_alloc(arena, bank->experts, sizeof *scales);
+    if (!scales)
+        return MOE4_ERROR_MEMORY;
+    moe4_view view = {0};
+    for (int32_t expert = 0; expert < bank->experts; expert++) {
+        const moe4_matrix *matrix = &matrices[expert];
+        MOE4_TRY(moe4_matrix_view(matrix, MOE4_PIECE_SCALES, &view));
+        MOE4_TRY(moe4_check_view_finite(&view));
+        MOE4_TRY(in_place ? moe4_make_row_major(&view, view.dtype, arena)
+                          : moe4_repeat_scales(matrix, &view, group, view.dtype, arena));
+        scales[expert] = view.data + (in_place ? moe4_scale_row(matrix, 0) * view.row_stride : 0);
+    }
+    bank->scales = scales;
+    bank->scale_stride = view.row_stride;
+    bank->scale_dtype = view.dtype;
+    bank->group_rows = in_place ? rows : 0;
+    bank->group_size = group == bank->columns ? 0 : group;
+    return MOE4_OK;
+}
+
 static moe4_status load_as_stored(const moe4_matrix *matrices, moe4_arena *arena, moe4_bank *bank) {
     moe4_view view = {0};
     MOE4_TRY(choose_format(matrices, &bank->format));
     MOE4_TRY(load_rows(matrices, bank, MOE4_PIECE_WEIGHTS, arena, &bank->weights, &view));
     bank->weight_stride = view.row_stride;
+    if (matrices->scale_columns && bank->format == MOE4_FORMAT_FP8)
+        return load_blocks(matrices, arena, bank);
     if (matrices->scale_columns) {
         MOE4_TRY(load_rows(matrices, bank, MOE4_PIECE_SCALES, arena, &bank->scales, &view));
         bank->scale_stride = view.row_stride;

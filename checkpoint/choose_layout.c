@@ -55,9 +55,13 @@ moe4_status moe4_find_pieces(moe4_matrix *matrix) {
     for (int piece = 0; piece < MOE4_PIECE_COUNT; piece++) {
         bool is_unwanted = (piece == MOE4_PIECE_BIAS && !matrix->needs_bias) ||
                            (piece == MOE4_PIECE_ZERO_POINTS && !matrix->needs_zero_points);
+        const char *suffix = is_unwanted ? NULL : matrix->layout->suffixes[piece];
+        if (matrix->by_tensor && piece == MOE4_PIECE_SCALES)
+            suffix = NULL;
+        if (matrix->by_tensor && piece == MOE4_PIECE_GLOBAL_SCALE)
+            suffix = matrix->layout->suffixes[MOE4_PIECE_SCALES];
         moe4_tensor_name *name = &matrix->names[piece];
-        *name = name_of(matrix->shards, &matrix->module, matrix->placement.bare,
-                        is_unwanted ? NULL : matrix->layout->suffixes[piece]);
+        *name = name_of(matrix->shards, &matrix->module, matrix->placement.bare, suffix);
         matrix->tensors[piece] = NULL;
         if (name->text[0])
             MOE4_TRY(moe4_shards_find(matrix->shards, name->text, &matrix->tensors[piece]));
@@ -114,7 +118,8 @@ moe4_status moe4_choose_layout(const moe4_quantization *quantization, moe4_matri
     } while (layout++->method);
     moe4_set_layout(matrix, chosen);
     matrix->placement.transposed =
-        (matrix->placement.transposed && !chosen->blocked) || chosen->like_gptq;
+        (matrix->placement.transposed && !chosen->blocked && chosen->method != &moe4_mlx_method) ||
+        chosen->like_gptq;
     const moe4_tensor *bias, *zero_points;
     MOE4_TRY(find_piece(matrix, chosen, MOE4_PIECE_BIAS, &bias));
     MOE4_TRY(find_piece(matrix, chosen, MOE4_PIECE_ZERO_POINTS, &zero_points));
@@ -144,34 +149,42 @@ static moe4_status fit_width(const moe4_stated *stated, moe4_matrix *matrix) {
                            "2, 3, 4, 5, 6 or 8");
 }
 
-static void set_block(moe4_matrix *matrix, moe4_stated_block block) {
+/* Gives the part of the block that the tensor can fill. */
+static moe4_stated_block set_block(moe4_matrix *matrix, moe4_stated_block block) {
+    int64_t rows = matrix->rows * matrix->placement.parts;
+    matrix->scale_rows = block.rows;
     matrix->scale_columns =
         block.columns < matrix->columns ? block.columns : (int32_t)matrix->columns;
+    return (moe4_stated_block){block.rows < rows ? block.rows : (int32_t)rows,
+                               matrix->scale_columns};
 }
 
 /* Shapes alone do not tell: 192 columns have two groups of 96, and also two of 128. */
 static moe4_status fit_groups(const moe4_stated *stated, moe4_matrix *matrix) {
     const moe4_stated_block *chosen = NULL;
-    int32_t fitting = 0;
+    moe4_stated_block fitting = {0};
+    bool is_fp8 = matrix->format == MOE4_FORMAT_FP8;
     for (const moe4_stated_block *block = stated->blocks; block < stated->blocks + stated->count;
          block++) {
-        if (block->rows != 1)
+        if (block->rows != 1 && !is_fp8)
             continue;
-        set_block(matrix, *block);
+        moe4_stated_block filled = set_block(matrix, *block);
         chosen = chosen ? chosen : block;
         if (!moe4_scales_fit(matrix))
             continue;
-        if (fitting && fitting != matrix->scale_columns)
+        if (fitting.rows && (fitting.rows != filled.rows || fitting.columns != filled.columns))
             return REFUSE(matrix, MOE4_PIECE_SCALES,
-                          "may scale groups of %d or of %d, since the config states both", fitting,
-                          matrix->scale_columns);
-        fitting = matrix->scale_columns;
+                          "may scale blocks of %d x %d or of %d x %d, since the config states both",
+                          fitting.rows, fitting.columns, filled.rows, filled.columns);
+        fitting = filled;
         chosen = block;
     }
-    if (!chosen)
+    matrix->by_tensor =
+        is_fp8 && stated->by_tensor && !fitting.rows && (!chosen || moe4_scales_are_global(matrix));
+    if (!chosen && !matrix->by_tensor)
         return REFUSE(matrix, MOE4_PIECE_SCALES, "has scales, but the config states no %s",
-                      "group_size");
-    set_block(matrix, *chosen);
+                      is_fp8 ? "strategy or block size for them" : "group_size");
+    set_block(matrix, matrix->by_tensor ? (moe4_stated_block){1, 0} : *chosen);
     return MOE4_OK;
 }
 
@@ -184,9 +197,10 @@ moe4_status moe4_fit_layout(const moe4_quantization *quantization, const moe4_st
                                moe4_quantization_of_mlx(quantization, weights,
                                                         matrix->tensors[MOE4_PIECE_SCALES],
                                                         matrix));
+    if (moe4_has_stated_groups(layout))
+        MOE4_TRY(fit_groups(stated, matrix));
     if (!moe4_has_integers(layout))
         return MOE4_OK;
-    MOE4_TRY(fit_groups(stated, matrix));
     if (layout->packing == MOE4_PACKED_ALONG)
         MOE4_TRY(fit_width(stated, matrix));
     int bits = moe4_formats[matrix->format].weight_bits;

@@ -162,12 +162,16 @@ moe4_status moe4_dequantize_matrix(const moe4_matrix *matrix, float factor, moe4
     MOE4_TRY(moe4_matrix_view(matrix, MOE4_PIECE_OFFSETS, &offsets));
     MOE4_TRY(moe4_check_groups(matrix, MOE4_PIECE_ORDER));
     MOE4_TRY(moe4_check_groups(matrix, MOE4_PIECE_ZERO_POINTS));
+    if (moe4_formats[matrix->format].is_e4m3)
+        MOE4_TRY(moe4_check_view_finite(&codes.weights));
     MOE4_TRY(moe4_check_view_finite(&scales));
     MOE4_TRY(moe4_check_view_finite(&offsets));
     int64_t columns = matrix->columns, width = scales.data ? matrix->scale_columns : columns;
     for (int64_t row = 0, at = 0; row < matrix->rows; row++) {
         for (int64_t group = 0, column = 0; column < columns; group++) {
-            float scale = factor * (scales.data ? moe4_view_float(&scales, row, group) : 1);
+            float scale =
+                factor *
+                (scales.data ? moe4_view_float(&scales, moe4_scale_row(matrix, row), group) : 1);
             float offset = offsets.data ? moe4_view_float(&offsets, row, group) : 0;
             int zero = moe4_zero_point(&codes, row, group);
             for (; column < columns && column < (group + 1) * width; column++, at++) {

@@ -41,7 +41,7 @@ moe4_status moe4_make_row_major(moe4_view *view, moe4_dtype dtype, moe4_arena *a
 
 moe4_status moe4_repeat_scales(const moe4_matrix *matrix, moe4_view *view, int64_t group,
                                moe4_dtype dtype, moe4_arena *arena) {
-    if (group == matrix->scale_columns)
+    if (group == matrix->scale_columns && matrix->scale_rows == 1)
         return moe4_make_row_major(view, dtype, arena);
     int64_t size = moe4_element_bytes(dtype), rows = matrix->rows;
     int64_t columns = (matrix->columns + group - 1) / group;
@@ -50,8 +50,8 @@ moe4_status moe4_repeat_scales(const moe4_matrix *matrix, moe4_view *view, int64
         return MOE4_ERROR_MEMORY;
     for (int64_t row = 0; row < rows; row++)
         for (int64_t column = 0; column < columns; column++)
-            copy_element(view, row, column * group / matrix->scale_columns, dtype,
-                         copy + (row * columns + column) * size);
+            copy_element(view, moe4_scale_row(matrix, row), column * group / matrix->scale_columns,
+                         dtype, copy + (row * columns + column) * size);
     *view = (moe4_view){copy, dtype, rows, columns, columns * size, size, view->tensor};
     return MOE4_OK;
 }

@@ -49,14 +49,17 @@ static bool has_suspect_row(moe4_view view) {
 }
 
 /* A group of zeros may have any scale, and some tools give it zero. */
-static bool has_only_zero_codes(const moe4_matrix *matrix, int64_t row, int64_t group) {
+static bool has_only_zero_codes(const moe4_matrix *matrix, int64_t block, int64_t group) {
     moe4_codes codes;
     if (moe4_view_codes(matrix, &codes) != MOE4_OK)
         return false;
-    for (int64_t column = group * matrix->scale_columns;
-         column < matrix->columns && column < (group + 1) * matrix->scale_columns; column++)
-        if (moe4_code_value(&codes, row, column) != 0)
-            return false;
+    int64_t first = group * matrix->scale_columns, end = first + matrix->scale_columns;
+    bool is_tall = matrix->scale_rows > 1;
+    for (int64_t row = is_tall ? 0 : block; row < (is_tall ? matrix->rows : block + 1); row++)
+        if (moe4_scale_row(matrix, row) == block)
+            for (int64_t column = first; column < end && column < matrix->columns; column++)
+                if (moe4_code_value(&codes, row, column) != 0)
+                    return false;
     return true;
 }
 

@@ -7,7 +7,8 @@
 const moe4_quant_method moe4_modelopt_method = {"modelopt", {"quant_algo"}, "MIXED_PRECISION"};
 const moe4_quant_method moe4_mlx_method = {"mlx", .scheme_keys = {"mode"}};
 static const moe4_quant_method COMPRESSED = {"compressed-tensors", {"format"}, "mixed-precision"};
-static const moe4_quant_method MXFP4 = {.name = "mxfp4"}, FP8 = {.name = "fp8"};
+static const moe4_quant_method MXFP4 = {.name = "mxfp4"}, FP8 = {.name = "fp8"},
+                               MXFP8 = {.name = "mxfp8"};
 static const moe4_quant_method GPTQ = {"gptq", .scheme_keys = {"checkpoint_format", "format"}};
 static const moe4_quant_method AWQ = {"awq", .scheme_keys = {"version", "format"}};
 
@@ -19,6 +20,9 @@ static const moe4_quant_method AWQ = {"awq", .scheme_keys = {"version", "format"
                  NULL,                                                                             \
                  "input_scale activation_scale",                                                   \
                  "bias"}
+#define E4M3_TENSORS                                                                               \
+    MOE4_F8_E4M3, .suffixes = {"weight", "weight_scale", NULL, NULL, "input_scale", "bias"},       \
+                  .needs_method = true
 #define GPTQ_TENSORS                                                                               \
     MOE4_FORMAT_AFFINE4, MOE4_I32,                                                                 \
         .suffixes = {"qweight", "scales", NULL, NULL, NULL, "bias", "qzeros", "g_idx"},            \
@@ -41,10 +45,9 @@ const moe4_layout_row moe4_layouts[] = {
      .suffixes = {"weight", "weight_scale", NULL, NULL, "input_scale",
                   "bias", [MOE4_PIECE_UNUSED] = "weight_scale_2"},
      .packing = MOE4_PACKED_ACROSS, .needs_method = true},
-    /* FP8 matrices lie among NVFP4 ones in a mixed checkpoint, and widen to bf16 exactly. */
-    {"modelopt-fp8", &moe4_modelopt_method, "FP8", MOE4_FORMAT_BF16, MOE4_F8_E4M3,
-     .suffixes = {"weight", NULL, NULL, "weight_scale", "input_scale", "bias"},
-     .needs_method = true},
+    {"modelopt-fp8", &moe4_modelopt_method, "FP8 FP8_PER_CHANNEL_PER_TOKEN " MOE4_MODELOPT_BLOCKS,
+     MOE4_FORMAT_FP8, E4M3_TENSORS},
+    {"modelopt-mxfp8", &moe4_modelopt_method, "MXFP8", MOE4_FORMAT_MXFP8, E4M3_TENSORS},
 
     {"compressed-tensors", &COMPRESSED, "nvfp4-pack-quantized", MOE4_FORMAT_NVFP4, MOE4_U8,
      .suffixes = {"weight_packed", "weight_scale", NULL, "weight_global_scale",
@@ -56,6 +59,9 @@ const moe4_layout_row moe4_layouts[] = {
      .suffixes = {"weight_packed", "weight_scale", NULL, NULL, "input_scale", "bias",
                   "weight_zero_point", "weight_g_idx", "weight_shape"},
      .needs_method = true},
+    {"compressed-tensors-fp8", &COMPRESSED, "float-quantized naive-quantized", MOE4_FORMAT_FP8,
+     E4M3_TENSORS},
+    {"compressed-tensors-mxfp8", &COMPRESSED, "mxfp8-quantized", MOE4_FORMAT_MXFP8, E4M3_TENSORS},
 
     {"mlx-affine", &moe4_mlx_method, "affine", MOE4_FORMAT_AFFINE4, MOE4_U32,
      .suffixes = {"weight", "scales", "biases", NULL, NULL, "bias"}},
@@ -63,9 +69,13 @@ const moe4_layout_row moe4_layouts[] = {
      .suffixes = {"weight", "scales", NULL, "global_scale", NULL, "bias"}, .amax = true},
     {"mlx-mxfp4", &moe4_mlx_method, "mxfp4", MOE4_FORMAT_MXFP4, MOE4_U32,
      .suffixes = {"weight", "scales", NULL, NULL, NULL, "bias"}},
+    {"mlx-mxfp8", &moe4_mlx_method, "mxfp8", MOE4_FORMAT_MXFP8, MOE4_U32,
+     .suffixes = {"weight", "scales", NULL, NULL, NULL, "bias"}},
 
     {"gpt-oss", &MXFP4, NULL, MOE4_FORMAT_MXFP4, MOE4_U8,
      .suffixes = {"blocks", "scales", NULL, NULL, NULL, "bias"}, .blocked = true},
+    {"fp8", &FP8, NULL, MOE4_FORMAT_FP8, MOE4_F8_E4M3, FP8_SUFFIXES, .needs_method = true},
+    {"mxfp8", &MXFP8, NULL, MOE4_FORMAT_MXFP8, MOE4_F8_E4M3, FP8_SUFFIXES, .needs_method = true},
     {"fp8-mxfp4", &FP8, NULL, MOE4_FORMAT_MXFP4, MOE4_I8, FP8_SUFFIXES, .needs_method = true},
     {"gptq", &GPTQ, "gptq", GPTQ_TENSORS, .less_one = true},
     {"gptq-v2", &GPTQ, "gptq_v2", GPTQ_TENSORS},

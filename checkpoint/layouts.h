@@ -55,6 +55,14 @@ static inline bool moe4_has_integers(const moe4_layout_row *layout) {
     return moe4_formats[layout->format].is_affine && !layout->suffixes[MOE4_PIECE_OFFSETS];
 }
 
+/* Whether the config and the tensors' shapes, and not the format, give the groups of the scales. */
+static inline bool moe4_has_stated_groups(const moe4_layout_row *layout) {
+    return moe4_has_integers(layout) || layout->format == MOE4_FORMAT_FP8;
+}
+
+/* ModelOpt's schemes of FP8 in square blocks. */
+#define MOE4_MODELOPT_BLOCKS "FP8_PB_WO FP8_BLOCK_SCALES fp8_pb_wo fp8_pb_real"
+
 extern const moe4_quant_method moe4_modelopt_method, moe4_mlx_method;
 
 /* Ends with the plain layout, which alone has no method. */

@@ -33,18 +33,24 @@ static moe4_status view_slab(const moe4_matrix *matrix, moe4_piece piece, int64_
                              int64_t columns, moe4_view *view) {
     const moe4_tensor *tensor = matrix->tensors[piece];
     const moe4_placement *at = &matrix->placement;
-    bool is_vector = piece == MOE4_PIECE_BIAS || piece == MOE4_PIECE_ORDER;
+    /* ModelOpt writes the scales of rows as [N], and those of blocks as [n, 1, k, 1]. */
+    bool of_fp8 = piece == MOE4_PIECE_SCALES && matrix->format == MOE4_FORMAT_FP8;
+    int own_rank = tensor->rank - (at->stack != 0);
+    bool is_vector = piece == MOE4_PIECE_BIAS || piece == MOE4_PIECE_ORDER ||
+                     (of_fp8 && own_rank == 1 && columns == 1 && matrix->scale_rows == 1);
+    bool is_padded = of_fp8 && own_rank == 4;
     bool transposed = at->transposed && !is_vector;
-    int64_t shape[4] = {at->stack};
+    int64_t shape[5] = {at->stack, 1, 1, 1, 1};
     int rank = at->stack != 0;
     shape[rank++] = transposed ? columns : rows;
+    rank += is_padded;
     if (piece == MOE4_PIECE_WEIGHTS && matrix->layout->blocked) {
         shape[rank++] = columns / BLOCK_BYTES;
         shape[rank++] = BLOCK_BYTES;
     } else if (!is_vector) {
         shape[rank++] = transposed ? rows : columns;
     }
-    MOE4_TRY(moe4_tensor_expect(tensor, tensor->dtype, rank, shape));
+    MOE4_TRY(moe4_tensor_expect(tensor, tensor->dtype, rank + is_padded, shape));
 
     int64_t element = moe4_element_bytes(tensor->dtype);
     int64_t slab = at->stack ? matrix->expert * rows * columns * element : 0;
@@ -83,7 +89,7 @@ static moe4_status view_across(const moe4_matrix *matrix, moe4_piece piece, int6
 
 static moe4_status check_whole_groups(const moe4_matrix *matrix, const moe4_tensor *tensor) {
     if (!matrix->scale_columns || matrix->columns % matrix->scale_columns == 0 ||
-        moe4_has_integers(matrix->layout))
+        moe4_has_stated_groups(matrix->layout))
         return MOE4_OK;
     return MOE4_FAIL(MOE4_ERROR_FILE,
                      "%s: tensor '%s' contradicts config.json, whose %" PRId64
@@ -105,11 +111,18 @@ static moe4_status view_weights(const moe4_matrix *matrix, moe4_view *view) {
         return view_across(matrix, MOE4_PIECE_WEIGHTS, columns, view);
     if (!moe4_dtypes[tensor->dtype].not_finite) /* no float, so it packs codes */
         columns = count_elements(matrix, MOE4_PIECE_WEIGHTS, columns);
-    return view_rows(matrix, MOE4_PIECE_WEIGHTS, columns, view);
+    MOE4_TRY(view_rows(matrix, MOE4_PIECE_WEIGHTS, columns, view));
+    if (moe4_formats[matrix->format].is_e4m3 && view->dtype == MOE4_U32) /* MLX's words */
+        *view = (moe4_view){view->data, MOE4_F8_E4M3, view->rows, matrix->columns, view->row_stride,
+                            1,          tensor};
+    return MOE4_OK;
 }
 
 static moe4_status view_groups(const moe4_matrix *matrix, moe4_piece piece, moe4_view *view) {
-    return view_rows(matrix, piece, count_groups(matrix->columns, matrix->scale_columns), view);
+    int64_t groups = count_groups(matrix->columns, matrix->scale_columns);
+    int64_t blocks = count_groups(matrix->rows * matrix->placement.parts, matrix->scale_rows);
+    return matrix->scale_rows > 1 ? view_slab(matrix, piece, blocks, groups, view)
+                                  : view_rows(matrix, piece, groups, view);
 }
 
 bool moe4_scales_fit(const moe4_matrix *matrix) {
@@ -119,18 +132,23 @@ bool moe4_scales_fit(const moe4_matrix *matrix) {
 
 /* A bank repeats the scale of a group that is larger than its own, but cannot split one. */
 static moe4_status check_group_size(const moe4_matrix *matrix, const moe4_tensor *tensor) {
-    if (matrix->is_dequantized || !moe4_has_integers(matrix->layout) ||
-        (matrix->scale_columns | matrix->columns) % 32 == 0)
+    bool is_fp8 = matrix->format == MOE4_FORMAT_FP8;
+    if (matrix->is_dequantized || !moe4_has_stated_groups(matrix->layout) ||
+        (is_fp8 && matrix->scale_columns == matrix->columns) ||
+        (matrix->scale_columns | (is_fp8 ? 0 : matrix->columns)) % 32 == 0)
         return MOE4_OK;
     return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
                      "%s: tensor '%s' scales groups of %d in %" PRId64
-                     " columns, and moe4 needs both to be multiples of 32",
-                     tensor->file, tensor->name, matrix->scale_columns, matrix->columns);
+                     " columns, and moe4 needs %s of 32",
+                     tensor->file, tensor->name, matrix->scale_columns, matrix->columns,
+                     is_fp8 ? "a group to be a multiple" : "both to be multiples");
 }
 
 static moe4_status view_scales(const moe4_matrix *matrix, moe4_piece piece, moe4_view *view) {
     const moe4_tensor *tensor = matrix->tensors[piece];
     moe4_dtype wanted = moe4_formats[matrix->format].scales.dtype;
+    if (matrix->format == MOE4_FORMAT_FP8 && moe4_element_bytes(tensor->dtype) == 1)
+        wanted = MOE4_F8_E8M0;
     bool as_bytes = tensor->dtype == MOE4_U8 && moe4_element_bytes(wanted) == 1;
     if (!as_bytes)
         MOE4_TRY(check_dtype(tensor, wanted));
@@ -160,8 +178,8 @@ static moe4_status view_scalar(const moe4_matrix *matrix, moe4_piece piece, moe4
         index = matrix->expert;
     else if (by_expert && count == (int64_t)at->stack * at->parts)
         index = (int64_t)matrix->expert * at->parts + at->part;
-    else
-        MOE4_TRY(moe4_tensor_expect(tensor, tensor->dtype, 0, NULL));
+    else if (count != 1)
+        return moe4_tensor_expect(tensor, tensor->dtype, 0, NULL);
     *view = (moe4_view){(const uint8_t *)tensor->data + index * element,
                         tensor->dtype,
                         1,
@@ -170,6 +188,11 @@ static moe4_status view_scalar(const moe4_matrix *matrix, moe4_piece piece, moe4
                         element,
                         tensor};
     return MOE4_OK;
+}
+
+bool moe4_scales_are_global(const moe4_matrix *matrix) {
+    return matrix->tensors[MOE4_PIECE_SCALES] &&
+           view_scalar(matrix, MOE4_PIECE_SCALES, &(moe4_view){0}) == MOE4_OK;
 }
 
 moe4_status moe4_matrix_view(const moe4_matrix *matrix, moe4_piece piece, moe4_view *view) {

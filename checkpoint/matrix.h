@@ -45,6 +45,8 @@ typedef struct moe4_matrix {
     const moe4_layout_row *layout;
     moe4_format format;
     int32_t scale_columns; /* the columns that share a scale; 0: no scales */
+    int32_t scale_rows;    /* and the stored rows that do */
+    bool by_tensor;        /* what the layout calls its scales is its global scale */
     bool needs_bias, needs_zero_points, needs_order;
     bool is_symmetric;   /* as the config has it, so each zero point must be the middle code */
     bool is_dequantized; /* as a whole, so its groups need not suit a bank */
@@ -63,6 +65,11 @@ static inline int64_t moe4_element_bytes(moe4_dtype dtype) {
 static inline int64_t moe4_stored_row(const moe4_matrix *matrix, int64_t row) {
     const moe4_placement *at = &matrix->placement;
     return at->interleaved ? row * at->parts + at->part : at->part * matrix->rows + row;
+}
+
+/* The row of the scales' view that serves one of the matrix's rows. */
+static inline int64_t moe4_scale_row(const moe4_matrix *matrix, int64_t row) {
+    return matrix->scale_rows > 1 ? moe4_stored_row(matrix, row) / matrix->scale_rows : row;
 }
 
 /* Whether a tensor of dtype `actual` serves where a layout's row says `wanted`. */
@@ -87,8 +94,10 @@ typedef struct moe4_view {
  * scale and MLX's global scale. */
 moe4_status moe4_matrix_view(const moe4_matrix *matrix, moe4_piece piece, moe4_view *view);
 
-/* Whether the scales have the shape that the matrix's groups call for. */
+/* Whether the scales have the shape that the matrix's groups call for, or that of a global scale.
+ */
 bool moe4_scales_fit(const moe4_matrix *matrix);
+bool moe4_scales_are_global(const moe4_matrix *matrix);
 
 /* Scales that are stored as U8 are viewed in their format's dtype. Divisors stay divisors. */
 static inline float moe4_view_float(const moe4_view *view, int64_t row, int64_t column) {

@@ -74,6 +74,7 @@ void moe4_set_layout(moe4_matrix *matrix, const moe4_layout_row *layout) {
     matrix->layout = layout;
     matrix->format = layout->format;
     const moe4_format_row *format = &moe4_formats[layout->format];
+    matrix->scale_rows = 1;
     matrix->scale_columns = format->is_affine ? MLX_GROUP : format->scales.columns;
 }
 
@@ -175,6 +176,9 @@ static moe4_status read_nested(const moe4_quant_method *method, const json_t *se
                         (json_is_object(value) && json_object_size(value) == 0);
         if (in_block && !is_unset && moe4_matches(key, UNAPPLIED))
             return UNSUPPORTED("%s is set, which moe4 does not apply", key);
+        /* Activations stay in bf16 there, and a pre_quant_scale is a tensor that nothing reads. */
+        if (!is_unset && moe4_matches(key, UNAPPLIED) && !moe4_matches(key, "output_* pre_quant_*"))
+            (void)snprintf(quantization->unapplied, sizeof quantization->unapplied, "%s", key);
         if (depth > 0 && json_is_object(value) && !moe4_matches(key, "*_activations kv_cache*"))
             MOE4_TRY(read_nested(method, value, depth - 1,
                                  in_block && !moe4_is_outside_blocks(key, value), integers,

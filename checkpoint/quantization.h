@@ -12,6 +12,7 @@ typedef struct moe4_quantization {
     moe4_stated block;   /* the schemes that may be a block's */
     moe4_stated model;   /* all schemes */
     char unknown[512];   /* why only plain tensors can be read, or "" */
+    char unapplied[32];  /* a setting that changes what weights outside the blocks mean, or "" */
 } moe4_quantization;
 
 static inline uint64_t moe4_layout_bit(const moe4_layout_row *layout) {

@@ -1,6 +1,7 @@
 #include "checkpoint/stated_schemes.h"
 
 #include "checkpoint/io/json_file.h"
+#include "checkpoint/layouts.h"
 #include "common/base/error.h"
 
 #include <string.h>
@@ -18,9 +19,17 @@ static int32_t size_of(const json_t *value) {
 }
 
 static moe4_stated_block block_of(const json_t *scheme) {
-    if (says(scheme, "strategy", "channel"))
+    const json_t *sides = moe4_json_member(scheme, "weight_block_size");
+    int32_t group = size_of(moe4_json_member(scheme, "group_size"));
+    sides = sides ? sides : moe4_json_member(scheme, "block_structure");
+    if (sides)
+        return (moe4_stated_block){size_of(json_array_get(sides, 0)),
+                                   size_of(json_array_get(sides, 1))};
+    if (says(scheme, "quant_algo", MOE4_MODELOPT_BLOCKS))
+        return (moe4_stated_block){group ? group : 128, group ? group : 128};
+    if (says(scheme, "strategy", "channel") || says(scheme, "quant_algo", "FP8_PER_CHANNEL*"))
         return (moe4_stated_block){1, MOE4_WHOLE};
-    return (moe4_stated_block){1, size_of(moe4_json_member(scheme, "group_size"))};
+    return (moe4_stated_block){1, group};
 }
 
 static const json_t *either_member(const json_t *scheme, const char *key, const char *other) {
@@ -51,6 +60,9 @@ moe4_status moe4_state_scheme(const json_t *scheme, const moe4_integer_scheme *i
         stated->of_width[integers->bits].asymmetric |= integers->asymmetric ? MOE4_ALL : MOE4_NONE;
         stated->of_width[integers->bits].reordered |= integers->reordered ? MOE4_ALL : MOE4_NONE;
     }
+    stated->by_tensor |=
+        says(scheme, "strategy", "tensor") || says(scheme, "quant_algo", "FP8 MIXED_PRECISION") ||
+        (says(scheme, "quant_method", "fp8") && !moe4_json_member(scheme, "weight_block_size"));
     moe4_stated_block block = block_of(scheme);
     for (int i = 0; i < stated->count; i++)
         if (stated->blocks[i].rows == block.rows && stated->blocks[i].columns == block.columns)

@@ -29,6 +29,7 @@ typedef struct moe4_integer_scheme {
 typedef struct moe4_stated {
     moe4_stated_block blocks[MOE4_MAX_STATED_BLOCKS];
     int count;
+    bool by_tensor;  /* a matrix may have one scale */
     unsigned widths; /* the bit 1 << n for integers of n bits */
     struct {
         int symmetric, asymmetric, reordered;

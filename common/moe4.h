@@ -147,6 +147,11 @@ typedef enum moe4_format {
     MOE4_FORMAT_AFFINE5 = 6,
     MOE4_FORMAT_AFFINE6 = 7,
     MOE4_FORMAT_AFFINE8 = 8,
+    /* An E4M3 code a byte, never NaN. Without `scales` it has only the global ones. Else a block of
+     * group_rows by group_size weights shares a scale, and the last blocks need not be full. */
+    MOE4_FORMAT_FP8 = 9,
+    /* The same codes, and an E8M0 scale for each 32 columns. */
+    MOE4_FORMAT_MXFP8 = 10,
     /* Only for a router's logits, where a rounded weight would choose other experts. */
     MOE4_FORMAT_F32 = 32
 } moe4_format;
@@ -160,20 +165,21 @@ typedef struct moe4_bank {
     int64_t rows;               /* outputs: I for gate and up, H for down */
     int64_t columns;            /* inputs */
     const void *const *weights; /* [rows, columns] in the format's storage */
-    const void *const *scales;  /* [rows, columns / the columns of a scale], not tiled */
+    const void *const *scales;  /* row-major, not tiled */
     int64_t weight_stride;      /* bytes from row to row; 0: contiguous */
     int64_t scale_stride;
-    const float *global_scales;           /* factors, ModelOpt's weight_scale_2; NULL: all 1 */
-    const float *const *biases;           /* f32 [rows]; NULL: none */
-    const float *input_scales;            /* factors, for the recipes that quantize their input */
-    const void *const *offsets;           /* affine: laid out like the scales */
-    int32_t group_size;                   /* affine: the columns of a scale, 32, 64 or 128 */
-    moe4_dtype scale_dtype;               /* affine: of scales and offsets, bf16, f16 or f32 */
+    const float *global_scales; /* factors, ModelOpt's weight_scale_2; NULL: all 1 */
+    const float *const *biases; /* f32 [rows]; NULL: none */
+    const float *input_scales;  /* factors, for the recipes that quantize their input */
+    const void *const *offsets; /* affine: laid out like the scales */
+    /* The columns of a scale. Affine: 32, 64 or 128. FP8: a power of two from 32; 0: all. */
+    int32_t group_size;
+    moe4_dtype scale_dtype;               /* affine and FP8: bf16, f16 or f32; FP8 also E8M0 */
     const char *const *input_scale_names; /* of their tensors, for messages; NULL: none */
     /* If not 0, the entries of `weights`, `scales` and `offsets` point into the GPU's memory, where
      * they are then packed. Work that writes them must have ended. */
     int32_t in_gpu_memory;
-    int32_t reserved;
+    int32_t group_rows; /* FP8: the rows of a scale, a power of two; 0: 1 */
 } moe4_bank;
 
 /* h = act(g) * u, or act(u) in a layer without a gate. */
@@ -741,6 +747,12 @@ MOE4_API moe4_status moe4_checkpoint_require_router(moe4_checkpoint *checkpoint,
 /* Gives back the memory that reading the layer took. Destroy its CPU layers first. It can be asked
  * for again, and one that was not read is harmless. */
 MOE4_API void moe4_checkpoint_release_layer(moe4_checkpoint *checkpoint, int32_t layer);
+
+/* For the linear layers outside the blocks. If `tensor` holds part of a quantized one's weights,
+ * sets `shape` to its rows and columns and, unless `weights` is NULL, writes it there in bf16.
+ * Else, and for MLX's, `shape` is 0 by 0. As with layers, one thread at a time may call it. */
+MOE4_API moe4_status moe4_checkpoint_dequantize(moe4_checkpoint *checkpoint, const char *tensor,
+                                                int64_t *shape, void *weights);
 
 /* ---- Judging someone else's output ---- */
 

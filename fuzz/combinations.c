@@ -48,9 +48,21 @@ static void add_settings(const moe4_combination_row *plain) {
     }
 }
 
+/* Their groups and dtypes are drawn. */
+static void add_fp8_scales(moe4_combination_row row) {
+    for (int kind = 0; kind < MOE4_FP8_SCALE_KIND_COUNT; kind++) {
+        row.spec.fp8_scales = (moe4_fp8_scale_kind)kind;
+        add_named(row, moe4_fp8_scale_kind_names[kind]);
+    }
+}
+
 static void add_format(moe4_combination_row row, moe4_format format) {
     row.spec.gate_up_format = row.spec.down_format = format;
     moe4_append_to_name(row.name, ":%s", moe4_formats[format].name);
+    if (format == MOE4_FORMAT_FP8) {
+        add_fp8_scales(row);
+        return;
+    }
     if (!moe4_formats[format].is_affine) {
         add(&row);
         return;

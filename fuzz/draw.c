@@ -11,9 +11,14 @@ static moe4_format draw_format(moe4_stream *s) {
     return (moe4_format)favour_first(s, MOE4_FORMAT_COUNT);
 }
 
-static void draw_storage(moe4_stream *s, bool mixed, moe4_case_spec *spec) {
+static void draw_scales(moe4_stream *s, moe4_case_spec *spec) {
     spec->group_size = moe4_group_sizes[favour_first(s, MOE4_GROUP_SIZE_COUNT)];
     spec->scale_dtype = (moe4_dtype)moe4_draw_below(s, MOE4_SCALE_DTYPE_COUNT);
+}
+
+static void draw_storage(moe4_stream *s, bool mixed, moe4_case_spec *spec) {
+    draw_scales(s, spec);
+    spec->fp8_scales = (moe4_fp8_scale_kind)moe4_draw_below(s, MOE4_FP8_SCALE_KIND_COUNT);
     if (!mixed && !moe4_op_takes(spec->op, MOE4_TAKES_LINEAR) && moe4_one_in(s, 3)) {
         spec->variant = &moe4_variants[moe4_draw_between(s, 0, moe4_variant_count - 1)];
         return;
@@ -30,6 +35,8 @@ static void draw_layer(moe4_stream *s, const moe4_combination_row *row, moe4_cas
     static const float limits[] = {0, 0.75f, 1.3f, 30};
     if (!row->fixes_storage)
         draw_storage(s, row->mixes_formats, spec);
+    else if (spec->down_format == MOE4_FORMAT_FP8)
+        draw_scales(s, spec);
     spec->input_scales = (moe4_input_scale_kind)favour_first(s, MOE4_INPUT_SCALE_KIND_COUNT);
     spec->activation = (moe4_activation)moe4_draw_below(s, MOE4_ACTIVATION_COUNT);
     if (moe4_activation_needs_gate(spec->activation))
@@ -44,7 +51,7 @@ static void draw_layer(moe4_stream *s, const moe4_combination_row *row, moe4_cas
     if (!row->fixes_router)
         spec->block.router = (moe4_router_kind)moe4_draw_below(s, MOE4_ROUTER_KIND_COUNT);
     spec->block.shared = (moe4_shared_kind)moe4_draw_below(s, MOE4_SHARED_KIND_COUNT);
-    spec->block.format = moe4_one_in(s, 2) ? MOE4_FORMAT_BF16 : draw_format(s);
+    spec->block.format = moe4_one_in(s, 3) ? MOE4_FORMAT_BF16 : draw_format(s);
     if (moe4_one_in(s, 5))
         spec->block.format = MOE4_FORMAT_F32;
     spec->block.latent = moe4_one_in(s, 4);

@@ -21,6 +21,8 @@ const moe4_fuzz_table_row moe4_fuzz_tables[MOE4_TABLE_COUNT] = {
     [MOE4_TABLE_GROUP_SIZE] = {"group_size", ROWS(GROUP_SIZES, MOE4_GROUP_SIZE_COUNT)},
     [MOE4_TABLE_SCALE_DTYPE] = {"scale_dtype",
                                 ROWS(moe4_scale_dtype_names, MOE4_SCALE_DTYPE_COUNT)},
+    [MOE4_TABLE_FP8_SCALES] = {"fp8_scales",
+                               ROWS(moe4_fp8_scale_kind_names, MOE4_FP8_SCALE_KIND_COUNT)},
     [MOE4_TABLE_INPUT_SCALES] = {"input_scales",
                                  ROWS(moe4_input_scale_kind_names, MOE4_INPUT_SCALE_KIND_COUNT)},
     [MOE4_TABLE_GATE] = {"gate", TWO("no", "yes")},
@@ -63,7 +65,7 @@ moe4_fuzz_rows moe4_fuzz_rows_of(const moe4_fuzz_devices *devices, const moe4_dr
     const moe4_case_spec *spec = &trial->spec;
     bool has_matrices = moe4_operators[spec->op]->takes_layer && spec->op != MOE4_OP_ROUTE;
     bool has_experts = has_matrices && !moe4_op_takes(spec->op, MOE4_TAKES_LINEAR);
-    bool is_affine = has_matrices && moe4_spec_has_affine_bank(spec);
+    bool has_groups = has_matrices && moe4_spec_chooses_scales(spec);
     bool is_block = moe4_op_takes(spec->op, MOE4_TAKES_ROUTER),
          has_routes = moe4_op_takes_routes(spec->op);
     bool quantizes = has_experts && moe4_variant_uses_input_scales(spec->variant);
@@ -79,8 +81,10 @@ moe4_fuzz_rows moe4_fuzz_rows_of(const moe4_fuzz_devices *devices, const moe4_dr
         [MOE4_TABLE_FORMAT] = row_if(has_experts, spec->gate_up_format),
         [MOE4_TABLE_DOWN_FORMAT] = row_if(has_matrices, spec->down_format),
         [MOE4_TABLE_FORMATS] = row_if(has_experts, is_mixed),
-        [MOE4_TABLE_GROUP_SIZE] = is_affine ? moe4_spec_group_size(spec) / 64 : -1,
-        [MOE4_TABLE_SCALE_DTYPE] = row_if(is_affine, spec->scale_dtype),
+        [MOE4_TABLE_GROUP_SIZE] = has_groups ? moe4_spec_group_size(spec) / 64 : -1,
+        [MOE4_TABLE_SCALE_DTYPE] = row_if(has_groups, spec->scale_dtype),
+        [MOE4_TABLE_FP8_SCALES] =
+            row_if(has_matrices && moe4_spec_has_format(spec, MOE4_FORMAT_FP8), spec->fp8_scales),
         [MOE4_TABLE_INPUT_SCALES] = row_if(quantizes, spec->input_scales),
         [MOE4_TABLE_GATE] = row_if(has_experts, spec->gate != MOE4_GATE_NONE),
         [MOE4_TABLE_WEIGHTS_SCALE] = row_if(has_experts, spec->weights_scale_input),

@@ -46,6 +46,7 @@ static void add_format(moe4_format format) {
         spec.activation = (moe4_activation)(turn % MOE4_ACTIVATION_COUNT);
         spec.gate = spec.activation == MOE4_ACTIVATION_RELU2 ? MOE4_GATE_NONE : MOE4_GATE_LIKE_UP;
         spec.bias = turn % 3 == 0;
+        spec.fp8_scales = (moe4_fp8_scale_kind)(turn % MOE4_FP8_SCALE_KIND_COUNT);
         add(spec, batches[i].schedule, turn % 2);
     }
 }

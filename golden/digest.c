@@ -38,16 +38,18 @@ static void add_rows(XXH3_state_t *state, const uint8_t *first, int64_t rows, in
 static void add_expert(XXH3_state_t *state, const moe4_bank *bank, int32_t expert,
                        bool with_input_scale) {
     float global_scale = bank->global_scales ? bank->global_scales[expert] : 1.0f;
-    int64_t scale_rows = ((bank->rows - 1) >> moe4_bank_scale_block(bank).log2_rows) + 1;
+    int64_t scale_rows = moe4_bank_scale_rows(bank);
     int64_t scale_bytes = moe4_bank_scale_row_bytes(bank);
     add_rows(state, bank->weights[expert], bank->rows, moe4_bank_weight_row_bytes(bank),
              bank->weight_stride);
     if (bank->scales)
         add_rows(state, bank->scales[expert], scale_rows, scale_bytes, bank->scale_stride);
-    if (bank->offsets) {
+    if (bank->offsets)
         add_rows(state, bank->offsets[expert], scale_rows, scale_bytes, bank->scale_stride);
+    if (moe4_formats[bank->format].chooses_scales)
         XXH3_128bits_update(state, &(uint8_t){(uint8_t)bank->scale_dtype}, 1);
-    }
+    if (bank->format == MOE4_FORMAT_FP8) /* as many scales can cover other blocks */
+        XXH3_128bits_update(state, (int64_t[]){scale_rows, scale_bytes}, 2 * sizeof(int64_t));
     XXH3_128bits_update(state, &global_scale, sizeof global_scale);
     if (bank->biases)
         XXH3_128bits_update(state, bank->biases[expert], (size_t)bank->rows * sizeof(float));

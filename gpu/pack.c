@@ -16,6 +16,13 @@ static codec_choice affine_codec(const moe4_bank *bank, int bits, moe4_codec wit
                           moe4_affine_code_bytes(bits) + groups * moe4_affine_group_bytes(is_bf16)};
 }
 
+static int32_t fp8_unit_bytes(const moe4_bank *bank) {
+    if (!bank->scales || bank->group_rows >= MOE4_TILE_ROWS / 2)
+        return MOE4_FP8_BLOCKS_BYTES;
+    return moe4_bank_scale_columns(bank) < MOE4_UNIT_COLUMNS ? MOE4_FP8_GROUPS_BYTES
+                                                             : MOE4_FP8_ROWS_BYTES;
+}
+
 static codec_choice choose_codec(const moe4_bank *bank) {
     switch (bank->format) {
     case MOE4_FORMAT_NVFP4:
@@ -32,6 +39,10 @@ static codec_choice choose_codec(const moe4_bank *bank) {
     case MOE4_FORMAT_AFFINE6:
     case MOE4_FORMAT_AFFINE8:
         return affine_codec(bank, 8, MOE4_CODEC_AFFINE8, MOE4_CODEC_AFFINE8_F32);
+    case MOE4_FORMAT_FP8:
+        return (codec_choice){MOE4_CODEC_FP8, fp8_unit_bytes(bank)};
+    case MOE4_FORMAT_MXFP8:
+        return (codec_choice){MOE4_CODEC_MXFP8, sizeof(moe4_mxfp8_unit)};
     case MOE4_FORMAT_F32: /* f32_router.c keeps these unpacked */
         break;
     }
@@ -91,8 +102,10 @@ static moe4_stored_matrix matrix_of(const moe4_bank *bank, int32_t expert) {
         .weight_stride = bank->weight_stride,
         .scale_stride = bank->scale_stride,
         .bits = moe4_formats[bank->format].weight_bits,
+        .log2_scale_rows = moe4_bank_log2_group_rows(bank),
         .log2_scale_columns = block.columns ? __builtin_ctz((unsigned)block.columns) : 0,
         .scale_dtype = block.dtype,
+        .is_e4m3 = moe4_formats[bank->format].is_e4m3,
     };
 }
 

@@ -39,7 +39,7 @@ static moe4_status check_entries(const moe4_device *gpu, const moe4_stored_matri
 }
 
 static moe4_status launch_experts(moe4_pack_source source, const moe4_packed *packed,
-                                  moe4_bad_scale *first_bad) {
+                                  moe4_bad_value *first_bad) {
     const moe4_device *gpu = source.layer->device;
     int64_t ctas = packed->panels * moe4_divide_up(packed->units, MOE4_PACK_CTA_UNITS);
     for (int32_t expert = 0; expert < source.layer->experts; expert++) {
@@ -58,7 +58,7 @@ moe4_status moe4_pack_on_gpu(moe4_pack_source source, const moe4_packed *packed)
     moe4_device *gpu = source.layer->device;
     CUcontext previous = NULL;
     /* The alphas are uploaded later, so their place can hold the verdict until then. */
-    moe4_bad_scale *first_bad = (moe4_bad_scale *)packed->alphas, bad;
+    moe4_bad_value *first_bad = (moe4_bad_value *)packed->alphas, bad;
     MOE4_TRY(moe4_device_fill(gpu, first_bad, UINT8_MAX, sizeof bad));
     MOE4_TRY(moe4_gpu_enter(gpu, &previous));
     moe4_status launched = moe4_gpu_leave(gpu, previous, launch_experts(source, packed, first_bad));
@@ -67,7 +67,7 @@ moe4_status moe4_pack_on_gpu(moe4_pack_source source, const moe4_packed *packed)
     if (launched != MOE4_OK || bad.half == UINT8_MAX)
         return launched;
     moe4_projection projection = source.halves[bad.half];
-    return in_expert(
-        projection, bad.expert,
-        moe4_refuse_scale(&source.layer->banks[projection], bad.is_offset, bad.row, bad.group));
+    return in_expert(projection, bad.expert,
+                     moe4_refuse_value(&source.layer->banks[projection], (moe4_stored_part)bad.part,
+                                       bad.row, bad.column));
 }

@@ -195,22 +195,23 @@ enum { MOE4_PACK_CTA_UNITS = 4 };
 typedef struct moe4_stored_matrix {
     const uint8_t *weights, *scales, *offsets;
     int64_t weight_stride, scale_stride;
-    int32_t bits, log2_scale_columns;
+    int32_t bits, log2_scale_rows, log2_scale_columns;
     moe4_dtype scale_dtype;
+    bool is_e4m3;
 } moe4_stored_matrix;
 
-/* A scale or an offset that is not finite. The least, as a 64-bit integer, is the one reported. */
-typedef struct moe4_bad_scale {
-    uint16_t group, row, expert;
-    uint8_t is_offset, half;
-} moe4_bad_scale;
+/* A stored value that is not finite. The least, as a 64-bit integer, is the one reported. */
+typedef struct moe4_bad_value {
+    uint16_t column, row, expert;
+    uint8_t part, half; /* the first is a moe4_stored_part */
+} moe4_bad_value;
 
 typedef struct moe4_pack_params {
     moe4_stored_matrix halves[2]; /* of a tile's rows: gate and up, or one matrix twice */
     moe4_packed packed;
     int32_t expert;
     bool gated;
-    moe4_bad_scale *first_bad;
+    moe4_bad_value *first_bad;
 } moe4_pack_params;
 
 MOE4_EXTERN const moe4_kernel moe4_pack_kernel;

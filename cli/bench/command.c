@@ -115,8 +115,8 @@ int moe4_bench_command(int argc, char **argv) {
         {"router", NULL, "also time the block with a bf16 softmax router", .flag = &bench.router,
          .given = of_layers},
         {"format", "LIST",
-         "of nvfp4, bf16, mxfp4, affine2 to affine6 and affine8;\nor all (default: the shape's "
-         "own)",
+         "of nvfp4, bf16, mxfp4, affine2 to affine6, affine8,\nfp8 and mxfp8; or all (default: the "
+         "shape's own)",
          .text = &asked.formats, .given = of_layers},
         {"group-size", "LIST", "of affine formats: 32, 64 (default) or 128",
          .list = &asked.group_sizes, .min = 32, .max = 128, .given = of_layers},

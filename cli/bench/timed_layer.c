@@ -6,9 +6,8 @@
 
 static double stored_matrix_bytes(const moe4_bank *bank) {
     int64_t lists = moe4_formats[bank->format].is_affine ? 2 : 1; /* scales, and offsets */
-    int64_t scale_rows = ((bank->rows - 1) >> moe4_bank_scale_block(bank).log2_rows) + 1;
     return (double)(bank->rows * moe4_bank_weight_row_bytes(bank) +
-                    lists * scale_rows * moe4_bank_scale_row_bytes(bank));
+                    lists * moe4_bank_scale_rows(bank) * moe4_bank_scale_row_bytes(bank));
 }
 
 double moe4_stored_expert_bytes(const moe4_timed_layer *timed) {

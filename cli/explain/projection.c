@@ -97,7 +97,7 @@ static void read_weights(const moe4_projected_row *row, int64_t column, moe4_pro
     for (int i = 0; i < RUN; i++) {
         moe4_product *product = &products[i];
         product->weight_code = MOE4_NO_INDEX;
-        if (moe4_bank_scale_columns(bank_of(row))) {
+        if (format->weight_bits <= 8) {
             product->weight_code = (int)moe4_affine_code(run.codes, format->weight_bits, i);
             product->weight_scale = run.scale;
             product->weight_offset = run.offset;

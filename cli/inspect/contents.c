@@ -2,6 +2,7 @@
 #include "cli/inspect/inspect.h"
 
 #include <math.h>
+#include <string.h>
 
 /* The matrices of one role that are stored alike. */
 typedef struct kind {
@@ -22,7 +23,7 @@ static const char *format_name(const moe4_matrix *matrix) {
 
 static bool are_alike(const moe4_matrix *a, const moe4_matrix *b) {
     return a->role == b->role && a->layout == b->layout && a->format == b->format &&
-           a->scale_columns == b->scale_columns;
+           a->scale_columns == b->scale_columns && a->scale_rows == b->scale_rows;
 }
 
 static void count_matrix(kind *k, const moe4_matrix *matrix) {
@@ -37,11 +38,12 @@ static void count_matrix(kind *k, const moe4_matrix *matrix) {
 
 static json_t *kind_json(const kind *k) {
     const moe4_matrix *matrix = k->first;
-    return json_pack("{ss si sI sI ss ss si si sI}", "role", moe4_role_names[matrix->role], "count",
-                     k->count, "rows", (json_int_t)matrix->rows, "columns",
+    return json_pack("{ss si sI sI ss ss si si si sI}", "role", moe4_role_names[matrix->role],
+                     "count", k->count, "rows", (json_int_t)matrix->rows, "columns",
                      (json_int_t)matrix->columns, "format", format_name(matrix), "layout",
-                     matrix->layout->name, "group_size", matrix->scale_columns, "input_scales",
-                     k->input_scales, "bytes", (json_int_t)llround(k->bytes));
+                     matrix->layout->name, "group_size", matrix->scale_columns, "group_rows",
+                     matrix->scale_rows, "input_scales", k->input_scales, "bytes",
+                     (json_int_t)llround(k->bytes));
 }
 
 static json_t *describe(const moe4_listing *listing, int32_t layer) {
@@ -83,11 +85,21 @@ static void print_matrices(const json_t *entry) {
     printf("  %-12s %4lld x %-14s %9s  %s", text(entry, "role"), count,
            moe4_format_shape(2, shape).text, moe4_format_bytes((size_t)number(entry, "bytes")).text,
            text(entry, "format"));
-    if (number(entry, "group_size") > 0)
-        printf(" in groups of %lld, %s, %s", number(entry, "group_size"), text(entry, "layout"),
-               input_scales == 0       ? "weight-only"
-               : input_scales == count ? "with input scales"
-                                       : "some with input scales");
+    long long columns = number(entry, "group_size"), rows = number(entry, "group_rows");
+    bool is_fp8 = strstr(text(entry, "format"), "fp8") != NULL;
+    if (rows > 1)
+        printf(" in blocks of %lld x %lld", rows, columns);
+    else if (is_fp8 && (columns == 0 || columns == shape[1]))
+        printf(" by %s", columns ? "row" : "tensor");
+    else if (columns > 0)
+        printf(" in groups of %lld", columns);
+    /* Engines scale the input of FP8 weights at run time where no scale is stored. */
+    if (columns > 0 || is_fp8)
+        printf(", %s, %s", text(entry, "layout"),
+               input_scales == count ? "with input scales"
+               : input_scales > 0    ? "some with input scales"
+               : is_fp8              ? "no input scales"
+                                     : "weight-only");
     putchar('\n');
 }
 

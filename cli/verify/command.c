@@ -37,8 +37,8 @@ static moe4_status resolve_names(request *r) {
         MOE4_TRY(moe4_find_activation(r->activation, &spec->activation));
     if (r->variant)
         MOE4_TRY(moe4_find_variant(r->variant, &spec->variant));
-    if (r->group_size && !moe4_spec_has_affine_bank(spec))
-        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "--group-size needs an affine --format");
+    if (r->group_size && !moe4_spec_chooses_scales(spec))
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "--group-size needs an affine --format, or fp8");
     if (r->routes)
         MOE4_TRY(moe4_find_route_kind(r->routes, &spec->routes));
     if (r->values)
@@ -117,10 +117,10 @@ static bool parse(int argc, char **argv, request *r, moe4_parsed *parsed) {
          .max = MOE4_MAX_WIDTH, .given = layer},
         {"activation", "NAME", "in place of the shape's", .text = &r->activation, .given = layer},
         {"format", "NAME",
-         "of the generated weights: nvfp4 (the default), bf16,\nmxfp4, affine2 to affine6, or "
-         "affine8",
+         "of the generated weights: nvfp4 (the default), bf16,\nmxfp4, affine2 to affine6, "
+         "affine8, fp8 or mxfp8",
          .text = &r->format, .given = layer},
-        {"group-size", "N", "of an affine format: 32, 64 (the default) or 128",
+        {"group-size", "N", "of an affine format or fp8: 32, 64 (the default) or 128",
          .integer = &r->group_size, .min = 32, .max = 128, .given = layer},
         {"tokens", "T,...", "one call for each count (default: 1,16,256)", .list = &r->plan.tokens,
          .max = MOE4_MAX_TOKENS, .given = calls},

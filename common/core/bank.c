@@ -29,25 +29,53 @@ static moe4_status check_affine_fields(const moe4_bank *bank) {
     return moe4_check_pointer("offsets", bank->offsets);
 }
 
+static moe4_status check_block_side(const char *name, int32_t side, int32_t least) {
+    if (side == 0 || (side >= least && side <= MOE4_MAX_WIDTH && (side & (side - 1)) == 0))
+        return MOE4_OK;
+    return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
+                     "%s is %" PRId32 ", but must be 0 or a power of two from %" PRId32 " to %d",
+                     name, side, least, MOE4_MAX_WIDTH);
+}
+
+static moe4_status check_block_fields(const moe4_bank *bank) {
+    MOE4_TRY(check_block_side("group_size", bank->group_size, 32));
+    MOE4_TRY(check_block_side("group_rows", bank->group_rows, 1));
+    moe4_dtype dtype = bank->scale_dtype;
+    MOE4_TRY(moe4_check_range("scale_dtype", dtype, 0, MOE4_DTYPE_COUNT - 1));
+    if (dtype > MOE4_F32 && dtype != MOE4_F8_E8M0)
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
+                         "scale_dtype is %s, but must be BF16, F16, F32 or F8_E8M0",
+                         moe4_dtypes[dtype].name);
+    return MOE4_OK;
+}
+
 static moe4_status resolve_scales(moe4_bank *bank) {
-    if (moe4_formats[bank->format].is_affine) {
+    const moe4_format_row *format = &moe4_formats[bank->format];
+    /* With a block's size and no scales, they are forgotten rather than absent. */
+    bool has_blocks = format->chooses_scales && !format->is_affine &&
+                      (bank->scales || bank->group_size || bank->group_rows);
+    if (has_blocks) {
+        MOE4_TRY(check_block_fields(bank));
+        MOE4_TRY(moe4_check_pointer("scales", bank->scales));
+    } else if (format->is_affine) {
         MOE4_TRY(check_affine_fields(bank));
     } else {
-        bank->offsets = NULL;
         bank->group_size = 0;
         bank->scale_dtype = MOE4_BF16;
     }
+    bank->offsets = format->is_affine ? bank->offsets : NULL;
+    bank->group_rows = has_blocks && bank->group_rows > 1 ? bank->group_rows : 0;
     int scale_columns = moe4_bank_scale_columns(bank);
     if (!scale_columns) {
         bank->scales = NULL;
         bank->scale_stride = 0;
         return MOE4_OK;
     }
-    if (bank->columns % scale_columns != 0)
+    if (!has_blocks && bank->columns % scale_columns != 0)
         return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
                          "columns is %" PRId64 ", but must be a multiple of the %d that share a "
                          "scale in this %s bank",
-                         bank->columns, scale_columns, moe4_formats[bank->format].name);
+                         bank->columns, scale_columns, format->name);
     MOE4_TRY(moe4_check_pointer("scales", bank->scales));
     return resolve_stride("scale_stride", moe4_bank_scale_row_bytes(bank), &bank->scale_stride);
 }
@@ -62,7 +90,6 @@ static moe4_status check_format(moe4_format format, bool is_router) {
 
 static moe4_status read_all_but_rows(const moe4_bank *callers, bool is_router, moe4_bank *bank) {
     MOE4_TRY(MOE4_READ_SIZED(moe4_bank, input_scale_names, callers, bank));
-    MOE4_TRY(moe4_check_range("reserved", bank->reserved, 0, 0));
     MOE4_TRY(check_format(bank->format, is_router));
     MOE4_TRY(moe4_check_range("experts", bank->experts, 1, MOE4_MAX_EXPERTS));
     MOE4_TRY(moe4_check_width("columns", bank->columns));
@@ -112,23 +139,29 @@ static bool may_not_be_finite(const uint8_t *values, int64_t count, const moe4_d
     return found;
 }
 
-moe4_status moe4_refuse_scale(const moe4_bank *bank, bool is_offset, int64_t row, int64_t group) {
-    const char *kind = is_offset                              ? "offset"
-                       : moe4_formats[bank->format].is_affine ? "scale"
-                                                              : "block scale";
+moe4_status moe4_refuse_value(const moe4_bank *bank, moe4_stored_part part, int64_t row,
+                              int64_t column) {
+    const char *kind = part == MOE4_STORED_CODES                   ? "weight"
+                       : part == MOE4_STORED_OFFSETS               ? "offset"
+                       : moe4_formats[bank->format].chooses_scales ? "scale"
+                                                                   : "block scale";
     return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "the %s at [%" PRId64 ", %" PRId64 "] is not finite",
-                     kind, row, group);
+                     kind, row, column);
 }
 
-static moe4_status check_finite(const moe4_bank *bank, int32_t expert, bool of_offsets) {
-    const uint8_t *values = (of_offsets ? bank->offsets : bank->scales)[expert];
-    moe4_scale_block block = moe4_bank_scale_block(bank);
-    int64_t groups = bank->columns / block.columns;
-    for (int64_t row = 0; row << block.log2_rows < bank->rows; row++, values += bank->scale_stride)
-        if (may_not_be_finite(values, groups, &moe4_dtypes[block.dtype]))
-            for (int64_t group = 0; group < groups; group++)
-                if (!isfinite(moe4_float_at(values, block.dtype, group)))
-                    return moe4_refuse_scale(bank, of_offsets, row, group);
+typedef struct stored_array {
+    moe4_stored_part part;
+    moe4_dtype dtype;
+    int64_t rows, row_bytes, stride;
+} stored_array;
+
+static moe4_status check_finite(const moe4_bank *bank, stored_array array, const uint8_t *values) {
+    int64_t columns = array.row_bytes * 8 / moe4_dtypes[array.dtype].bits;
+    for (int64_t row = 0; row < array.rows; row++, values += array.stride)
+        if (may_not_be_finite(values, columns, &moe4_dtypes[array.dtype]))
+            for (int64_t column = 0; column < columns; column++)
+                if (!isfinite(moe4_float_at(values, array.dtype, column)))
+                    return moe4_refuse_value(bank, array.part, row, column);
     return MOE4_OK;
 }
 
@@ -137,10 +170,20 @@ static moe4_status check_expert(const moe4_bank *bank, int32_t expert) {
     if (bank->global_scales && !isfinite(bank->global_scales[expert]))
         return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "the global scale is not finite (%g)",
                          (double)bank->global_scales[expert]);
-    if (!bank->scales || bank->in_gpu_memory) /* the packing kernel checks scales on the GPU */
+    if (bank->in_gpu_memory) /* the packing kernel checks the rest */
         return MOE4_OK;
-    MOE4_TRY(check_finite(bank, expert, false));
-    return bank->offsets ? check_finite(bank, expert, true) : MOE4_OK;
+    stored_array array = {MOE4_STORED_SCALES, moe4_bank_scale_block(bank).dtype,
+                          moe4_bank_scale_rows(bank), moe4_bank_scale_row_bytes(bank),
+                          bank->scale_stride};
+    if (bank->scales)
+        MOE4_TRY(check_finite(bank, array, bank->scales[expert]));
+    array.part = MOE4_STORED_OFFSETS;
+    if (bank->offsets)
+        MOE4_TRY(check_finite(bank, array, bank->offsets[expert]));
+    array = (stored_array){MOE4_STORED_CODES, MOE4_F8_E4M3, bank->rows, bank->columns,
+                           bank->weight_stride};
+    return moe4_formats[bank->format].is_e4m3 ? check_finite(bank, array, bank->weights[expert])
+                                              : MOE4_OK;
 }
 
 moe4_status moe4_bank_check_experts(const moe4_bank *bank) {

@@ -14,10 +14,12 @@ moe4_status moe4_bank_read(const moe4_bank *callers, moe4_bank *bank);
 /* Reads a bank of one matrix in the same way. It may have any number of rows. */
 moe4_status moe4_bank_read_matrix(const moe4_bank *callers, bool is_router, moe4_bank *bank);
 
-/* Checks the entries of a bank that has been read, and every scale and offset of its weights. */
+/* Checks the entries of a bank that has been read, and every scale, offset and E4M3 code. */
 moe4_status moe4_bank_check_experts(const moe4_bank *bank);
 
-moe4_status moe4_refuse_scale(const moe4_bank *bank, bool is_offset, int64_t row, int64_t group);
+/* Names the value that is not finite, by its place in its own array. */
+moe4_status moe4_refuse_value(const moe4_bank *bank, moe4_stored_part part, int64_t row,
+                              int64_t column);
 
 /* Gives `copy` arrays of its own, global_scales among them. Release it even after a failure. */
 moe4_status moe4_bank_copy(const moe4_bank *bank, moe4_bank *copy);
@@ -25,11 +27,22 @@ void moe4_bank_release(moe4_bank *copy);
 
 static inline moe4_scale_block moe4_bank_scale_block(const moe4_bank *bank) {
     const moe4_format_row *format = &moe4_formats[bank->format];
-    return format->is_affine ? (moe4_scale_block){bank->group_size, 0, bank->scale_dtype}
-                             : format->scales;
+    if (!format->chooses_scales)
+        return format->scales;
+    int whole_row = bank->scales ? MOE4_MAX_WIDTH : 0;
+    return (moe4_scale_block){bank->group_size ? bank->group_size : whole_row, bank->scale_dtype};
 }
 
-/* The columns that share a scale; 0: the format has none. */
+static inline int moe4_bank_log2_group_rows(const moe4_bank *bank) {
+    return bank->group_rows ? __builtin_ctz((unsigned)bank->group_rows) : 0;
+}
+
+/* The rows of a matrix's scales, and also of its offsets. */
+static inline int64_t moe4_bank_scale_rows(const moe4_bank *bank) {
+    return ((bank->rows - 1) >> moe4_bank_log2_group_rows(bank)) + 1;
+}
+
+/* The columns that share a scale; 0: the bank has none. */
 static inline int moe4_bank_scale_columns(const moe4_bank *bank) {
     return moe4_bank_scale_block(bank).columns;
 }
@@ -41,7 +54,8 @@ static inline int64_t moe4_bank_weight_row_bytes(const moe4_bank *bank) {
 /* The bytes of a row's scales, and also of its offsets. */
 static inline int64_t moe4_bank_scale_row_bytes(const moe4_bank *bank) {
     moe4_scale_block block = moe4_bank_scale_block(bank);
-    return block.columns ? bank->columns / block.columns * moe4_dtypes[block.dtype].bits / 8 : 0;
+    int64_t groups = block.columns ? (bank->columns - 1) / block.columns + 1 : 0;
+    return groups * moe4_dtypes[block.dtype].bits / 8;
 }
 
 static inline const uint8_t *moe4_bank_weight_row(const moe4_bank *bank, int32_t expert,
@@ -52,13 +66,12 @@ static inline const uint8_t *moe4_bank_weight_row(const moe4_bank *bank, int32_t
 static inline const uint8_t *moe4_bank_scale_row(const moe4_bank *bank, int32_t expert,
                                                  int64_t row) {
     return (const uint8_t *)bank->scales[expert] +
-           (row >> moe4_formats[bank->format].scales.log2_rows) * bank->scale_stride;
+           (row >> moe4_bank_log2_group_rows(bank)) * bank->scale_stride;
 }
 
 static inline const uint8_t *moe4_bank_offset_row(const moe4_bank *bank, int32_t expert,
                                                   int64_t row) {
-    return (const uint8_t *)bank->offsets[expert] +
-           (row >> moe4_formats[bank->format].scales.log2_rows) * bank->scale_stride;
+    return (const uint8_t *)bank->offsets[expert] + row * bank->scale_stride;
 }
 
 /* The run of weights from `column`, which is a multiple of MOE4_RUN_COLUMNS. */

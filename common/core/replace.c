@@ -29,7 +29,10 @@ static moe4_status check_bank(const moe4_bank *ours, const moe4_bank *theirs) {
     CHECK_SAME("columns", columns);
     CHECK_SAME("format", format);
     CHECK_SAME("group_size", group_size);
+    CHECK_SAME("group_rows", group_rows);
     CHECK_SAME("scale_dtype", scale_dtype);
+    if (!ours->scales != !theirs->scales)
+        return differs("scales");
     return !ours->biases == !theirs->biases ? MOE4_OK : differs("biases");
 }
 

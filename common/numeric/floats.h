@@ -7,6 +7,13 @@
 #include "common/numeric/f16.h"
 #include "common/numeric/mxfp4.h"
 
+/* The arrays of a stored matrix. */
+typedef enum moe4_stored_part {
+    MOE4_STORED_SCALES,
+    MOE4_STORED_OFFSETS,
+    MOE4_STORED_CODES
+} moe4_stored_part;
+
 /* Any dtype but F32, BF16, F16, F8_E4M3 and F8_E8M0 gives NaN, which no layer takes as a scale. */
 MOE4_INLINE float moe4_float_at(const void *elements, moe4_dtype dtype, int64_t index) {
     const uint8_t *bytes = (const uint8_t *)elements;

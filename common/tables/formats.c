@@ -51,14 +51,27 @@ static void affine_operands(const moe4_stored_run *run, uint16_t *operands) {
                                           run->scale_dtype, run->scale, run->offset);
 }
 
+static void dequantize_e4m3(const moe4_stored_run *run, double *weights) {
+    for (int k = 0; k < RUN; k++)
+        weights[k] = (double)moe4_e4m3_to_f32(run->codes[k]) * (double)run->scale;
+}
+
+/* As a checkpoint is dequantized to bf16: the product is in f32. */
+static void e4m3_operands(const moe4_stored_run *run, uint16_t *operands) {
+    for (int k = 0; k < RUN; k++)
+        operands[k] = moe4_f32_to_bf16(moe4_e4m3_to_f32(run->codes[k]) * run->scale);
+}
+
 /* clang-format off */
-#define AFFINE(bits) {"affine" #bits, bits, 0xff, {0}, true, 1, dequantize_affine, affine_operands}
+#define AFFINE(bits) \
+    {"affine" #bits, bits, {0}, true, true, false, 1, dequantize_affine, affine_operands}
 
 const moe4_format_row moe4_formats[MOE4_FORMAT_F32 + 1] = {
-    [MOE4_FORMAT_NVFP4] = {"nvfp4", 4, 0x77, {MOE4_NVFP4_BLOCK, 0, MOE4_F8_E4M3}, false,
+    [MOE4_FORMAT_NVFP4] = {"nvfp4", 4, {MOE4_NVFP4_BLOCK, MOE4_F8_E4M3}, false, false, false,
                            MOE4_NVFP4_ALPHA_FACTOR, dequantize_e2m1, e2m1_operands},
-    [MOE4_FORMAT_BF16] = {"bf16", 16, 0xff, {0}, false, 1, dequantize_bf16, bf16_operands},
-    [MOE4_FORMAT_MXFP4] = {"mxfp4", 4, 0x77, {MOE4_MXFP4_BLOCK, 0, MOE4_F8_E8M0}, false,
+    [MOE4_FORMAT_BF16] = {"bf16", 16, {0}, false, false, false,
+                          1, dequantize_bf16, bf16_operands},
+    [MOE4_FORMAT_MXFP4] = {"mxfp4", 4, {MOE4_MXFP4_BLOCK, MOE4_F8_E8M0}, false, false, false,
                            1, dequantize_e2m1, e2m1_operands},
     [MOE4_FORMAT_AFFINE2] = AFFINE(2),
     [MOE4_FORMAT_AFFINE3] = AFFINE(3),
@@ -66,7 +79,10 @@ const moe4_format_row moe4_formats[MOE4_FORMAT_F32 + 1] = {
     [MOE4_FORMAT_AFFINE5] = AFFINE(5),
     [MOE4_FORMAT_AFFINE6] = AFFINE(6),
     [MOE4_FORMAT_AFFINE8] = AFFINE(8),
-    [MOE4_FORMAT_F32] = {"f32", 32, 0xff, {0}, false, 1, dequantize_f32, NULL},
+    [MOE4_FORMAT_FP8] = {"fp8", 8, {0}, true, false, true, 1, dequantize_e4m3, e4m3_operands},
+    [MOE4_FORMAT_MXFP8] = {"mxfp8", 8, {MOE4_MXFP4_BLOCK, MOE4_F8_E8M0}, false, false, true,
+                           1, dequantize_e4m3, e4m3_operands},
+    [MOE4_FORMAT_F32] = {"f32", 32, {0}, false, false, false, 1, dequantize_f32, NULL},
 };
 /* clang-format on */
 

@@ -7,7 +7,7 @@
 #include <stdbool.h>
 
 enum {
-    MOE4_FORMAT_COUNT = MOE4_FORMAT_AFFINE8 + 1, /* those that experts may have */
+    MOE4_FORMAT_COUNT = MOE4_FORMAT_MXFP8 + 1, /* those that experts may have */
     MOE4_RUN_COLUMNS = 16
 };
 
@@ -21,10 +21,9 @@ typedef struct moe4_stored_run {
     float scale, offset; /* 1 and 0 where the format has none */
 } moe4_stored_run;
 
-/* The block of weights that shares a scale. */
+/* The weights of a row that share a scale. */
 typedef struct moe4_scale_block {
     int columns; /* a power of two; 0: the format has no scales */
-    int log2_rows;
     moe4_dtype dtype;
 } moe4_scale_block;
 
@@ -32,9 +31,10 @@ typedef struct moe4_scale_block {
 struct moe4_format_row {
     const char *name;
     int weight_bits;
-    uint8_t magnitude_bits; /* of a byte of codes, which are all zero if none of these is set */
     moe4_scale_block scales;
-    bool is_affine; /* it has offsets, and each bank chooses the scales' columns and dtype */
+    bool chooses_scales; /* each bank has its own in place of those */
+    bool is_affine;      /* it has offsets */
+    bool is_e4m3;        /* so a code can be NaN, which a layer refuses */
     /* Operands are the weights divided by this power of two, and alpha carries it. */
     float alpha_factor;
     /* The run's weights exactly, without the global scale. */

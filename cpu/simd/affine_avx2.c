@@ -40,21 +40,18 @@ MOE4_AVX2_INLINE group_values load_group(const uint8_t *scales, const uint8_t *o
                           _mm256_set1_epi32(dtype == MOE4_BF16 ? (offset > 0) - (offset < 0) : 0)};
 }
 
-/* moe4_affine_operand, in the low half of each lane. A sum that equals its product has 16 bits, so
- * moving it by one unit of f32 changes its rounding only on a tie. No sum is NaN. */
-MOE4_AVX2_INLINE __m256i eight_operands(__m256i window, const code_places *places,
-                                        const group_values *group) {
+/* The f32 that rounds to moe4_affine_operand, in each lane. A sum that equals its product has 16
+ * bits, so moving it by one unit of f32 changes its rounding only on a tie. No sum is NaN. */
+MOE4_AVX2_INLINE __m256i eight_sums(__m256i window, const code_places *places,
+                                    const group_values *group) {
     __m256i pairs = _mm256_shuffle_epi8(window, places->bytes);
     __m256 q = _mm256_cvtepi32_ps(
         _mm256_and_si256(_mm256_srlv_epi32(pairs, places->shifts), places->mask));
     __m256 sum = _mm256_fmadd_ps(q, group->scale, group->offset);
     __m256 lost_offset = _mm256_cmp_ps(sum, _mm256_mul_ps(q, group->scale), _CMP_EQ_OQ);
     __m256i bits = _mm256_castps_si256(sum);
-    bits = _mm256_add_epi32(bits, _mm256_and_si256(_mm256_castps_si256(lost_offset),
+    return _mm256_add_epi32(bits, _mm256_and_si256(_mm256_castps_si256(lost_offset),
                                                    _mm256_sign_epi32(group->tie_break, bits)));
-    __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
-    return _mm256_srli_epi32(
-        _mm256_add_epi32(_mm256_add_epi32(bits, odd), _mm256_set1_epi32(0x7fff)), 16);
 }
 
 /* For rows of at least a window. `dtype` is a constant, so that the loop has no branch. */
@@ -74,10 +71,8 @@ MOE4_AVX2_INLINE void decode_rows(const moe4_bank *bank, moe4_dtype dtype, int32
         group_values values = load_group(scales + at, offsets + at, dtype, group);
         __m256i window = _mm256_broadcastsi128_si256(
             _mm_loadu_si128((const void *)(codes + i * bank->weight_stride)));
-        __m256i packed = _mm256_packus_epi32(eight_operands(window, &low, &values),
-                                             eight_operands(window, &high, &values));
-        _mm256_storeu_si256((void *)rows[i],
-                            _mm256_permute4x64_epi64(packed, _MM_SHUFFLE(3, 1, 2, 0)));
+        moe4_store_rounded(eight_sums(window, &low, &values), eight_sums(window, &high, &values),
+                           rows[i]);
     }
 }
 

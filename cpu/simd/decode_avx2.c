@@ -41,7 +41,7 @@ MOE4_AVX2_INLINE __m256 halved_e8m0(__m256i bytes) {
     return _mm256_mul_ps(_mm256_castsi256_ps(bits), _mm256_set1_ps(0.5f));
 }
 
-/* Finite E4M3 scales, times `factor`, a power of two. */
+/* Finite E4M3 values, times `factor`. */
 MOE4_AVX2_INLINE __m256 scaled_e4m3(__m256i bytes, float factor) {
     __m256i magnitude = _mm256_and_si256(bytes, _mm256_set1_epi32(MOE4_E4M3_SIGN - 1));
     __m256i sign = _mm256_slli_epi32(_mm256_xor_si256(bytes, magnitude), 24);
@@ -91,6 +91,21 @@ MOE4_AVX2_INLINE void decode_fp4(const moe4_bank *bank, int32_t expert, int64_t 
         __m256i even = scale_byte(doubled_values(words[0][k / 8], k % 2), k % 8 / 2, scales[0]);
         __m256i odd = scale_byte(doubled_values(words[1][k / 8], k % 2), k % 8 / 2, scales[1]);
         columns[k] = _mm256_or_si256(_mm256_srli_epi32(even, 16), odd);
+    }
+}
+
+/* rows[i] gets the operands of row `row + i`. */
+MOE4_AVX2_INLINE void decode_e4m3(const moe4_bank *bank, int32_t expert, int64_t row,
+                                  int64_t column, uint16_t (*rows)[MOE4_STEP_DEPTH]) {
+    prefetch_rows(moe4_bank_weight_row(bank, expert, row), bank->weight_stride, column,
+                  bank->columns);
+    for (int i = 0; i < MOE4_AVX2_ROWS; i++) {
+        moe4_stored_run run = moe4_bank_run(bank, expert, row + i, column);
+        __m256 eights[2];
+        for (int half = 0; half < 2; half++)
+            eights[half] =
+                scaled_e4m3(_mm256_cvtepu8_epi32(_mm_loadu_si64(run.codes + 8L * half)), run.scale);
+        moe4_store_rounded(_mm256_castps_si256(eights[0]), _mm256_castps_si256(eights[1]), rows[i]);
     }
 }
 
@@ -148,6 +163,10 @@ MOE4_AVX2 void moe4_decode_avx2(const moe4_row_block *block, int row, int64_t co
     case MOE4_FORMAT_AFFINE6:
     case MOE4_FORMAT_AFFINE8:
         moe4_decode_affine_avx2(block, row, column, rows);
+        break;
+    case MOE4_FORMAT_FP8:
+    case MOE4_FORMAT_MXFP8:
+        decode_e4m3(bank, block->expert, block->first_row + row, column, rows);
         break;
     case MOE4_FORMAT_F32: /* A format listed here takes its definition, which is only slower. */
         for (int i = 0; i < MOE4_AVX2_ROWS; i++)

@@ -157,13 +157,30 @@ static moe4_status add_groups(const walk *w, moe4_case_spec spec) {
     return MOE4_OK;
 }
 
+/* No block is full at the end of the rows or of the columns. */
+static moe4_status add_fp8_scales(const walk *w, moe4_case_spec spec) {
+    for (spec.fp8_scales = 0; spec.fp8_scales < MOE4_FP8_SCALE_KIND_COUNT; spec.fp8_scales++) {
+        spec.scale_dtype = MOE4_F32;
+        spec.group_size = moe4_group_sizes[0];
+        MOE4_TRY(add_value_kinds(w, spec));
+        for (int turn = 0; turn < MOE4_GROUP_SIZE_COUNT; turn++) {
+            spec.scale_dtype = (moe4_dtype)turn;
+            spec.group_size = moe4_group_sizes[turn];
+            MOE4_TRY(add(w, spec, two_panels, false));
+        }
+    }
+    return MOE4_OK;
+}
+
 static moe4_status add_format(const walk *w, moe4_case_spec spec, moe4_format format) {
     spec.gate_up_format = spec.down_format = format;
     MOE4_TRY(add_options(w, spec));
     MOE4_TRY(add_fixture(w, spec));
     if (format <= MOE4_FORMAT_BF16)
         return MOE4_OK;
-    MOE4_TRY((moe4_formats[format].is_affine ? add_groups : add_value_kinds)(w, spec));
+    MOE4_TRY((format == MOE4_FORMAT_FP8        ? add_fp8_scales
+              : moe4_formats[format].is_affine ? add_groups
+                                               : add_value_kinds)(w, spec));
     spec.gate = MOE4_GATE_OWN_FORMAT;
     spec.gate_format = (moe4_format)(format - 1);
     spec.down_format = (moe4_format)(format - 2);

@@ -105,9 +105,9 @@ static uint32_t input_scale(const moe4_weight_row *at, uint64_t id) {
     return moe4_draw_positive(&stream, F32, exponent, exponent);
 }
 
-static void fill_row(const moe4_weight_row *at, moe4_format format, uint8_t *weights,
+static void fill_row(const moe4_weight_row *at, const moe4_bank *bank, uint8_t *weights,
                      uint8_t *scales, uint8_t *offsets) {
-    switch (format) {
+    switch (bank->format) {
     case MOE4_FORMAT_NVFP4:
         moe4_generate_nvfp4_row(at, weights, scales);
         break;
@@ -126,7 +126,12 @@ static void fill_row(const moe4_weight_row *at, moe4_format format, uint8_t *wei
     case MOE4_FORMAT_AFFINE5:
     case MOE4_FORMAT_AFFINE6:
     case MOE4_FORMAT_AFFINE8:
-        moe4_generate_affine_row(at, moe4_formats[format].weight_bits, weights, scales, offsets);
+        moe4_generate_affine_row(at, moe4_formats[bank->format].weight_bits, weights, scales,
+                                 offsets);
+        break;
+    case MOE4_FORMAT_FP8:
+    case MOE4_FORMAT_MXFP8:
+        moe4_generate_e4m3_row(at, bank, weights, scales);
         break;
     }
 }
@@ -156,7 +161,7 @@ static void fill_expert(const void *context, int64_t expert) {
         ((float *)bank->input_scales)[expert] = moe4_f32_from_bits(input_scale(&at, id));
     for (int64_t row = 0; row < at.rows; row++) {
         at.row = plan->distinct_rows ? row % plan->distinct_rows : row;
-        fill_row(&at, bank->format, (uint8_t *)moe4_bank_weight_row(bank, (int32_t)expert, row),
+        fill_row(&at, bank, (uint8_t *)moe4_bank_weight_row(bank, (int32_t)expert, row),
                  bank->scales ? (uint8_t *)moe4_bank_scale_row(bank, (int32_t)expert, row) : NULL,
                  bank->offsets ? (uint8_t *)moe4_bank_offset_row(bank, (int32_t)expert, row)
                                : NULL);
@@ -178,6 +183,16 @@ static void *allocate_rows(const moe4_bank *bank, int64_t stride, bool strided, 
     return entries;
 }
 
+static void choose_scales(const moe4_case_spec *spec, moe4_bank *bank) {
+    moe4_fp8_scale_kind kind = bank->format == MOE4_FORMAT_FP8 ? spec->fp8_scales : MOE4_FP8_GROUPS;
+    if (!moe4_formats[bank->format].chooses_scales || kind == MOE4_FP8_TENSOR)
+        return;
+    bank->scale_dtype = kind == MOE4_FP8_E8M0_BLOCKS ? MOE4_F8_E8M0 : spec->scale_dtype;
+    bank->group_size = kind == MOE4_FP8_ROWS ? MOE4_MAX_WIDTH : moe4_spec_group_size(spec);
+    if (kind == MOE4_FP8_BLOCKS || kind == MOE4_FP8_E8M0_BLOCKS)
+        bank->group_rows = bank->group_size;
+}
+
 moe4_status moe4_generate_bank(const moe4_case_spec *spec, moe4_bank_plan plan, moe4_arena *arena,
                                const moe4_bank **made) {
     MOE4_TRY(moe4_check_width("the columns of a bank", plan.columns));
@@ -186,9 +201,8 @@ moe4_status moe4_generate_bank(const moe4_case_spec *spec, moe4_bank_plan plan, 
                       .format = plan.format,
                       .experts = spec->experts,
                       .rows = plan.rows,
-                      .columns = plan.columns,
-                      .group_size = is_affine ? moe4_spec_group_size(spec) : 0,
-                      .scale_dtype = is_affine ? spec->scale_dtype : 0};
+                      .columns = plan.columns};
+    choose_scales(spec, &bank);
     bank.weight_stride = moe4_bank_weight_row_bytes(&bank) + (strided ? 5 : 0);
     bank.weights = allocate_rows(&bank, bank.weight_stride, strided, arena);
     if (moe4_bank_scale_columns(&bank)) {

@@ -1,4 +1,5 @@
-/* Rows of MXFP4 and affine weights. Kinds that need a structure take it from an NVFP4 row. */
+/* Rows of MXFP4, affine and E4M3 weights. Kinds that need a structure take it from an NVFP4 row. */
+#include "common/core/bank.h"
 #include "common/numeric/affine.h"
 #include "common/numeric/mxfp4.h"
 #include "common/numeric/nvfp4.h"
@@ -162,5 +163,76 @@ void moe4_generate_affine_row(const moe4_weight_row *at, int bits, uint8_t *code
                        : draw_parameters(&row);
         moe4_store_number(row.layout, scales, group, p.scale);
         moe4_store_number(row.layout, offsets, group, p.offset);
+    }
+}
+
+/* An ordinary scale is about 2^-E4M3_SHIFT. Without scales the codes are that much smaller. */
+enum { E4M3_SHIFT = 3 };
+
+static void draw_e4m3_codes(const moe4_weight_row *row, moe4_stream *stream, int shift,
+                            uint8_t *codes) {
+    const uint64_t ones = 0x0101010101010101u;
+    moe4_value_kind kind = row->spec->values;
+    for (int64_t column = 0; column < row->columns; column += 8) {
+        uint64_t eight = moe4_draw(stream);
+        if (kind != MOE4_VALUES_SCALES && kind != MOE4_VALUES_ANY_BITS && kind != MOE4_VALUES_WIDE)
+            eight = (eight & 0x9f * ones) + (uint64_t)(6 + shift) * 8 * ones; /* four binades */
+        eight -= ((eight & MOE4_E4M3_NAN * ones) + ones) >> 7 & ones;         /* NaN becomes 448 */
+        memcpy(codes + column, &eight, sizeof eight);
+    }
+}
+
+static void recode_as_e4m3(const moe4_weight_row *row, int shift, uint8_t *codes) {
+    uint16_t weights[MOE4_MAX_WIDTH];
+    moe4_generate_bf16_row(row, (uint8_t *)weights);
+    for (int64_t column = 0; column < row->columns; column++)
+        codes[column] = moe4_f32_to_e4m3(moe4_bf16_to_f32(weights[column]) * (float)(1 << shift));
+}
+
+/* Between the two, a scale's exponent may be any. */
+typedef struct exponent_range {
+    int low, high;
+} exponent_range;
+
+static exponent_range e4m3_scale_range(const moe4_weight_row *row, moe4_stream *stream) {
+    moe4_value_kind kind = row->spec->values;
+    bool rare = moe4_one_in(stream, 4), wild = is_wild(row, stream) && row->part % 4 == 1;
+    if (kind == MOE4_VALUES_SCALES) /* h must stay finite */
+        return row->projection == MOE4_DOWN ? (exponent_range){-149, 118}
+                                            : (exponent_range){-20, 4};
+    if ((kind == MOE4_VALUES_ANY_BITS || kind == MOE4_VALUES_SPECIALS) && wild)
+        return (exponent_range){118, 127}; /* some operands are Inf */
+    if (kind == MOE4_VALUES_ANY_BITS || kind == MOE4_VALUES_WIDE)
+        return (exponent_range){rare ? -149 : -14, -1};
+    if (kind == MOE4_VALUES_SUBNORMAL_INPUTS && rare)
+        return (exponent_range){-137, -126};
+    return (exponent_range){-E4M3_SHIFT - 1, -E4M3_SHIFT};
+}
+
+void moe4_generate_e4m3_row(const moe4_weight_row *row, const moe4_bank *bank, uint8_t *codes,
+                            uint8_t *scales) {
+    moe4_stream stream = own_stream(row);
+    moe4_dtype dtype = moe4_bank_scale_block(bank).dtype;
+    moe4_float_layout layout = moe4_float_layout_of(dtype);
+    bool structured = has_structure(row), is_signed = row->spec->values != MOE4_VALUES_ORDINARY;
+    exponent_range range = e4m3_scale_range(row, &stream);
+    if (structured)
+        recode_as_e4m3(row, scales ? E4M3_SHIFT : 0, codes);
+    else
+        draw_e4m3_codes(row, &stream, scales ? E4M3_SHIFT : 0, codes);
+
+    int64_t groups = moe4_bank_scale_row_bytes(bank) * 8 / moe4_dtypes[dtype].bits;
+    for (int64_t group = 0; scales && group < groups; group++) {
+        uint32_t scale = structured ? moe4_pack_number(layout, 1, -E4M3_SHIFT)
+                                    : moe4_draw_positive(&stream, layout, range.low, range.high);
+        if (dtype == MOE4_F8_E8M0) {
+            scales[group] = (uint8_t)(scale >> layout.fraction_bits);
+            continue;
+        }
+        if (row->spec->values == MOE4_VALUES_SIGNED_ZEROS && moe4_one_in(&stream, 2))
+            scale = moe4_draw_zero(&stream, layout);
+        else if (!structured && is_signed)
+            scale |= moe4_draw_zero(&stream, layout);
+        moe4_store_number(layout, scales, group, scale);
     }
 }

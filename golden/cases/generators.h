@@ -65,6 +65,10 @@ void moe4_generate_mxfp4_row(const moe4_weight_row *row, uint8_t *codes, uint8_t
 void moe4_generate_affine_row(const moe4_weight_row *at, int bits, uint8_t *codes, uint8_t *scales,
                               uint8_t *offsets);
 
+/* For a bank of E4M3 codes. Of the rows that share their scales, the last decides them. */
+void moe4_generate_e4m3_row(const moe4_weight_row *row, const moe4_bank *bank, uint8_t *codes,
+                            uint8_t *scales);
+
 moe4_stream moe4_row_stream(const moe4_weight_row *row);
 
 /* Under MOE4_VALUES_SCALES, whether the row only passes on x, to show the weights of down. */

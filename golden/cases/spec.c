@@ -105,11 +105,18 @@ int32_t moe4_spec_group_size(const moe4_case_spec *spec) {
     return spec->group_size ? spec->group_size : DEFAULT_GROUP_SIZE;
 }
 
-bool moe4_spec_has_affine_bank(const moe4_case_spec *spec) {
+bool moe4_spec_has_format(const moe4_case_spec *spec, moe4_format format) {
     for (moe4_projection p = 0; p < MOE4_PROJECTION_COUNT; p++)
-        if (moe4_formats[moe4_spec_format(spec, p)].is_affine)
+        if (moe4_spec_format(spec, p) == format)
             return moe4_operators[spec->op]->takes_layer;
-    return moe4_op_takes(spec->op, MOE4_TAKES_ROUTER) && moe4_formats[spec->block.format].is_affine;
+    return moe4_op_takes(spec->op, MOE4_TAKES_ROUTER) && spec->block.format == format;
+}
+
+bool moe4_spec_chooses_scales(const moe4_case_spec *spec) {
+    for (int format = 0; format < MOE4_FORMAT_COUNT; format++)
+        if (moe4_formats[format].chooses_scales && moe4_spec_has_format(spec, (moe4_format)format))
+            return true;
+    return false;
 }
 
 int64_t moe4_spec_dim(const moe4_case_spec *spec, moe4_dim dim) {

@@ -46,6 +46,16 @@ typedef enum moe4_input_scale_kind {
     MOE4_INPUT_SCALE_KIND_COUNT
 } moe4_input_scale_kind;
 
+/* What shares a scale in an FP8 bank. */
+typedef enum moe4_fp8_scale_kind {
+    MOE4_FP8_BLOCKS, /* squares of the group's size */
+    MOE4_FP8_E8M0_BLOCKS,
+    MOE4_FP8_GROUPS, /* of one row */
+    MOE4_FP8_ROWS,
+    MOE4_FP8_TENSOR,
+    MOE4_FP8_SCALE_KIND_COUNT
+} moe4_fp8_scale_kind;
+
 typedef enum moe4_gate_kind {
     MOE4_GATE_LIKE_UP,
     MOE4_GATE_OWN_FORMAT,
@@ -74,6 +84,7 @@ typedef enum moe4_shared_kind {
 extern const char *const moe4_route_kind_names[MOE4_ROUTE_KIND_COUNT];
 extern const char *const moe4_value_kind_names[MOE4_VALUE_KIND_COUNT];
 extern const char *const moe4_input_scale_kind_names[MOE4_INPUT_SCALE_KIND_COUNT];
+extern const char *const moe4_fp8_scale_kind_names[MOE4_FP8_SCALE_KIND_COUNT];
 extern const char *const moe4_router_kind_names[MOE4_ROUTER_KIND_COUNT];
 extern const char *const moe4_shared_kind_names[MOE4_SHARED_KIND_COUNT];
 
@@ -81,7 +92,7 @@ extern const char *const moe4_shared_kind_names[MOE4_SHARED_KIND_COUNT];
 moe4_status moe4_find_route_kind(const char *name, moe4_route_kind *kind);
 moe4_status moe4_find_value_kind(const char *name, moe4_value_kind *kind);
 
-/* What an affine bank may have. */
+/* What the cases give a bank that chooses its scales. */
 enum { MOE4_GROUP_SIZE_COUNT = 3, MOE4_SCALE_DTYPE_COUNT = MOE4_F32 + 1 };
 extern const int32_t moe4_group_sizes[MOE4_GROUP_SIZE_COUNT];
 extern const char *const moe4_scale_dtype_names[MOE4_SCALE_DTYPE_COUNT]; /* "bf16"... */
@@ -113,8 +124,9 @@ typedef struct moe4_case_spec {
     moe4_format down_format; /* also the format of a linear */
     moe4_gate_kind gate;
     moe4_format gate_format; /* with MOE4_GATE_OWN_FORMAT */
-    int32_t group_size;      /* this and scale_dtype are for affine banks; 0: 64 */
+    int32_t group_size;      /* this and scale_dtype are for affine and FP8 banks; 0: 64 */
     moe4_dtype scale_dtype;
+    moe4_fp8_scale_kind fp8_scales;
     moe4_input_scale_kind input_scales;
     moe4_activation activation;
     float activation_limit;
@@ -142,7 +154,11 @@ typedef struct moe4_case_spec {
 const moe4_variant *moe4_spec_variant(const moe4_case_spec *spec);
 moe4_format moe4_spec_format(const moe4_case_spec *spec, moe4_projection projection);
 int32_t moe4_spec_group_size(const moe4_case_spec *spec);
-bool moe4_spec_has_affine_bank(const moe4_case_spec *spec);
+bool moe4_spec_has_format(const moe4_case_spec *spec, moe4_format format);
+
+/* Whether any bank takes the spec's group size and dtype of scales. */
+bool moe4_spec_chooses_scales(const moe4_case_spec *spec);
+
 int64_t moe4_spec_dim(const moe4_case_spec *spec, moe4_dim dim);
 void moe4_spec_set_dim(moe4_case_spec *spec, moe4_dim dim, int64_t size);
 

@@ -36,6 +36,9 @@ const char *const moe4_input_scale_kind_names[MOE4_INPUT_SCALE_KIND_COUNT] = {
     [MOE4_INPUT_SCALES_VANISHING] = "vanishing",
 };
 
+const char *const moe4_fp8_scale_kind_names[MOE4_FP8_SCALE_KIND_COUNT] = {
+    "blocks", "e8m0_blocks", "groups", "rows", "tensor"};
+
 const char *const moe4_router_kind_names[MOE4_ROUTER_KIND_COUNT] = {
     [MOE4_ROUTER_SOFTMAX] = "softmax",
     [MOE4_ROUTER_SOFTMAX_NORMALIZED] = "softmax_normalized",
@@ -100,9 +103,11 @@ static void append_formats(char *name, const moe4_case_spec *spec) {
     if (!moe4_op_takes(spec->op, MOE4_TAKES_LINEAR))
         moe4_append_to_name(name, "%s+", moe4_formats[spec->gate_up_format].name);
     moe4_append_to_name(name, "%s", moe4_formats[spec->down_format].name);
-    if (moe4_spec_has_affine_bank(spec))
+    if (moe4_spec_chooses_scales(spec))
         moe4_append_to_name(name, "/g%d,%s", moe4_spec_group_size(spec),
                             moe4_scale_dtype_names[spec->scale_dtype]);
+    if (moe4_spec_has_format(spec, MOE4_FORMAT_FP8))
+        moe4_append_to_name(name, ",%s", moe4_fp8_scale_kind_names[spec->fp8_scales]);
 }
 
 static void append_block(char *name, const moe4_block_spec *block) {

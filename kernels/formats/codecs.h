@@ -11,7 +11,9 @@
     X(AFFINE4, affine4, AffineDecoder<4>, moe4_pack_affine4)                                       \
     X(AFFINE8, affine8, AffineDecoder<8>, moe4_pack_affine8)                                       \
     X(AFFINE4_F32, affine4_f32, AffineF32Decoder<4>, moe4_pack_affine4)                            \
-    X(AFFINE8_F32, affine8_f32, AffineF32Decoder<8>, moe4_pack_affine8)
+    X(AFFINE8_F32, affine8_f32, AffineF32Decoder<8>, moe4_pack_affine8)                            \
+    X(FP8, fp8, Fp8Decoder, moe4_pack_fp8)                                                         \
+    X(MXFP8, mxfp8, Mxfp8Decoder, moe4_pack_mxfp8)
 
 #define MOE4_CODEC_ENUMERATOR(codec, name, decoder, packer) MOE4_CODEC_##codec,
 typedef enum moe4_codec { MOE4_CODECS(MOE4_CODEC_ENUMERATOR) MOE4_CODEC_COUNT } moe4_codec;

@@ -7,6 +7,7 @@
 #include "kernels/ptx/steps.cuh"
 
 #include <cuda_bf16.h>
+#include <cuda_fp16.h>
 
 MOE4_DEVICE __nv_bfloat162 as_bf16(uint32_t pair) {
     return reinterpret_cast<const __nv_bfloat162 &>(pair);
@@ -168,5 +169,73 @@ struct AffineF32Decoder : AffineUnit<BITS, float4> {
             a[pair] = round_pair(fmaf(exact_code(both), scale, offset),
                                  fmaf(exact_code(both >> 16), scale, offset));
         }
+    }
+};
+
+/* Each half of the word is two finite E4M3 codes. Gives the values of one half's. */
+MOE4_DEVICE float2 e4m3_pair(uint32_t word, int half) {
+    uint32_t pair;
+#if __CUDA_ARCH__ >= 890
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<uint16_t>(word >> 16 * half)));
+    return __half22float2(reinterpret_cast<const __half2 &>(pair));
+#else
+    /* With its exponent one bit lower, a code is the f16 of its value over 256. */
+    uint32_t spread = __byte_perm(word, 0, half ? 0x3424 : 0x1404);
+    pair = (spread & 0x80008000u) | (spread >> 1 & 0x3f803f80u);
+    return __half22float2(reinterpret_cast<const __half2 &>(pair) * __float2half2_rn(256));
+#endif
+}
+
+struct E4m3Unit {
+    uint4 codes[MOE4_UNIT_STEPS / 2];
+    float2 scales[MOE4_UNIT_STEPS / 2]; /* of rows r and r + 8 */
+
+    MOE4_DEVICE void fetch_codes(const void *from) {
+#pragma unroll
+        for (int i = 0; i < MOE4_UNIT_STEPS / 2; i++)
+            codes[i] = static_cast<const uint4 *>(from)[32 * i + threadIdx.x % 32];
+    }
+
+    MOE4_DEVICE void decode(int step, uint32_t (&a)[4]) const {
+#pragma unroll
+        for (int pair = 0; pair < 4; pair++) {
+            float2 values = e4m3_pair(word_of(codes[step / 2], step % 2 * 2 + pair / 2), pair % 2);
+            float scale = pair % 2 ? scales[step / 2].y : scales[step / 2].x;
+            a[pair] = round_pair(values.x * scale, values.y * scale);
+        }
+    }
+};
+
+struct Fp8Decoder : E4m3Unit {
+    using Step = Bf16Step;
+    static constexpr int MAX_UNIT_BYTES = MOE4_FP8_GROUPS_BYTES;
+
+    static MOE4_DEVICE int unit_bytes(const moe4_packed &packed) {
+        return packed.unit_bytes;
+    }
+
+    MOE4_DEVICE void fetch(const void *from, int bytes) {
+        fetch_codes(from);
+#pragma unroll
+        for (int step = 0; step < MOE4_UNIT_STEPS; step += 2)
+            scales[step / 2] = *reinterpret_cast<const float2 *>(
+                static_cast<const uint8_t *>(from) +
+                moe4_fp8_entry_at(bytes, threadIdx.x % 32 / 4, step));
+    }
+};
+
+struct Mxfp8Decoder : E4m3Unit, FixedUnit<moe4_mxfp8_unit> {
+    /* The least scale is the one subnormal among them. */
+    static MOE4_DEVICE float scale_of(uint32_t bytes, int which) {
+        return __uint_as_float(max((bytes >> 8 * which & 0xff) << 23, 1u << 22));
+    }
+
+    MOE4_DEVICE void fetch(const void *from, int) {
+        fetch_codes(from);
+        const moe4_mxfp8_unit &unit = *static_cast<const moe4_mxfp8_unit *>(from);
+        uint32_t bytes = *reinterpret_cast<const uint32_t *>(unit.scales[threadIdx.x % 32 / 4]);
+#pragma unroll
+        for (int i = 0; i < MOE4_UNIT_STEPS / 2; i++)
+            scales[i] = {scale_of(bytes, 2 * i), scale_of(bytes, 2 * i + 1)};
     }
 };

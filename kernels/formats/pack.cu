@@ -1,4 +1,4 @@
-/* Packs one expert whose weights are in the GPU's memory, and checks its scales. */
+/* Packs one expert whose weights are in the GPU's memory, and checks that they are finite. */
 #include "kernels/builds.cuh"
 #include "kernels/formats/packers.h"
 #include "kernels/ptx/ptx.cuh"
@@ -7,20 +7,36 @@ namespace {
 
 constexpr int THREADS = MOE4_PANEL_TILES * 8 * MOE4_PACK_CTA_UNITS;
 
-MOE4_DEVICE void check_finite(const moe4_pack_params &params, const moe4_unit_row &at, int half,
-                              bool offsets) {
-    const uint8_t *entries = offsets ? at.matrix->offsets : at.matrix->scales;
+MOE4_DEVICE void report(const moe4_pack_params &params, int half, moe4_stored_part part,
+                        int64_t row, int64_t column) {
+    moe4_bad_value bad = {static_cast<uint16_t>(column), static_cast<uint16_t>(row),
+                          static_cast<uint16_t>(params.expert), static_cast<uint8_t>(part),
+                          static_cast<uint8_t>(half)};
+    unsigned long long key;
+    memcpy(&key, &bad, sizeof key);
+    atomicMin(reinterpret_cast<unsigned long long *>(params.first_bad), key);
+}
+
+MOE4_DEVICE void check_scales(const moe4_pack_params &params, const moe4_unit_row &at, int half,
+                              moe4_stored_part part) {
+    const moe4_stored_matrix &matrix = *at.matrix;
+    const uint8_t *entries = part == MOE4_STORED_OFFSETS ? matrix.offsets : matrix.scales;
     for (int step = 0; entries && step < at.steps; step++)
-        if (!isfinite(moe4_load_scale(&at, entries, at.matrix->scale_dtype, step))) {
-            uint64_t column = at.first_column + step * MOE4_TILE_DEPTH;
-            moe4_bad_scale bad = {static_cast<uint16_t>(column >> at.matrix->log2_scale_columns),
-                                  static_cast<uint16_t>(at.row),
-                                  static_cast<uint16_t>(params.expert), offsets,
-                                  static_cast<uint8_t>(half)};
-            unsigned long long key;
-            memcpy(&key, &bad, sizeof key);
-            atomicMin(reinterpret_cast<unsigned long long *>(params.first_bad), key);
-        }
+        if (!isfinite(moe4_load_scale(&at, entries, matrix.scale_dtype, step)))
+            report(params, half, part, at.row >> matrix.log2_scale_rows,
+                   (at.first_column + step * MOE4_TILE_DEPTH) >> matrix.log2_scale_columns);
+}
+
+/* Adding 1 to a code's magnitude carries into the sign's place only from that of NaN. */
+MOE4_DEVICE void check_codes(const moe4_pack_params &params, const moe4_unit_row &at, int half) {
+    constexpr uint64_t ONES = 0x0101010101010101u;
+    for (int first = 0; at.matrix->is_e4m3 && first < MOE4_UNIT_COLUMNS; first += 8) {
+        uint64_t codes =
+            moe4_load_codes(&at, 8, first / MOE4_TILE_DEPTH, first % MOE4_TILE_DEPTH, 8);
+        if (uint64_t nans = ((codes & MOE4_E4M3_NAN * ONES) + ONES) & MOE4_E4M3_SIGN * ONES)
+            report(params, half, MOE4_STORED_CODES, at.row,
+                   at.first_column + first + (__ffsll(static_cast<long long>(nans)) - 1) / 8);
+    }
 }
 
 /* Neighbouring threads take neighbouring units of a row, so that a warp reads whole lines. */
@@ -37,8 +53,12 @@ __global__ void __launch_bounds__(THREADS) pack(const __grid_constant__ moe4_pac
                                 (static_cast<size_t>(params.expert) * packed.panels + panel) *
                                     panel_bytes);
 #pragma unroll 1
-        for (int i = 0; i < 4; i++)
-            check_finite(params, moe4_find_unit_row(&params, tile, r, i / 2, unit), i / 2, i % 2);
+        for (int half = 0; half < 2; half++) {
+            moe4_unit_row at = moe4_find_unit_row(&params, tile, r, half, unit);
+            check_scales(params, at, half, MOE4_STORED_SCALES);
+            check_scales(params, at, half, MOE4_STORED_OFFSETS);
+            check_codes(params, at, half);
+        }
     }
     pdl_wait(); /* or this kernel could end before the previous one */
 }

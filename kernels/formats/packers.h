@@ -63,8 +63,9 @@ MOE4_INLINE float moe4_load_scale(const moe4_unit_row *at, const uint8_t *entrie
     if (!entries || step >= at->steps)
         return 0;
     uint32_t column = (uint32_t)at->first_column + (uint32_t)step * MOE4_TILE_DEPTH;
-    return moe4_float_at(entries + at->row * at->matrix->scale_stride, dtype,
-                         column >> at->matrix->log2_scale_columns);
+    return moe4_float_at(entries +
+                             (at->row >> at->matrix->log2_scale_rows) * at->matrix->scale_stride,
+                         dtype, column >> at->matrix->log2_scale_columns);
 }
 
 /* ---- FP4 ---- */
@@ -196,6 +197,51 @@ MOE4_INLINE void moe4_pack_affine4(const moe4_unit_row *rows, int r, const moe4_
 MOE4_INLINE void moe4_pack_affine8(const moe4_unit_row *rows, int r, const moe4_packed *packed,
                                    void *to) {
     moe4_pack_affine(8, rows, r, packed->unit_bytes, (uint8_t *)to);
+}
+
+/* ---- E4M3 ---- */
+
+MOE4_INLINE void moe4_pack_e4m3_codes(const moe4_unit_row *rows, int r, moe4_e4m3_codes *to) {
+    for (int piece = 0; piece < MOE4_UNIT_STEPS / 2; piece++) {
+        uint32_t words[4][4]; /* [c][word] */
+        for (int word = 0; word < 4; word++) {
+            uint64_t low = moe4_load_codes(&rows[0], 8, 2 * piece + word / 2, word % 2 * 8, 8);
+            uint64_t high = moe4_load_codes(&rows[1], 8, 2 * piece + word / 2, word % 2 * 8, 8);
+            for (int c = 0; c < 4; c++)
+                words[c][word] = (uint16_t)(low >> 16 * c) | (uint32_t)(high >> 16 * c) << 16;
+        }
+        for (int c = 0; c < 4; c++)
+            moe4_store_piece(to->words[piece][4 * r + c], words[c]);
+    }
+}
+
+MOE4_INLINE void moe4_pack_fp8(const moe4_unit_row *rows, int r, const moe4_packed *packed,
+                               void *to) {
+    moe4_pack_e4m3_codes(rows, r, (moe4_e4m3_codes *)to);
+    if (r > 0 && packed->unit_bytes == MOE4_FP8_BLOCKS_BYTES)
+        return;
+    for (int step = 0; step < (packed->unit_bytes == MOE4_FP8_ROWS_BYTES ? 1 : 3); step += 2)
+        for (int half = 0; half < 2; half++) {
+            const moe4_stored_matrix *matrix = rows[half].matrix;
+            float *entry =
+                (float *)((uint8_t *)to + moe4_fp8_entry_at(packed->unit_bytes, r, step));
+            entry[half] = matrix->scales ? moe4_load_scale(&rows[half], matrix->scales,
+                                                           matrix->scale_dtype, step)
+                                         : 1;
+        }
+}
+
+MOE4_INLINE void moe4_pack_mxfp8(const moe4_unit_row *rows, int r, const moe4_packed *packed,
+                                 void *to) {
+    moe4_mxfp8_unit *unit = (moe4_mxfp8_unit *)to;
+    moe4_pack_e4m3_codes(rows, r, &unit->codes);
+    for (int half = 0; half < 2; half++)
+        for (int step = 0; step < MOE4_UNIT_STEPS; step += 2) {
+            float scale =
+                moe4_load_scale(&rows[half], rows[half].matrix->scales, MOE4_F8_E8M0, step);
+            unit->scales[r][step / 2][half] = (uint8_t)(moe4_f32_bits(scale) >> 23);
+        }
+    (void)packed;
 }
 
 /* ---- Any codec ---- */

@@ -75,6 +75,33 @@ MOE4_INLINE int moe4_affine_shift(int bits, int pair) {
     return pair * bits % 16;
 }
 
+/* E4M3 codes. A word has a pair of row r in its low half, and that of row r + 8 in its high one. */
+typedef struct moe4_e4m3_codes {
+    uint32_t words[MOE4_UNIT_STEPS / 2][32][4]; /* [step / 2][lane][step % 2 * 2 + pair / 2] */
+} moe4_e4m3_codes;
+
+typedef struct moe4_mxfp8_unit {
+    moe4_e4m3_codes codes;
+    uint8_t scales[8][2][2]; /* [r][step / 2][half] */
+} moe4_mxfp8_unit;
+
+/* An FP8 unit is its codes and then entries of two f32 scales, of rows r and r + 8. Its size tells
+ * how they are laid out. */
+enum {
+    MOE4_FP8_ENTRY_BYTES = 2 * sizeof(float),
+    MOE4_FP8_BLOCKS_BYTES = sizeof(moe4_e4m3_codes) + 2L * MOE4_FP8_ENTRY_BYTES, /* [step / 2] */
+    MOE4_FP8_ROWS_BYTES = sizeof(moe4_e4m3_codes) + 8L * MOE4_FP8_ENTRY_BYTES,   /* [r] */
+    MOE4_FP8_GROUPS_BYTES = sizeof(moe4_e4m3_codes) + 16L * MOE4_FP8_ENTRY_BYTES /* [step / 2][r] */
+};
+
+/* Where the entry for r and a step lies in an FP8 unit. */
+MOE4_INLINE int moe4_fp8_entry_at(int unit_bytes, int r, int step) {
+    int entries = unit_bytes == MOE4_FP8_BLOCKS_BYTES ? 1 : 8;
+    int first =
+        step < 2 ? (int)sizeof(moe4_e4m3_codes) : unit_bytes - entries * MOE4_FP8_ENTRY_BYTES;
+    return first + (r & (entries - 1)) * MOE4_FP8_ENTRY_BYTES;
+}
+
 MOE4_INLINE uint32_t moe4_rotate_right(uint32_t word, int bits) {
     return word >> bits | word << (-bits & 31);
 }

@@ -32,6 +32,7 @@ FORMATS = tuple(name for name in FORMAT_VALUES if name != "f32")  # those of exp
 PROFILES = tuple(_values("profile", "PROFILE_"))
 CPU_PATHS = tuple(_values("cpu_path", "CPU_"))
 DTYPES = tuple(_values("dtype", ""))[:4]  # bf16, f16, f32 and f64
+SCALE_DTYPES = {name.removeprefix("f8_"): value for name, value in _values("dtype", "").items()}
 WEIGHTS_DTYPES = tuple(_values("weights_dtype", "WEIGHTS_"))
 ACTIVATIONS = tuple(_values("activation", "ACTIVATION_"))
 GEMM_ACTIVATIONS = tuple(_values("gemm_activation", "GEMM_"))

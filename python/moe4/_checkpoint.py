@@ -108,6 +108,14 @@ class Checkpoint:
         call("checkpoint_block_of", handle, text("tensor", tensor), ctypes.byref(number))
         return None if number.value < 0 else number.value
 
+    def _dequantize(self, tensor: str, address: int | None = None) -> tuple[int, int]:
+        """The shape of the quantized linear that has this tensor, or zeros. It is written in bf16
+        to the address, if one is given."""
+        files, shape = self._open_files(), (ctypes.c_int64 * 2)()
+        with files.lock:
+            call("checkpoint_dequantize", files.handle, text("tensor", tensor), shape, address)
+        return shape[0], shape[1]
+
     def _open_files(self) -> _Files:
         if (files := self._files) is None:
             raise ArgumentError("the checkpoint is closed")

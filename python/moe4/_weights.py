@@ -12,7 +12,17 @@ from moe4._errors import ArgumentError
 from moe4._library import choice, flag, int32, real, struct, text
 
 Format: TypeAlias = Literal[
-    "nvfp4", "bf16", "mxfp4", "affine2", "affine3", "affine4", "affine5", "affine6", "affine8"
+    "nvfp4",
+    "bf16",
+    "mxfp4",
+    "affine2",
+    "affine3",
+    "affine4",
+    "affine5",
+    "affine6",
+    "affine8",
+    "fp8",
+    "mxfp8",
 ]
 Activation: TypeAlias = Literal["silu", "gelu_tanh", "relu2", "clamped_swiglu"]
 Scoring: TypeAlias = Literal["softmax", "top_softmax", "sigmoid"]
@@ -21,6 +31,8 @@ Scoring: TypeAlias = Literal["softmax", "top_softmax", "sigmoid"]
 _STORAGE: dict[str, tuple[str, int, tuple[str, ...], int]] = {
     "nvfp4": ("e2m1x2", 4, ("e4m3",), 16),
     "mxfp4": ("e2m1x2", 4, ("e8m0",), 32),
+    "fp8": ("e4m3", 8, (*FLOATS, "e8m0"), 0),
+    "mxfp8": ("e4m3", 8, ("e8m0",), 32),
     "bf16": ("bf16", 16, (), 0),
     "f32": ("f32", 32, (), 0),
     **{f"affine{bits}": ("u32", bits, FLOATS, 0) for bits in (2, 3, 4, 5, 6, 8)},
@@ -34,9 +46,14 @@ class Bank:
     | format  | weights                        | scales                                    |
     | nvfp4   | uint8 [E, rows, columns / 2]   | E4M3 [E, rows, columns / 16], not tiled   |
     | mxfp4   | uint8 [E, rows, columns / 2]   | E8M0 [E, rows, columns / 32]              |
+    | fp8     | E4M3 [E, rows, columns]        | floats or E8M0 [E, blocks down, across]   |
+    | mxfp8   | E4M3 [E, rows, columns]        | E8M0 [E, rows, columns / 32]              |
     | bf16    | bf16 [E, rows, columns]        |                                           |
     | affineN | uint32 [E, rows, columns*N/32] | and offsets: [E, rows, columns / group]   |
     | f32     | f32 or f16 [rows, columns]     | only for a router's logits                |
+
+    The sides of an fp8 block are the powers of two that give its scales' shape, and the last
+    blocks need not be full. With one scale for each matrix, give only `global_scales`.
 
     The arrays may have any strides, so half of a fused gate and up is a bank too. Weights and
     scales on a GPU are packed there.
@@ -122,6 +139,14 @@ def _unrounded(logits: "Bank | AnyArray") -> Bank:
     return replace(bank, format="bf16", weights=(bits >> 16).astype(np.uint16))
 
 
+def block_side(name: str, length: int, blocks: int) -> int:
+    """The power of two that cuts `length` into so many. Only for one block do several."""
+    side = 1 << (-(-length // blocks) - 1).bit_length()
+    if -(-length // side) != blocks:
+        raise ArgumentError(f"{name}: no power of two cuts {length} into {blocks} blocks")
+    return side
+
+
 class Description:
     """Builds the structs of a moe4_layer_desc, and keeps alive all that they point to.
 
@@ -174,7 +199,8 @@ class Description:
         columns, on_gpu = fields.columns, bool(fields.in_gpu_memory)
         if block and columns % block:
             raise ArgumentError(f"{name} has {columns} columns, but needs a multiple of {block}")
-        shape = (*front, fields.rows, columns // block if block else "groups")
+        rows = "blocks down" if bank.format == "fp8" else fields.rows
+        shape = (*front, rows, columns // block if block else "groups")
         scales, dtype = self._matrices(f"{name}.scales", bank.scales, dtypes, shape, on_gpu)
         if on_gpu:
             scales = scales if block else scales.contiguous()  # offsets share their stride
@@ -182,11 +208,15 @@ class Description:
         fields.scales = self._entries(scales)
         if block:
             return
-        groups = scales.shape[2]
+        _, down, groups = scales.shape
+        fields.scale_dtype = _abi.SCALE_DTYPES[dtype]
+        if bank.format == "fp8":
+            fields.group_rows = block_side(f"{name}.scales", fields.rows, down)
+            fields.group_size = block_side(f"{name}.scales", columns, groups) if groups > 1 else 0
+            return
         if columns % groups:
             raise ArgumentError(f"{name}.scales has {groups} groups, for {columns} columns")
         fields.group_size = int32("group_size", columns // groups)
-        fields.scale_dtype = _abi.DTYPES.index(dtype)
         shape = (*front, fields.rows, groups)
         offsets, _ = self._matrices(f"{name}.offsets", bank.offsets, (dtype,), shape, on_gpu)
         fields.offsets = self._entries(offsets.contiguous() if on_gpu else offsets)
@@ -196,8 +226,8 @@ class Description:
             raise ArgumentError(f"{name} is of type {type(bank).__name__}, but must be a moe4.Bank")
         choice(f"{name}.format", bank.format, list(_abi.FORMAT_VALUES))
         fields = struct("bank", format=_abi.FORMAT_VALUES[bank.format])
-        dtype, bits, scale_dtypes, block = _STORAGE[bank.format]
-        for piece, is_used in (("scales", scale_dtypes), ("offsets", scale_dtypes and not block)):
+        dtype, bits, scale_dtypes, _ = _STORAGE[bank.format]
+        for piece, is_used in (("scales", scale_dtypes), ("offsets", "affine" in bank.format)):
             if not is_used and getattr(bank, piece) is not None:
                 raise ArgumentError(f"{name}.{piece} is given, but {bank.format} has none")
 
@@ -216,7 +246,7 @@ class Description:
         fields.experts, fields.weights = experts, self._entries(weights)
 
         front = (experts,) if bank.weights.ndim == 3 else ()
-        if scale_dtypes:
+        if scale_dtypes and (bank.scales is not None or bank.format != "fp8"):
             self._add_scales(name, bank, front, fields)
         fields.global_scales = self._vector(f"{name}.global_scales", bank.global_scales, front)
         fields.input_scales = self._vector(f"{name}.input_scales", bank.input_scales, front)

@@ -92,7 +92,7 @@ static const struct {
     {"no_group", INT4("'strategy': 'tensor'"), 64, "weight_scale' has scales, but the config"},
     {"either_group",
      COMPRESSED(GROUP("a", "'num_bits': 4, 'group_size': 96") ", " GROUP("b", "'group_size': 128")),
-     192, "weight_scale' may scale groups of 96 or of 128"},
+     192, "weight_scale' may scale blocks of 1 x 96 or of 1 x 128"},
     {"other_width", COMPRESSED(GROUP("a", "'num_bits': 8, 'group_size': 32")), 64,
      "weight_packed' has shape [64, 8], expected [64, 16]"},
     {"seven_bits", COMPRESSED(GROUP("a", "'num_bits': 7, 'group_size': 32")), 64,

@@ -31,6 +31,16 @@ static const struct {
     {"unpacked_zeros", "awq", "1.w2.qzeros", MOE4_I8, 0, "dtype I8, expected I32"},
     {"long_order", "gptq", "1.up_proj.g_idx", MOE4_I64, 0, "dtype I64, expected I32"},
     {"mx_nan", "fp8_mxfp4", "1.w3.scale", MOE4_F8_E8M0, 0xff, "not finite"},
+    {"nan_code", "fp8_block", "1.up_proj.weight", MOE4_F8_E4M3, 0x7f, "not finite: NaN at [0, 0]"},
+    {"shared_nan_code", "fp8_block", "shared_experts.up_proj.weight", MOE4_F8_E4M3, 0xff, "NaN"},
+    {"routers_nan_code", "compressed_fp8", "gate.weight", MOE4_F8_E4M3, 0xff, "NaN"},
+    {"mlx_nan_code", "mlx_mxfp8", "up_proj.weight", MOE4_U32, 0xff, "NaN"},
+    {"block_scale", "fp8_block", "1.up_proj.weight_scale_inv", MOE4_F32, 0xff, "not finite"},
+    {"e8m0_block_scale", "fp8_stacked", "gate_up_proj_scale_inv", MOE4_U8, 0xff, "not finite"},
+    {"e4m3_block_scale", "fp8_stacked", "down_proj_scale_inv", MOE4_F8_E4M3, 1, "expected F8_E8M0"},
+    {"tensors_scale", "fp8_tensor", "1.w2.weight_scale_inv", MOE4_F32, 0xff, "not finite"},
+    {"mxfp8_scale", "modelopt_mxfp8", "1.up_proj.weight_scale", MOE4_U8, 0xff, "not finite"},
+    {"e5m2", "fp8_block", "1.up_proj.weight", MOE4_F8_E5M2, 0, "dtype F8_E5M2, expected F8_E4M3"},
     {"whole_bias", "gpt_oss", "gate_up_proj_bias", MOE4_I16, 0, "dtype I16"},
     {"whole_vector", "mlx_affine4", "per_expert_scale", MOE4_I16, 0, "dtype I16"},
 };
@@ -97,8 +107,9 @@ TEST(layouts, mlxs_settings_may_be_only_in_their_mirror_or_the_shapes) {
 }
 
 TEST(layouts, inspect_finds_nan_and_inf_in_every_tensor_of_floats) {
-    static const char *const layouts[] = {"plain_f16", "plain_f32", "modelopt_mixed",
-                                          "../families/llama4", "../families/qwen3_next"};
+    static const char *const layouts[] = {
+        "plain_f16",      "plain_f32",          "modelopt_mixed",        "fp8_block",
+        "compressed_fp8", "../families/llama4", "../families/qwen3_next"};
     static const uint32_t values[MOE4_DTYPE_COUNT] = {
         [MOE4_BF16] = 0xff80, [MOE4_F16] = 0x7c00, [MOE4_F32] = 0x7f800001, [MOE4_F8_E4M3] = 0xff};
     for (size_t layout = 0; layout < MOE4_COUNT_OF(layouts); layout++) {

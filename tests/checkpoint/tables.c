@@ -27,7 +27,8 @@ TEST(layouts, have_the_tensors_of_their_format) {
         const char *const *suffixes = layout->suffixes;
         CHECK_THAT(suffixes[MOE4_PIECE_WEIGHTS] && suffixes[MOE4_PIECE_BIAS],
                    "%s lacks the suffix of its weights or of its bias", layout->name);
-        CHECK_THAT(!suffixes[MOE4_PIECE_SCALES] == !(format->scales.columns || format->is_affine) &&
+        CHECK_THAT(!suffixes[MOE4_PIECE_SCALES] ==
+                           !(format->scales.columns || format->chooses_scales) &&
                        (format->is_affine ||
                         !(suffixes[MOE4_PIECE_OFFSETS] || suffixes[MOE4_PIECE_ZERO_POINTS])),
                    "%s does not have the scales and offsets of %s", layout->name, format->name);

@@ -51,21 +51,29 @@ static uint32_t stored(matrix_row at, int64_t column) {
 }
 
 static float code_of(matrix_row at, int64_t column) {
-    return moe4_e2m1_to_f32((uint8_t)stored(at, column));
+    uint8_t code = (uint8_t)stored(at, column);
+    return moe4_formats[at.bank->format].is_e4m3 ? moe4_e4m3_to_f32(code) : moe4_e2m1_to_f32(code);
 }
 
 static float group_value(const moe4_bank *bank, const uint8_t *row, int64_t column) {
-    uint32_t bits = field_of(row, moe4_dtypes[bank->scale_dtype].bits, column / bank->group_size);
+    int64_t group = bank->group_size ? column / bank->group_size : 0;
+    uint32_t bits = field_of(row, moe4_dtypes[bank->scale_dtype].bits, group);
+    if (bank->scale_dtype == MOE4_F8_E8M0)
+        return ldexpf(1, (int)bits - 127);
     if (bank->scale_dtype == MOE4_F16)
         return moe4_f16_to_f32((uint16_t)bits);
     return moe4_f32_from_bits(bank->scale_dtype == MOE4_BF16 ? bits << 16 : bits);
 }
 
 static float scale_of(matrix_row at, int64_t column) {
-    const uint8_t *scales = moe4_bank_scale_row(at.bank, at.expert, at.row);
+    if (!at.bank->scales)
+        return 1;
+    int64_t block = at.bank->group_rows ? at.row / at.bank->group_rows : at.row;
+    const uint8_t *scales =
+        (const uint8_t *)at.bank->scales[at.expert] + block * at.bank->scale_stride;
     if (at.bank->format == MOE4_FORMAT_NVFP4)
         return moe4_e4m3_to_f32(scales[column / 16]);
-    if (at.bank->format == MOE4_FORMAT_MXFP4)
+    if (at.bank->format == MOE4_FORMAT_MXFP4 || at.bank->format == MOE4_FORMAT_MXFP8)
         return ldexpf(1, scales[column / 32] - 127);
     return group_value(at.bank, scales, column);
 }
@@ -96,7 +104,8 @@ static float operand_of(matrix_row at, int64_t column) {
     if (at.bank->format == MOE4_FORMAT_NVFP4)
         return code_of(at, column) * scale_of(at, column) / 128;
     if (!at.bank->offsets)
-        return (float)naive_weight(at.bank, at.expert, at.row, column);
+        return moe4_bf16_to_f32(
+            moe4_f32_to_bf16((float)naive_weight(at.bank, at.expert, at.row, column)));
     if (at.bank->scale_dtype == MOE4_BF16)
         return rounded_once(stored(at, column), scale_of(at, column), offset_of(at, column));
     return fmaf((float)stored(at, column), scale_of(at, column), offset_of(at, column));

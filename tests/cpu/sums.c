@@ -84,6 +84,25 @@ static void draw_groups(moe4_stream *stream, drawn_bank *drawn) {
     }
 }
 
+TEST(vector_decoders, e4m3_with_any_scale) {
+    for (int number = 0; number < 200; number++) {
+        moe4_stream stream = moe4_stream_at(4, (uint64_t)number);
+        drawn_bank *drawn = draw_bank(
+            &stream, (moe4_bank){.format = number % 4 < 3 ? MOE4_FORMAT_FP8 : MOE4_FORMAT_MXFP8,
+                                 .columns = 96,
+                                 .group_size = 32 << number % 3,
+                                 .scale_dtype = (moe4_dtype)(number % 4 % 3)});
+        for (int i = 0; i < ROWS * 96; i++)
+            drawn->codes[i] &= (drawn->codes[i] & 0x7f) == 0x7f ? 0xfe : 0xff;
+        if (drawn->bank.format == MOE4_FORMAT_FP8)
+            draw_groups(&stream, drawn);
+        else
+            for (int i = 0; i < ROWS * 3; i++)
+                drawn->scales[i] = (uint8_t)((number * ROWS + i) % 255);
+        check_operands(drawn);
+    }
+}
+
 static const char *affine_name(int row) {
     return moe4_formats[MOE4_FORMAT_AFFINE2 + row].name;
 }

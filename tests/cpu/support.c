@@ -115,6 +115,8 @@ static uint32_t draw_scale(moe4_stream *stream, const moe4_bank *bank, bool is_o
     const moe4_float_layout layouts[] = {MOE4_LAYOUT_BF16, MOE4_LAYOUT_F16, MOE4_LAYOUT_F32};
     moe4_float_layout layout = layouts[bank->scale_dtype];
     int exponent = is_offset ? -3 : -2 - moe4_formats[bank->format].weight_bits;
+    if (bank->format == MOE4_FORMAT_MXFP8)
+        return (uint32_t)moe4_draw_between(stream, 127 - 11, 127 - 9);
     if (bank->format == MOE4_FORMAT_MXFP4)
         return (uint32_t)moe4_draw_between(stream, 127 - 6, 127 - 4);
     return moe4_draw_positive(stream, layout, exponent, exponent) |
@@ -133,6 +135,8 @@ static const void *const *draw_part(moe4_stream *stream, const moe4_bank *bank, 
         for (int64_t at = 0; at < bytes; at += step) {
             uint64_t bits =
                 kind == CODES ? moe4_draw(stream) : draw_scale(stream, bank, kind == OFFSETS);
+            if (kind == CODES && moe4_formats[bank->format].is_e4m3 && (bits & 0x7f) == 0x7f)
+                bits--; /* not NaN */
             memcpy(data + at, &bits, (size_t)step);
         }
         entries[expert] = data;
@@ -153,7 +157,8 @@ static const moe4_bank *recoded(const moe4_bank *like, moe4_format format, uint6
     bank->global_scales = NULL;
     bank->weights = draw_part(&stream, bank, CODES);
     bank->scales = draw_part(&stream, bank, SCALES);
-    bank->offsets = draw_part(&stream, bank, OFFSETS);
+    bank->offsets = moe4_formats[format].is_affine ? draw_part(&stream, bank, OFFSETS) : NULL;
+    bank->group_rows = format == MOE4_FORMAT_FP8 ? 1 << seed % 7 : 0;
     return bank;
 }
 

@@ -4,7 +4,7 @@
 #include "tests/fuzz/faulty_device.h"
 #include "tests/support/test.h"
 
-enum { DRAWS = 60000 };
+enum { DRAWS = 80000 };
 
 static moe4_drawn draw(int i) {
     return moe4_fuzz_draw(moe4_random_at(0, (uint64_t)i));

@@ -5,11 +5,11 @@
 
 /* A copy of each entry, of its exact size, and one byte off alignment if the bank is `strided`. */
 static const void *const *moved(moe4_device *gpu, const moe4_bank *bank, const void *const *entries,
-                                int64_t stride, int64_t row_bytes) {
+                                int64_t rows, int64_t stride, int64_t row_bytes) {
     if (!entries)
         return NULL;
     const void **copies = test_alloc((size_t)bank->experts * sizeof *copies);
-    size_t bytes = (size_t)((bank->rows - 1) * stride + row_bytes), shift = stride != row_bytes;
+    size_t bytes = (size_t)((rows - 1) * stride + row_bytes), shift = stride != row_bytes;
     for (int32_t expert = 0; expert < bank->experts; expert++) {
         uint8_t *copy = (uint8_t *)to_device(gpu, NULL, shift + bytes) + shift;
         CHECK_OK(moe4_device_upload(gpu, copy, entries[expert], bytes));
@@ -25,10 +25,11 @@ static moe4_bank *bank_on(moe4_device *gpu, const moe4_bank *host) {
     CHECK_OK(moe4_bank_read_matrix(host, true, bank) == MOE4_OK ? MOE4_OK
                                                                 : moe4_bank_read(host, bank));
     int64_t scale_bytes = moe4_bank_scale_row_bytes(bank);
-    bank->weights =
-        moved(gpu, bank, bank->weights, bank->weight_stride, moe4_bank_weight_row_bytes(bank));
-    bank->scales = moved(gpu, bank, bank->scales, bank->scale_stride, scale_bytes);
-    bank->offsets = moved(gpu, bank, bank->offsets, bank->scale_stride, scale_bytes);
+    bank->weights = moved(gpu, bank, bank->weights, bank->rows, bank->weight_stride,
+                          moe4_bank_weight_row_bytes(bank));
+    bank->scales =
+        moved(gpu, bank, bank->scales, moe4_bank_scale_rows(bank), bank->scale_stride, scale_bytes);
+    bank->offsets = moved(gpu, bank, bank->offsets, bank->rows, bank->scale_stride, scale_bytes);
     bank->in_gpu_memory = 1;
     return bank;
 }
@@ -72,8 +73,8 @@ TEST_ROWS(gpu_packing, gives_the_hosts_bytes, kind_count(), kind_name) {
 }
 
 TEST(gpu_sample, the_packing_kernel) {
-    static const moe4_format formats[] = {MOE4_FORMAT_NVFP4, MOE4_FORMAT_BF16, MOE4_FORMAT_MXFP4,
-                                          MOE4_FORMAT_AFFINE3};
+    static const moe4_format formats[] = {MOE4_FORMAT_NVFP4,   MOE4_FORMAT_BF16, MOE4_FORMAT_MXFP4,
+                                          MOE4_FORMAT_AFFINE3, MOE4_FORMAT_FP8,  MOE4_FORMAT_MXFP8};
     for (size_t i = 0; i < MOE4_COUNT_OF(formats); i++) {
         moe4_case_spec spec = ragged;
         spec.gate_up_format = formats[i];
@@ -124,4 +125,21 @@ TEST(gpu_packing, refuses_what_the_host_would_and_memory_that_is_not_the_gpus) {
     CHECK_OK(moe4_device_fill(gpu, scale, 0x7f, 1));
     CHECK_FAILS(moe4_layer_create(gpu, &desc, &layer), MOE4_ERROR_ARGUMENT,
                 "up: expert 1: the block scale at [79, 20] is not finite");
+}
+
+TEST(gpu_packing, refuses_a_nan_among_fp8_codes_or_scales) {
+    moe4_device *gpu = test_gpu();
+    moe4_case_spec spec = ragged;
+    spec.gate_up_format = spec.down_format = MOE4_FORMAT_FP8;
+    moe4_layer_desc desc = desc_on(gpu, generate(spec)->desc);
+    moe4_layer *layer;
+    uint8_t *code = (uint8_t *)desc.down->weights[1] + 335 * desc.down->weight_stride + 77;
+    CHECK_OK(moe4_device_fill(gpu, code, 0xff, 1));
+    CHECK_FAILS(moe4_layer_create(gpu, &desc, &layer), MOE4_ERROR_ARGUMENT,
+                "down: expert 1: the weight at [335, 77] is not finite");
+    uint8_t *scale =
+        (uint8_t *)desc.up->scales[0] + 2 * desc.up->scale_stride + 10 * sizeof(uint16_t);
+    CHECK_OK(moe4_device_fill(gpu, scale, 0xff, sizeof(uint16_t)));
+    CHECK_FAILS(moe4_layer_create(gpu, &desc, &layer), MOE4_ERROR_ARGUMENT,
+                "up: expert 0: the scale at [2, 10] is not finite");
 }

@@ -52,6 +52,17 @@ static float affine_operand(const moe4_packed *sizes, place at) {
                                    long_entry->offsets[at.half]));
 }
 
+static float e4m3_operand(const moe4_packed *sizes, place at) {
+    const moe4_mxfp8_unit *unit = (const moe4_mxfp8_unit *)at.unit; /* FP8's begins alike */
+    uint32_t word = unit->codes.words[at.step / 2][at.lane][at.step % 2 * 2 + at.pair / 2];
+    float code = moe4_e4m3_to_f32((uint8_t)(word >> (16 * at.half + 8 * at.odd)));
+    float scale = sizes->codec == MOE4_CODEC_MXFP8
+                      ? moe4_e8m0_to_f32(unit->scales[at.r][at.step / 2][at.half])
+                      : moe4_float_at(at.unit + moe4_fp8_entry_at(sizes->unit_bytes, at.r, at.step),
+                                      MOE4_F32, at.half);
+    return code * scale;
+}
+
 /* The operand that the tensor core gets for a packed row and column of one panel. */
 static float operand_of(const moe4_packed *sizes, const uint8_t *panel, int row, int column) {
     int64_t unit = column / MOE4_UNIT_COLUMNS * MOE4_PANEL_TILES + row / MOE4_TILE_ROWS;
@@ -66,6 +77,8 @@ static float operand_of(const moe4_packed *sizes, const uint8_t *panel, int row,
     };
     if (sizes->codec == MOE4_CODEC_BF16)
         return half_of(((const moe4_bf16_unit *)at.unit)->pairs[at.step][at.lane][at.pair], at.odd);
+    if (sizes->codec == MOE4_CODEC_FP8 || sizes->codec == MOE4_CODEC_MXFP8)
+        return e4m3_operand(sizes, at);
     if (sizes->codec != MOE4_CODEC_NVFP4 && sizes->codec != MOE4_CODEC_MXFP4)
         return affine_operand(sizes, at);
     const moe4_nvfp4_unit *packed = (const moe4_nvfp4_unit *)at.unit; /* MXFP4's has its shape */
@@ -82,6 +95,9 @@ static float stored_operand(const moe4_bank *bank, int32_t expert, int64_t row, 
     const uint8_t *weights = moe4_bank_weight_row(bank, expert, row);
     if (bank->format == MOE4_FORMAT_BF16)
         return moe4_bf16_to_f32((uint16_t)(weights[2 * column] | weights[2 * column + 1] << 8));
+    if (moe4_formats[bank->format].is_e4m3) /* both sides leave out its rounding to bf16 */
+        return moe4_e4m3_to_f32(weights[column]) *
+               moe4_bank_run(bank, expert, row, column / 16 * 16).scale;
     const uint8_t *scales = moe4_bank_scale_row(bank, expert, row);
     if (moe4_formats[bank->format].is_affine) {
         int64_t group = column / bank->group_size;
@@ -125,12 +141,14 @@ static const char *format_name(int row) {
     return moe4_formats[row].name;
 }
 
-static void check_layer(moe4_format format, int32_t group_size, moe4_dtype scale_dtype) {
+static void check_layer(moe4_format format, int32_t group_size, moe4_dtype scale_dtype,
+                        moe4_fp8_scale_kind fp8_scales) {
     moe4_case_spec spec = {
         .gate_up_format = format,
         .down_format = format,
         .group_size = group_size,
         .scale_dtype = scale_dtype,
+        .fp8_scales = fp8_scales,
         .strided = true,
         .experts = 2,
         .hidden = 272,
@@ -155,9 +173,12 @@ static void check_layer(moe4_format format, int32_t group_size, moe4_dtype scale
 
 TEST_ROWS(packing, holds_every_operand_and_pads_with_zeros, MOE4_FORMAT_COUNT, format_name) {
     int kinds = moe4_formats[row].is_affine ? MOE4_GROUP_SIZE_COUNT * MOE4_SCALE_DTYPE_COUNT : 1;
+    if (row == MOE4_FORMAT_FP8)
+        kinds = MOE4_GROUP_SIZE_COUNT * MOE4_FP8_SCALE_KIND_COUNT;
     for (int kind = 0; kind < kinds; kind++)
         check_layer((moe4_format)row, moe4_group_sizes[kind % MOE4_GROUP_SIZE_COUNT],
-                    (moe4_dtype)(kind / MOE4_GROUP_SIZE_COUNT));
+                    (moe4_dtype)(kind / MOE4_GROUP_SIZE_COUNT % MOE4_SCALE_DTYPE_COUNT),
+                    (moe4_fp8_scale_kind)(kind % MOE4_FP8_SCALE_KIND_COUNT));
 }
 
 #else

@@ -24,6 +24,7 @@ def stacks(format, rows, columns):
     return {
         "nvfp4": dict(weights=codes(4), scales=scales(16, 16, 32).view(torch.float8_e4m3fn)),
         "mxfp4": dict(weights=codes(4), scales=scales(32, 120, 124)),
+        "mxfp8": dict(weights=codes(8) & 0xF7, scales=scales(32, 114, 118)),
         "bf16": dict(weights=torch.randn(EXPERTS, rows, columns).bfloat16() / 8),
         "affine4": dict(weights=codes(4, torch.int32), scales=groups[0], offsets=groups[1]),
     }[format] | dict(biases=torch.randn(EXPERTS, rows))
@@ -76,7 +77,7 @@ def test_an_f32_router_takes_values_that_bf16_holds_or_not():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "bf16", "affine4"])
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8", "bf16", "affine4"])
 def test_a_graph_follows_weights_that_were_packed_on_the_gpu(format):
     def build(seed):
         return moe4.Layer(*banks(format, seed, "cuda"), device="cuda", activation="gelu_tanh")

@@ -230,7 +230,7 @@ def test_damaged_cases_are_refused_by_name(tmp_path):
         (dict(hidden=40), "hidden has 40, but needs positive multiples of 16"),
         (dict(tokens=[]), "tokens is empty"),
         (dict(top_k=4, experts=2), "top_k is more than the 2 experts"),
-        (dict(format="fp8"), "format is 'fp8'"),
+        (dict(format="fp6"), "format is 'fp6'"),
         (dict(device="gpu"), "device is 'gpu'"),
     ],
 )

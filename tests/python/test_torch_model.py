@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -19,6 +20,7 @@ from torch_support import (
 PROMPT = torch.tensor([[5, 9, 17, 3, 28, 11, 20, 7]])
 GREEDY = {"do_sample": False, "min_new_tokens": 6, "max_new_tokens": 6}
 ATTENTION = "model.layers.0.self_attn.o_proj."
+KEYS = "model.layers.0.self_attn.k_proj."
 
 
 @pytest.fixture
@@ -194,14 +196,63 @@ def test_takes_the_files_that_the_library_takes(data, edited):
     assert_same_bits(load_model(folder)(PROMPT).logits, wanted)
 
 
-def test_dequantizes_fp8_in_blocks(edited):
-    codes = torch.full((64, 64), 1.5).to(torch.float8_e4m3fn)
-    changes = {
-        ATTENTION + "weight": codes,
-        ATTENTION + "weight_scale": torch.full((1, 1, 1, 1), 2.0),
-    }
-    model = load_model(edited("qwen3_moe_compressed", changes))
-    assert model.get_parameter(ATTENTION + "weight").unique().tolist() == [3]
+@pytest.fixture
+def with_keys_from(build, data, tmp_path):
+    """A plain model, one of whose linears is an expert's gate as a real tool quantized it."""
+
+    def make(layout, **changes):
+        source = data / "layouts" / layout
+        wanted = load_file(source / "expected.safetensors")["gate"][0].bfloat16()
+        model = build("qwen3_moe", (2, 1, wanted.shape[1], 32), head_dim=len(wanted) // 2)
+        config = json.loads((source / "checkpoint" / "config.json").read_text())
+        model.config.quantization_config = config["quantization_config"]
+        model.config.save_pretrained(tmp_path)
+        gate = re.compile(r".*experts\.0\.(gate_proj|w1)\.")
+        stored = load_file(source / "checkpoint" / "model.safetensors")
+        pieces = {gate.sub("", name): t for name, t in stored.items() if gate.match(name)}
+        tensors = model.state_dict()
+        tensors |= {KEYS + n: t for n, t in ({"weight": None} | pieces | changes).items()}
+        save_file(
+            {n: t for n, t in tensors.items() if t is not None}, tmp_path / "model.safetensors"
+        )
+        return tmp_path, wanted
+
+    return make
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        *("gptq", "gptq_v2", "awq", "fp8_block", "fp8_tensor", "fp8_mxfp4"),
+        *(f"compressed_{kind}" for kind in ("int4", "integers", "mxfp4", "fp8", "mxfp8")),
+        *(f"modelopt_{kind}" for kind in ("int4", "mxfp4", "w4a8", "fp8_rows", "fp8_blocks")),
+    ],
+)
+def test_dequantizes_attention_as_its_tool_does(with_keys_from, layout):
+    folder, wanted = with_keys_from(layout)
+    assert torch.equal(load_model(folder).get_parameter(KEYS + "weight"), wanted)
+
+
+def test_drops_only_a_bias_of_zeros(with_keys_from):
+    load_model(with_keys_from("gptq", bias=torch.zeros(32))[0])
+    with pytest.raises(moe4.Error, match="nothing reads .*k_proj.bias"):
+        load_model(with_keys_from("gptq", bias=torch.ones(32))[0])
+
+
+@pytest.mark.parametrize(
+    ("layout", "name", "tensor", "message"),
+    [
+        ("gptq", "g_idx", torch.arange(64).int() % 2, "puts column 1 in group 1"),
+        ("gptq", "qzeros", None, "is missing"),
+        ("gptq", "weight", torch.ones(32, 64), "is there beside"),
+        ("compressed_int4", "weight_shape", torch.tensor([32, -1]), "does not give"),
+        ("fp8_block", "weight", torch.full((32, 64), torch.nan).to(torch.float8_e4m3fn), "is not"),
+        ("fp8_block", "weight_scale_inv", torch.ones(1, 2), "has shape"),
+    ],
+)
+def test_refuses_attention_by_the_tensors_name(with_keys_from, layout, name, tensor, message):
+    with pytest.raises(moe4.Error, match=f"k_proj.{name}' {message}"):
+        load_model(with_keys_from(layout, **{name: tensor})[0])
 
 
 @pytest.mark.parametrize(
@@ -214,10 +265,12 @@ def test_dequantizes_fp8_in_blocks(edited):
         ("model.layers.0.mlp.gate.weight", None, "mlp.gate"),
         ("model.norm.weight", None, "lacks 'model.norm.weight'"),
         ("model.norm.weight", torch.ones(3), "shape of 'model.norm.weight'"),
-        (ATTENTION + "weight_scale", None, "o_proj.weight' is torch.uint8, without the scales"),
-        (ATTENTION + "weight_scale_2", None, "o_proj.weight' is torch.uint8"),
+        (ATTENTION + "weight_scale", None, "o_proj.weight_scale' is missing"),
+        (ATTENTION + "weight_scale_2", None, "o_proj.weight_scale_2' is missing"),
+        (ATTENTION + "weight_scale_2", torch.tensor(0.0), "scale_2' gives the global scale 0"),
+        (ATTENTION + "weight", torch.ones(64, 64).char(), "o_proj.weight' is torch.int8"),
         (ATTENTION + "weight_scale_2", torch.tensor(torch.nan), "weight_scale_2.*not finite"),
-        (ATTENTION + "weight_scale_2", torch.ones(2), "weight_scale_2' has the shape"),
+        (ATTENTION + "weight_scale_2", torch.ones(2), "weight_scale_2' has shape"),
     ],
 )
 def test_refuses_by_the_tensors_name(edited, name, tensor, message):

@@ -7,7 +7,13 @@ from safetensors.torch import load_file
 import moe4
 from support import ROOT
 
-MODELS = ["qwen3_moe_modelopt", "qwen3_moe_compressed", "gemma4_modelopt", "gemma4_compressed"]
+MODELS = [
+    "qwen3_moe_modelopt",
+    "qwen3_moe_compressed",
+    "gemma4_modelopt",
+    "gemma4_compressed",
+    "qwen3_moe_fp8",
+]
 
 
 def known_types():

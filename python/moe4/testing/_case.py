@@ -11,10 +11,11 @@ from moe4 import ops
 from moe4._device import DeviceLike, full_name
 from moe4._errors import UnsupportedError
 from moe4._layer import Layer
-from moe4._weights import Activation, Bank
+from moe4._weights import Activation, Bank, block_side
 from moe4.testing._judge import widen
 from moe4.testing._sample import Sample, load
 
+_IN_E4M3 = {("scales", "nvfp4"), ("weights", "fp8"), ("weights", "mxfp8")}
 _E2M1 = np.array([sign * size for sign in (1, -1) for size in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 
 
@@ -63,7 +64,7 @@ class Case:
 
     def _convert(self, name: str, array: Any) -> Any:
         holder = "bfloat16" if array.dtype == np.uint16 else None
-        if name.endswith(".scales") and self._sample.format == "nvfp4":
+        if (name.partition(".")[2], self._sample.format) in _IN_E4M3:
             holder = "float8_e4m3fn"
         if self._place is None:
             return array.copy().view(getattr(ml_dtypes, holder) if holder else array.dtype)
@@ -87,6 +88,14 @@ def _dequantize(bank: Any) -> Any:
         values = _fp4_values(bank.weights, scales * bank.global_scales[:, None, None])
     elif bank.format == "mxfp4":
         values = _fp4_values(bank.weights, 2.0 ** (bank.scales - 127.0))
+    elif bank.format in ("fp8", "mxfp8"):
+        scales = bank.scales if bank.format == "fp8" else 2.0 ** (bank.scales - 127.0)
+        values = bank.weights.view(ml_dtypes.float8_e4m3fn).astype(np.float64)
+        for axis in (1, 2):
+            length = values.shape[axis]
+            side = block_side("scales", length, scales.shape[axis])
+            scales = scales.take(np.arange(length) // side, axis)
+        values *= scales
     else:
         raise UnsupportedError(f"a Case cannot dequantize {bank.format}")
     return values.reshape(*bank.weights.shape[:2], -1).astype(np.float32)

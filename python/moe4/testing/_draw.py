@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from moe4._errors import UnsupportedError
@@ -15,6 +16,7 @@ from moe4.testing._sample import PROJECTIONS, Sample
 E2M1_RMS = 2.93
 E4M3_BYTES = range(0x68, 0x7F)  # 64 to 448
 E4M3_RMS = 230.0
+FP8_CODE_RMS = 100.0
 NVFP4_LARGEST = 6 * 448.0
 
 
@@ -53,6 +55,15 @@ def _draw_bank(
         least = (126 + np.round(np.log2(rms / E2M1_RMS))).astype(np.uint8)
         scales = least + draw_bytes(columns // 32, range(3))
         return {"weights": draw_bytes(columns // 2), "scales": scales}
+    if space.format in ("fp8", "mxfp8"):
+        values = random.standard_normal((experts, rows, columns), np.float32) * FP8_CODE_RMS
+        codes = values.clip(-448, 448).astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
+        if space.format == "mxfp8":
+            least = (126 + np.round(np.log2(rms / FP8_CODE_RMS))).astype(np.uint8)
+            return {"weights": codes, "scales": least + draw_bytes(columns // 32, range(3))}
+        blocks = (experts, -(-rows // space.group_size), -(-columns // space.group_size))
+        steps = rms / FP8_CODE_RMS * random.uniform(0.5, 1.5, blocks)
+        return {"weights": codes, "scales": steps.astype(np.float32)}
     if not space.format.startswith("affine"):
         raise UnsupportedError(f"the fuzzer cannot draw {space.format}")
     bits = int(space.format.removeprefix("affine"))

@@ -201,7 +201,7 @@ def fuzz(
     arrays. Each size is a number or the numbers to draw from, and shrinking keeps to them. By
     default there are up to 300 tokens and 512 experts, and widths up to 384; 100 cases then have
     each width, and an expert with each number of routes from 0 to 257. `group_size` is that of the
-    affine formats. With `fused_gate_up`, an expert's gate and up share their NVFP4 global scale.
+    affine formats, and the side of fp8's blocks. With `fused_gate_up`, an expert's gate and up share their NVFP4 global scale.
     `activation_bits`, `exact` and `any_quantizer` are as for `assert_matches`.
     """
     __tracebackhide__ = True  # for pytest
@@ -216,7 +216,7 @@ def fuzz(
     ):
         if not is_valid:
             raise ArgumentError(f"{name} is {value!r}, but must be {wanted}")
-    multiple = {"nvfp4": 16, "bf16": 16, "mxfp4": 32}.get(format, group_size)
+    multiple = {"nvfp4": 16, "bf16": 16, "mxfp4": 32, "mxfp8": 32}.get(format, group_size)
     given: dict[str, Sizes | None] = dict(
         tokens=tokens, top_k=top_k, experts=experts, hidden=hidden, intermediate=intermediate
     )

@@ -94,10 +94,9 @@ class Sample:
         for name, array in self.arrays.items():
             if array.ndim < 3:
                 continue
-            if name.startswith("down.") == (dimension == "hidden"):
-                changed[name] = array[:, :width]
-            else:
-                changed[name] = array[:, :, : array.shape[2] * width // self.sizes[dimension]]
+            axis = 1 if name.startswith("down.") == (dimension == "hidden") else 2
+            kept = array.shape[axis] * width // self.sizes[dimension]
+            changed[name] = array.take(range(kept), axis)
         return self._with(changed)
 
 

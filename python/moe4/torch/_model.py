@@ -38,7 +38,7 @@ def load_model(
 ) -> Any:
     """A transformers model in bf16, for inference, whose experts stay as the checkpoint has them.
 
-    NVFP4 and FP8 linears outside the MoE blocks are dequantized. A tensor that is missing, or that
+    Quantized linears outside the MoE blocks are dequantized. A tensor that is missing, or that
     nothing reads, is an error. With a `group` its ranks share the routed experts, as in
     `ParallelBlock`, and each holds the rest of the model. `like` is that of `Checkpoint`.
     """
@@ -74,7 +74,7 @@ def load_model(
         model, report = _model_class(config).from_pretrained(
             None,
             config=config,
-            state_dict=_without_repeated_scopes(folder, _dense.state_dict(files)),
+            state_dict=_without_repeated_scopes(folder, _dense.state_dict(checkpoint, files)),
             dtype=torch.bfloat16,
             quantization_config=_Settings(prepare, is_parallel=group is not None),
             generation_config=_read_generation_config(checkpoint),
@@ -83,12 +83,8 @@ def load_model(
             ignore_mismatched_sizes=True,  # to refuse them by name, below
             output_loading_info=True,
         )
-    for name in sorted(report["unexpected_keys"]):
-        if name.endswith((".qweight", ".weight_shape")):
-            raise UnsupportedError(
-                f"{folder}: tensor {name!r} is of packed integers, which only a MoE block may have"
-            )
-    _refuse(folder, "nothing reads", report["unexpected_keys"])
+    unread = (name for name in report["unexpected_keys"] if not _dense.is_padding(files, name))
+    _refuse(folder, "nothing reads", unread)
     _refuse(folder, "the checkpoint lacks", report["missing_keys"])
     misfits = {name for name, tensor in model.state_dict().items() if tensor.shape != shapes[name]}
     misfits.update(name for name, *_ in report["mismatched_keys"])

@@ -156,7 +156,7 @@ TEST(verify, a_gpu_that_is_required_and_absent_gives_3) {
 TEST(verify, bad_usage_names_its_cause) {
     static const char *const cases[][3] = {
         {"--shape=llama", "--json", "known: gemma4, qwen3"},
-        {"--format=fp8", "--json", "fp8"},
+        {"--format=fp6", "--json", "fp6"},
         {"--schedule=fast", "--json", "fast"},
         {"--hidden=24", "--json", "multiple of 16"},
         {"--tokens=1,-1", "--json", "tokens"},

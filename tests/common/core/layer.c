@@ -94,6 +94,30 @@ TEST(layer_create, refuses_a_wrong_mxfp4_bank) {
     CHECK_OK(core_fixture_build(f));
 }
 
+TEST(layer_create, refuses_a_wrong_fp8_bank) {
+    core_fixture *f = core_fixture_new();
+    moe4_bank *up = &f->banks[MOE4_UP];
+    uint8_t codes[INTERMEDIATE][32] = {{0}};
+    float scales[2] = {1, 1};
+    f->arrays[MOE4_UP].weights[0] = f->arrays[MOE4_UP].weights[1] = codes;
+    f->arrays[MOE4_UP].scales[0] = f->arrays[MOE4_UP].scales[1] = scales;
+    up->format = MOE4_FORMAT_FP8;
+    up->group_size = 128;
+    up->group_rows = 8;
+    up->scale_dtype = MOE4_F32;
+    NOT_BUILT(up->group_size, 16, "up: group_size is 16, but must be 0 or a power of two from 32");
+    NOT_BUILT(up->group_size, 96, "group_size is 96");
+    NOT_BUILT(up->group_size, 2 * MOE4_MAX_WIDTH, "group_size is 131072");
+    NOT_BUILT(up->group_rows, -8, "group_rows is -8, but must be 0 or a power of two from 1");
+    NOT_BUILT(up->scale_dtype, MOE4_F8_E4M3, "must be BF16, F16, F32 or F8_E8M0");
+    NOT_BUILT(up->scales, NULL, "up: scales is NULL");
+    NOT_BUILT(scales[1], INFINITY, "up: expert 0: the scale at [1, 0] is not finite");
+    NOT_BUILT(codes[15][31], 0x7f, "up: expert 0: the weight at [15, 31] is not finite");
+    NOT_BUILT(codes[0][0], 0xff, "the weight at [0, 0] is not finite");
+    codes[15][31] = 0x7e;
+    CHECK_OK(core_fixture_build(f));
+}
+
 static const char *dtype_name(int row) {
     return moe4_dtypes[row].name;
 }

@@ -1,0 +1,3 @@
+#include "kernels/formats/codec_kernels.cuh"
+
+MOE4_CODEC_KERNELS(fp8);
