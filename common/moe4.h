@@ -156,6 +156,14 @@ typedef enum moe4_format {
     MOE4_FORMAT_F32 = 32
 } moe4_format;
 
+/* Which of a projection's inputs share a scale, in the recipes with E4M3 activations. */
+typedef enum moe4_input_scaling {
+    MOE4_SCALING_GROUP = 0,        /* each 128 columns of a token */
+    MOE4_SCALING_POWER_OF_TWO = 1, /* the same, with scales rounded up to powers of two */
+    MOE4_SCALING_TOKEN = 2,        /* all the columns of a token */
+    MOE4_SCALING_STATIC = 3        /* all of an expert's: its entry of `input_scales` */
+} moe4_input_scaling;
+
 /* One projection of all the experts of a layer, borrowed from host memory. Each array has one
  * entry an expert. What `weights`, `scales` and `offsets` point to needs no alignment. */
 typedef struct moe4_bank {
@@ -179,7 +187,9 @@ typedef struct moe4_bank {
     /* If not 0, the entries of `weights`, `scales` and `offsets` point into the GPU's memory, where
      * they are then packed. Work that writes them must have ended. */
     int32_t in_gpu_memory;
-    int32_t group_rows; /* FP8: the rows of a scale, a power of two; 0: 1 */
+    int32_t group_rows;               /* FP8: the rows of a scale, a power of two; 0: 1 */
+    moe4_input_scaling input_scaling; /* gate's must be up's */
+    int32_t reserved;
 } moe4_bank;
 
 /* h = act(g) * u, or act(u) in a layer without a gate. */

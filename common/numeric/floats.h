@@ -11,7 +11,8 @@
 typedef enum moe4_stored_part {
     MOE4_STORED_SCALES,
     MOE4_STORED_OFFSETS,
-    MOE4_STORED_CODES
+    MOE4_STORED_CODES,
+    MOE4_STORED_FOLDED /* MXFP4 codes, as w4a8 must hold them in E4M3 */
 } moe4_stored_part;
 
 /* Any dtype but F32, BF16, F16, F8_E4M3 and F8_E8M0 gives NaN, which no layer takes as a scale. */
