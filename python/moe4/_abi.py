@@ -36,6 +36,7 @@ SCALE_DTYPES = {name.removeprefix("f8_"): value for name, value in _values("dtyp
 WEIGHTS_DTYPES = tuple(_values("weights_dtype", "WEIGHTS_"))
 ACTIVATIONS = tuple(_values("activation", "ACTIVATION_"))
 GEMM_ACTIVATIONS = tuple(_values("gemm_activation", "GEMM_"))
+INPUT_SCALINGS = tuple(_values("input_scaling", "SCALING_"))
 SCORINGS = tuple(_values("scoring", "SCORING_"))
 RULINGS = tuple(_values("ruling", "RULING_"))
 SCHEDULES = tuple(_values("schedule", "SCHEDULE_"))

@@ -25,6 +25,7 @@ Format: TypeAlias = Literal[
     "mxfp8",
 ]
 Activation: TypeAlias = Literal["silu", "gelu_tanh", "relu2", "clamped_swiglu"]
+InputScaling: TypeAlias = Literal["group", "power_of_two", "token", "static"]
 Scoring: TypeAlias = Literal["softmax", "top_softmax", "sigmoid"]
 
 # The weights' type and bits, the scales' types, and a scale's columns if they are fixed.
@@ -55,6 +56,9 @@ class Bank:
     The sides of an fp8 block are the powers of two that give its scales' shape, and the last
     blocks need not be full. With one scale for each matrix, give only `global_scales`.
 
+    `input_scaling` says which inputs share a scale under w8a8 and w4a8. Only "static" reads
+    `input_scales`. Gate's must be up's.
+
     The arrays may have any strides, so half of a fused gate and up is a bank too. Weights and
     scales on a GPU are packed there.
     """
@@ -66,6 +70,7 @@ class Bank:
     offsets: "AnyArray | None" = None
     global_scales: "AnyArray | None" = None  # f32 [E], factors: ModelOpt's weight_scale_2
     input_scales: "AnyArray | None" = None  # f32 [E], factors, for the variants that quantize
+    input_scaling: InputScaling = "group"
     biases: "AnyArray | None" = None  # f32 [E, rows]
 
 
@@ -226,6 +231,9 @@ class Description:
             raise ArgumentError(f"{name} is of type {type(bank).__name__}, but must be a moe4.Bank")
         choice(f"{name}.format", bank.format, list(_abi.FORMAT_VALUES))
         fields = struct("bank", format=_abi.FORMAT_VALUES[bank.format])
+        fields.input_scaling = choice(
+            f"{name}.input_scaling", bank.input_scaling, _abi.INPUT_SCALINGS
+        )
         dtype, bits, scale_dtypes, _ = _STORAGE[bank.format]
         for piece, is_used in (("scales", scale_dtypes), ("offsets", "affine" in bank.format)):
             if not is_used and getattr(bank, piece) is not None:
