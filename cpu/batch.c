@@ -18,9 +18,11 @@ typedef struct scratch {
 } scratch;
 
 static size_t row_bytes_of(const moe4_batching *all, int buffer) {
-    bool is_intermediate = buffer <= MOE4_STAGE_H || buffer == MOE4_STAGE_DOWN_INPUT;
-    return (size_t)(is_intermediate ? all->layer->intermediate : all->layer->hidden) *
-           all->buffers[buffer].element_bytes;
+    bool is_intermediate = buffer <= MOE4_STAGE_H || buffer == MOE4_STAGE_DOWN_INPUT ||
+                           buffer == MOE4_BUFFER_H_SEGMENTS;
+    int64_t columns = is_intermediate ? all->layer->intermediate : all->layer->hidden;
+    int64_t elements = buffer >= MOE4_BUFFER_X_SEGMENTS ? moe4_segment_count(columns) : columns;
+    return (size_t)elements * all->buffers[buffer].element_bytes;
 }
 
 static bool allocate(scratch *memory, const moe4_batching *all, size_t routes) {

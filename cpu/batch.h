@@ -14,8 +14,14 @@ typedef struct moe4_group {
     const int32_t *routes;
 } moe4_group;
 
-/* A buffer has a row for each route. They are the stages, and d once more for when it stays f32. */
-enum { MOE4_BUFFER_D_F32 = MOE4_STAGE_COUNT, MOE4_BUFFER_COUNT };
+/* A buffer has a row for each route. They are the stages, d once more for when it stays f32, and
+ * the segments of x and of h. */
+enum {
+    MOE4_BUFFER_D_F32 = MOE4_STAGE_COUNT,
+    MOE4_BUFFER_X_SEGMENTS,
+    MOE4_BUFFER_H_SEGMENTS,
+    MOE4_BUFFER_COUNT
+};
 
 typedef struct moe4_route_buffer {
     void *whole; /* the caller's, for all tokens; may be NULL */

@@ -10,7 +10,7 @@
 typedef struct moe4_cpu_path_row {
     const char *name;
     bool (*is_available)(void); /* NULL: always */
-    moe4_sums_fn *chains, *lanes2, *lanes16;
+    moe4_sums_fn *chains, *lanes2, *lanes16, *promoted;
     int product_cost; /* roughly, in units of the work that moe4_parallel_for is told of */
     moe4_f16_chains_fn *f16_chains;
 } moe4_cpu_path_row;
@@ -45,7 +45,7 @@ moe4_operator_fn moe4_cpu_block; /* route, block and block_with_routes */
 moe4_operator_fn moe4_cpu_prepare_buckets, moe4_cpu_permute, moe4_cpu_unpermute;
 moe4_operator_fn moe4_cpu_weighted_reduce; /* plain and bucketed */
 moe4_operator_fn moe4_cpu_grouped_gemm;
-moe4_operator_fn moe4_cpu_step_tiles; /* both types */
+moe4_operator_fn moe4_cpu_step_tiles; /* every type */
 moe4_operator_fn moe4_cpu_nvfp4_dequantize;
 moe4_operator_fn moe4_cpu_nvfp4_weight;   /* preparing and restoring */
 moe4_operator_fn moe4_cpu_nvfp4_quantize; /* plain, gated and normalized */

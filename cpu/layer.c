@@ -19,9 +19,12 @@ typedef struct oracle {
 static const moe4_stage input_stages[MOE4_PROJECTION_COUNT] = {
     MOE4_STAGE_GATE_INPUT, MOE4_STAGE_UP_INPUT, MOE4_STAGE_DOWN_INPUT};
 
+static bool weighs_input(const moe4_layer *layer, moe4_projection projection) {
+    return projection != MOE4_DOWN && layer->weights_scale_input;
+}
+
 static bool has_own_inputs(const moe4_layer *layer, moe4_projection projection) {
-    return moe4_layer_traits(layer, projection).quantizes_input ||
-           (projection != MOE4_DOWN && layer->weights_scale_input);
+    return moe4_layer_traits(layer, projection).quantizes_input || weighs_input(layer, projection);
 }
 
 /* A route's x, or its h for the down projection. */
@@ -38,23 +41,53 @@ static uint16_t *own_input_of(const moe4_batch *batch, moe4_projection projectio
     return (uint16_t *)batch->stages[input_stages[projection]] + route * columns;
 }
 
+static int segment_buffer(moe4_projection projection) {
+    return projection == MOE4_DOWN ? MOE4_BUFFER_H_SEGMENTS : MOE4_BUFFER_X_SEGMENTS;
+}
+
+static moe4_segment *segments_of(const moe4_batch *batch, moe4_projection projection,
+                                 int64_t route) {
+    return (moe4_segment *)batch->stages[segment_buffer(projection)] +
+           route * moe4_segment_count(batch->layer->banks[projection].columns);
+}
+
+/* What a route's input rule starts from. */
+static const uint16_t *weighted_source_of(const oracle *job, moe4_projection projection,
+                                          int64_t route) {
+    const uint16_t *source = source_of(job, projection, route);
+    if (!weighs_input(job->batch->layer, projection))
+        return source;
+    uint16_t *input = own_input_of(job->batch, projection, route);
+    for (int64_t k = 0; k < job->batch->layer->hidden; k++)
+        input[k] = job->weights
+                       ? moe4_f32_to_bf16(job->weights[route] * moe4_bf16_to_f32(source[k]))
+                       : source[k];
+    return input;
+}
+
 static void prepare_input(const oracle *job, moe4_projection projection, int64_t route) {
-    const moe4_layer *layer = job->batch->layer;
-    const moe4_bank *bank = &layer->banks[projection];
-    int32_t expert = moe4_batch_expert(job->batch, route);
+    const moe4_batch *batch = job->batch;
+    const moe4_bank *bank = &batch->layer->banks[projection];
+    int32_t expert = moe4_batch_expert(batch, route);
     if (expert < 0)
         return;
-    uint16_t *input = own_input_of(job->batch, projection, route);
-    memcpy(input, source_of(job, projection, route), (size_t)bank->columns * sizeof *input);
-    if (projection != MOE4_DOWN && layer->weights_scale_input && job->weights)
-        for (int64_t k = 0; k < bank->columns; k++)
-            input[k] = moe4_f32_to_bf16(job->weights[route] * moe4_bf16_to_f32(input[k]));
-    switch (moe4_layer_recipe(layer, projection)->input) {
+    const uint16_t *source = weighted_source_of(job, projection, route);
+    float input_scale = moe4_layer_input_scale(batch->layer, projection, expert);
+    switch (moe4_layer_recipe(batch->layer, projection)->input) {
     case MOE4_INPUT_BF16:
         break;
     case MOE4_INPUT_NVFP4:
         for (int64_t k = 0; k < bank->columns; k += MOE4_NVFP4_BLOCK)
-            moe4_nvfp4_round_block(input + k, bank->input_scales[expert], input + k);
+            moe4_nvfp4_round_block(source + k, input_scale,
+                                   own_input_of(batch, projection, route) + k);
+        break;
+    case MOE4_INPUT_E4M3:
+        if (projection != MOE4_GATE) /* which comes after up, and reads up's */
+            moe4_quantize_segments(source, bank->columns, bank->input_scaling, input_scale,
+                                   segments_of(batch, projection, route));
+        if (batch->stages[input_stages[projection]])
+            moe4_show_segments(segments_of(batch, projection, route), bank->columns,
+                               own_input_of(batch, projection, route));
         break;
     }
 }
@@ -62,12 +95,12 @@ static void prepare_input(const oracle *job, moe4_projection projection, int64_t
 static void prepare_x_task(const void *context, int64_t route) {
     const oracle *job = context;
     const moe4_batch *batch = job->batch;
+    prepare_input(job, MOE4_UP, route);
     if (batch->layer->has_gate)
         prepare_input(job, MOE4_GATE, route);
     else if (batch->stages[MOE4_STAGE_GATE_INPUT])
         memset(own_input_of(batch, MOE4_GATE, route), 0,
                (size_t)batch->layer->hidden * sizeof(uint16_t));
-    prepare_input(job, MOE4_UP, route);
 }
 
 static void prepare_h_task(const void *context, int64_t route) {
@@ -100,10 +133,14 @@ static const moe4_group *project(const oracle *job, moe4_projection projection, 
     const moe4_projection_recipe *recipe = moe4_layer_recipe(layer, projection);
     const moe4_group *group = moe4_batch_task(job->batch, projection, task, block);
     moe4_inputs inputs = {.count = group->count};
+    bool has_segments = moe4_layer_traits(layer, projection).has_segments;
     for (int i = 0; i < group->count; i++)
-        inputs.rows[i] = has_own_inputs(layer, projection)
-                             ? own_input_of(job->batch, projection, group->routes[i])
-                             : source_of(job, projection, group->routes[i]);
+        if (has_segments)
+            inputs.segments[i] = segments_of(job->batch, projection, group->routes[i]);
+        else
+            inputs.rows[i] = has_own_inputs(layer, projection)
+                                 ? own_input_of(job->batch, projection, group->routes[i])
+                                 : source_of(job, projection, group->routes[i]);
     moe4_cpu_sum(job->cpu->path, recipe->sum, &moe4_profiles[job->cpu->device.profile], block,
                  &inputs, values);
 
@@ -238,9 +275,14 @@ moe4_status moe4_cpu_layer(moe4_device *device, const moe4_call *call) {
     for (int stage = 0; stage < MOE4_STAGE_COUNT; stage++)
         all.buffers[stage] = (moe4_route_buffer){call->tensors[MOE4_LAYER_G + stage],
                                                  sizeof(uint16_t), stage == MOE4_STAGE_H};
-    for (moe4_projection p = 0; p < MOE4_PROJECTION_COUNT; p++)
+    for (moe4_projection p = 0; p < MOE4_PROJECTION_COUNT; p++) {
+        bool has_segments = moe4_layer_traits(layer, p).has_segments;
+        all.buffers[segment_buffer(p)] =
+            (moe4_route_buffer){NULL, sizeof(moe4_segment), has_segments};
         all.buffers[input_stages[p]].is_needed =
-            moe4_layer_has(layer, p) && has_own_inputs(layer, p);
+            moe4_layer_has(layer, p) &&
+            (has_segments ? weighs_input(layer, p) : has_own_inputs(layer, p));
+    }
     all.buffers[MOE4_BUFFER_D_F32].element_bytes = sizeof(float);
     if (call->op == MOE4_OP_FORWARD)
         all.buffers[keeps_d_in_f32(layer) ? MOE4_BUFFER_D_F32 : MOE4_STAGE_D].is_needed = true;

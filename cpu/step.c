@@ -21,12 +21,19 @@ static inline term unpack(uint32_t bits, moe4_dtype_row layout) {
     int field = (int)(bits >> layout.fraction_bits) & top;
     uint32_t one = 1u << layout.fraction_bits;
     uint32_t fraction = bits & (one - 1);
+    bool is_special = (bits & layout.not_finite) == layout.not_finite;
     return (term){.significand = field ? one | fraction : fraction,
                   .exponent = (field ? field : 1) - top / 2,
                   .fraction_bits = layout.fraction_bits,
                   .negative = bits >> (layout.bits - 1),
-                  .infinite = field == top && !fraction,
-                  .nan = field == top && fraction};
+                  .infinite = is_special && !fraction,
+                  .nan = is_special && fraction};
+}
+
+static inline term operand_at(const void *operands, int index, moe4_dtype_row layout) {
+    if (layout.bits == 8)
+        return unpack(((const uint8_t *)operands)[index], layout);
+    return unpack(((const uint16_t *)operands)[index], layout);
 }
 
 static term multiply(term a, term b) {
@@ -81,14 +88,14 @@ static uint32_t pack_truncated(int64_t sum, int unit, int fraction_bits) {
     return sign | (field + (uint32_t)significand);
 }
 
-uint32_t moe4_step(const moe4_step_row *step, moe4_dtype dtype, const uint16_t *a,
-                   const uint16_t *b, uint32_t c) {
+uint32_t moe4_step(const moe4_step_row *step, moe4_dtype dtype, const void *a, const void *b,
+                   uint32_t c) {
     moe4_dtype_row layout = moe4_dtypes[dtype];
-    term terms[MOE4_STEP_DEPTH + 1];
+    term terms[MOE4_STEP_E4M3_DEPTH + 1];
     int count = 0;
     terms[count++] = unpack(c, moe4_dtypes[MOE4_F32]);
     for (int i = 0; i < step->products; i++)
-        terms[count++] = multiply(unpack(a[i], layout), unpack(b[i], layout));
+        terms[count++] = multiply(operand_at(a, i, layout), operand_at(b, i, layout));
 
     uint32_t special = special_sum(terms, count);
     if (special)
@@ -108,9 +115,11 @@ uint32_t moe4_step(const moe4_step_row *step, moe4_dtype dtype, const uint16_t *
     return pack_truncated(sum, unit, step->result_bits);
 }
 
-uint32_t moe4_instruction(const moe4_step_row *step, moe4_dtype dtype, const uint16_t *a,
-                          const uint16_t *b, uint32_t c) {
-    for (int k = 0; k < MOE4_STEP_DEPTH; k += step->products)
-        c = moe4_step(step, dtype, a + k, b + k, c);
+uint32_t moe4_instruction(const moe4_step_row *step, moe4_dtype dtype, const void *a, const void *b,
+                          uint32_t c) {
+    for (int k = 0; k < moe4_instruction_depth(dtype); k += step->products) {
+        int offset = k * moe4_dtypes[dtype].bits / 8;
+        c = moe4_step(step, dtype, (const uint8_t *)a + offset, (const uint8_t *)b + offset, c);
+    }
     return c;
 }

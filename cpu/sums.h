@@ -3,6 +3,7 @@
 #define MOE4_CPU_SUMS_H
 
 #include "common/tables/variants.h"
+#include "cpu/segments.h"
 
 #include <stdbool.h>
 
@@ -22,7 +23,7 @@ enum { MOE4_NO_LANE = -1 };
 /* One rounding of a sum: a tensor core's step, a lane's next term, or the addition of two lanes. */
 typedef struct moe4_rounding {
     int64_t first_column, columns;
-    int lane, added_lane; /* split chains have the total in lane 0, and a segment's chain in 1 */
+    int lane, added_lane; /* sums by segments have the total in lane 0, and a chain in 1 */
     int term;             /* of the weights, in split chains */
     float value;
 } moe4_rounding;
@@ -34,7 +35,8 @@ typedef struct moe4_observer {
 
 typedef struct moe4_inputs {
     int count;
-    const uint16_t *rows[MOE4_BLOCK_INPUTS]; /* bf16 [the bank's columns] */
+    const uint16_t *rows[MOE4_BLOCK_INPUTS];         /* bf16 [the bank's columns] */
+    const moe4_segment *segments[MOE4_BLOCK_INPUTS]; /* in their place, for promoted sums */
     const moe4_observer *observer; /* may be NULL; only for the plain path, on one row and input */
 } moe4_inputs;
 
@@ -53,6 +55,7 @@ typedef void moe4_sums_fn(const moe4_step_row *step, const moe4_row_block *block
 moe4_sums_fn moe4_chains_ref;
 moe4_sums_fn moe4_lanes2_ref;
 moe4_sums_fn moe4_lanes16_ref;
+moe4_sums_fn moe4_promoted_ref;
 
 /* The sums of f32 weights, made of a path's `chains`. */
 void moe4_split_chains(moe4_sums_fn *chains, const moe4_step_row *step, const moe4_row_block *block,

@@ -40,6 +40,7 @@ static void read_inputs(const moe4_projected_row *row, int64_t column, moe4_prod
     }
     switch (recipe_of(row)->input) {
     case MOE4_INPUT_BF16:
+    case MOE4_INPUT_E4M3:
         break;
     case MOE4_INPUT_NVFP4: {
         float input_scale = bank_of(row)->input_scales[row->expert];
@@ -158,8 +159,9 @@ static float follow_sum(const moe4_projected_row *row, const uint16_t *inputs, m
     moe4_observer observer = {record, &(follower){.sum = sum}};
     float sums[MOE4_BLOCK_INPUTS][MOE4_BLOCK_ROWS];
     moe4_cpu_sum(&moe4_cpu_paths[MOE4_CPU_PLAIN], sum->rule, profile, &alone,
-                 &(moe4_inputs){1, {inputs}, &observer}, sums);
-    moe4_cpu_sum(cpu->path, sum->rule, profile, &block, &(moe4_inputs){1, {inputs}, NULL}, sums);
+                 &(moe4_inputs){1, {inputs}, {NULL}, &observer}, sums);
+    moe4_cpu_sum(cpu->path, sum->rule, profile, &block, &(moe4_inputs){1, {inputs}, {NULL}, NULL},
+                 sums);
     return sums[0][row->row - first];
 }
 

@@ -133,6 +133,8 @@ static const char *describe_rule(moe4_sum_rule rule) {
         return "lanes of 16";
     case MOE4_SUM_SPLIT_CHAINS:
         return "split chains";
+    case MOE4_SUM_PROMOTED:
+        return "promoted chains";
     }
     return "a chain";
 }

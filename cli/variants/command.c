@@ -25,7 +25,7 @@ static void print_table(void) {
     for (const moe4_variant *v = moe4_variants; v < moe4_variants + moe4_variant_count; v++) {
         printf("%-11s %c %-12s %-8s %-7s", v->name, replaces_fp4_unit(v) ? '*' : ' ',
                v->recipe->name, moe4_schedule_names[v->schedule],
-               v->recipe->takes_any_format ? "any" : "nvfp4");
+               v->recipe->only_format ? v->recipe->only_format->name : "any");
         print_projection(&v->recipe->gate_up);
         print_projection(&v->recipe->down);
         putchar('\n');

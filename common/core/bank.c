@@ -2,6 +2,8 @@
 
 #include "common/base/check.h"
 #include "common/base/sized.h"
+#include "common/numeric/mxfp4_fold.h"
+#include "common/numeric/nvfp4.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -93,6 +95,7 @@ static moe4_status read_all_but_rows(const moe4_bank *callers, bool is_router, m
     MOE4_TRY(check_format(bank->format, is_router));
     MOE4_TRY(moe4_check_range("experts", bank->experts, 1, MOE4_MAX_EXPERTS));
     MOE4_TRY(moe4_check_width("columns", bank->columns));
+    MOE4_TRY(moe4_check_range("input_scaling", bank->input_scaling, 0, MOE4_SCALING_COUNT - 1));
     MOE4_TRY(moe4_check_pointer("weights", bank->weights));
     MOE4_TRY(
         resolve_stride("weight_stride", moe4_bank_weight_row_bytes(bank), &bank->weight_stride));
@@ -141,6 +144,12 @@ static bool may_not_be_finite(const uint8_t *values, int64_t count, const moe4_d
 
 moe4_status moe4_refuse_value(const moe4_bank *bank, moe4_stored_part part, int64_t row,
                               int64_t column) {
+    if (part == MOE4_STORED_FOLDED)
+        return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
+                         "the weight at [%" PRId64 ", %" PRId64 "] cannot be held in E4M3: its "
+                         "block's scale is over 2^%d times smaller than the largest of its row. "
+                         "Variant w4a16 runs this layer",
+                         row, column, MOE4_FOLD_ANY_CODE);
     const char *kind = part == MOE4_STORED_CODES                   ? "weight"
                        : part == MOE4_STORED_OFFSETS               ? "offset"
                        : moe4_formats[bank->format].chooses_scales ? "scale"
@@ -186,13 +195,55 @@ static moe4_status check_expert(const moe4_bank *bank, int32_t expert) {
                                               : MOE4_OK;
 }
 
-moe4_status moe4_bank_check_experts(const moe4_bank *bank) {
+/* Only the blocks far below a row's top scale need a look at their codes, and they are rare. */
+static moe4_status check_row_folds(const moe4_bank *bank, int32_t expert, int64_t row) {
+    const uint8_t *codes = moe4_bank_weight_row(bank, expert, row);
+    const uint8_t *scales = moe4_bank_scale_row(bank, expert, row);
+    int64_t blocks = bank->columns / MOE4_MXFP4_BLOCK;
+    uint8_t least = UINT8_MAX, most = 0;
+#pragma omp simd reduction(min : least) reduction(max : most)
+    for (int64_t block = 0; block < blocks; block++) {
+        least = scales[block] < least ? scales[block] : least;
+        most = scales[block] > most ? scales[block] : most;
+    }
+    if (most - least <= MOE4_FOLD_ANY_CODE)
+        return MOE4_OK;
+    uint8_t top = moe4_mxfp4_top_scale(codes, scales, bank->columns);
+    for (int64_t block = 0; block < blocks; block++, codes += MOE4_MXFP4_BLOCK / 2) {
+        int drop = moe4_fold_drop(top, scales[block]);
+        if (drop <= MOE4_FOLD_ANY_CODE || moe4_mxfp4_block_is_zero(codes))
+            continue;
+        for (int k = 0; k < MOE4_MXFP4_BLOCK; k++)
+            if (!moe4_code_folds_exactly(moe4_nvfp4_code(codes, k), drop))
+                return moe4_refuse_value(bank, MOE4_STORED_FOLDED, row,
+                                         block * MOE4_MXFP4_BLOCK + k);
+    }
+    return MOE4_OK;
+}
+
+static moe4_status check_expert_folds(const moe4_bank *bank, int32_t expert) {
+    for (int64_t row = 0; row < bank->rows; row++)
+        MOE4_TRY(check_row_folds(bank, expert, row));
+    return MOE4_OK;
+}
+
+static moe4_status check_each(const moe4_bank *bank,
+                              moe4_status (*check)(const moe4_bank *bank, int32_t expert)) {
     for (int32_t expert = 0; expert < bank->experts; expert++) {
-        moe4_status status = check_expert(bank, expert);
+        moe4_status status = check(bank, expert);
         if (status != MOE4_OK)
             return MOE4_FAIL(status, "expert %" PRId32 ": %s", expert, moe4_last_error());
     }
     return MOE4_OK;
+}
+
+moe4_status moe4_bank_check_experts(const moe4_bank *bank) {
+    return check_each(bank, check_expert);
+}
+
+moe4_status moe4_bank_check_folding(const moe4_bank *bank) {
+    /* In the GPU's memory, the packing kernel checks them. */
+    return bank->in_gpu_memory ? MOE4_OK : check_each(bank, check_expert_folds);
 }
 
 /* NULL if `entries` is, or if memory is short. */

@@ -17,7 +17,10 @@ moe4_status moe4_bank_read_matrix(const moe4_bank *callers, bool is_router, moe4
 /* Checks the entries of a bank that has been read, and every scale, offset and E4M3 code. */
 moe4_status moe4_bank_check_experts(const moe4_bank *bank);
 
-/* Names the value that is not finite, by its place in its own array. */
+/* Checks that every code of an MXFP4 bank folds into E4M3. Its entries have been checked. */
+moe4_status moe4_bank_check_folding(const moe4_bank *bank);
+
+/* Names the value that is not finite, or does not fold, by its place in its own array. */
 moe4_status moe4_refuse_value(const moe4_bank *bank, moe4_stored_part part, int64_t row,
                               int64_t column);
 

@@ -7,6 +7,7 @@
 #include "common/core/block.h"
 #include "common/core/device.h"
 #include "common/core/layer_files.h"
+#include "common/numeric/e4m3_quantize.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -53,26 +54,49 @@ static moe4_status check_input_scales(const moe4_bank *bank, const char *variant
     return MOE4_OK;
 }
 
+/* A segment has one scale of weights, and gate and up have one quantized input. */
+static moe4_status check_segments(const moe4_layer *draft, moe4_projection projection) {
+    const moe4_bank *bank = &draft->banks[projection];
+    moe4_input_scaling ups = draft->banks[MOE4_UP].input_scaling;
+    if (projection == MOE4_GATE && bank->input_scaling != ups)
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
+                         "input_scaling is %s and up's is %s, but in variant %s they read one "
+                         "quantized input",
+                         moe4_input_scaling_names[bank->input_scaling],
+                         moe4_input_scaling_names[ups], draft->variant->name);
+    if (bank->format == MOE4_FORMAT_MXFP4)
+        return moe4_bank_check_folding(bank);
+    if (bank->group_size && bank->group_size < MOE4_SEGMENT_COLUMNS)
+        return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
+                         "group_size is %" PRId32 ", but variant %s needs scales that span %d "
+                         "columns or more. Variant w4a16 runs this layer",
+                         bank->group_size, draft->variant->name, MOE4_SEGMENT_COLUMNS);
+    return MOE4_OK;
+}
+
 static moe4_status check_projection(const moe4_layer *draft, moe4_projection projection) {
     const moe4_bank *bank = &draft->banks[projection];
     const char *variant = draft->variant->name;
-    bool quantizes = moe4_layer_traits(draft, projection).quantizes_input;
+    moe4_rule_traits traits = moe4_layer_traits(draft, projection);
     if (!moe4_variant_takes_format(draft->variant, bank->format))
-        return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED, "format is %s, but variant %s takes only nvfp4",
-                         moe4_formats[bank->format].name, variant);
+        return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED, "format is %s, but variant %s takes only %s",
+                         moe4_formats[bank->format].name, variant,
+                         draft->variant->recipe->only_format->name);
     if (bank->in_gpu_memory && !draft->device->is_gpu)
         return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
                          "its weights are in a GPU's memory, which the CPU cannot read");
     MOE4_TRY(moe4_check_layer_files(draft));
     MOE4_TRY(moe4_bank_check_experts(bank));
-    if (quantizes)
+    if (traits.has_segments)
+        MOE4_TRY(check_segments(draft, projection));
+    if (moe4_layer_uses_input_scales(draft, projection))
         MOE4_TRY(check_input_scales(bank, variant));
     for (int32_t expert = 0; expert < bank->experts; expert++)
         if (!isfinite(moe4_layer_alpha(draft, projection, expert)))
             return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
                              "expert %" PRId32 ": the global scale%s is too large: alpha, %g times "
                              "it, overflows f32",
-                             expert, quantizes ? " times the input scale" : "",
+                             expert, traits.input_scale_in_alpha ? " times the input scale" : "",
                              (double)moe4_formats[bank->format].alpha_factor);
     return MOE4_OK;
 }

@@ -63,6 +63,27 @@ static inline moe4_rule_traits moe4_layer_traits(const moe4_layer *layer,
     return moe4_traits_of(moe4_layer_recipe(layer, projection));
 }
 
+/* Whether the projection needs and reads its bank's input_scales. */
+static inline bool moe4_layer_uses_input_scales(const moe4_layer *layer,
+                                                moe4_projection projection) {
+    moe4_rule_traits traits = moe4_layer_traits(layer, projection);
+    return traits.input_scale_in_alpha ||
+           (traits.has_segments && layer->banks[projection].input_scaling == MOE4_SCALING_STATIC);
+}
+
+/* The scale with which an expert's projection quantizes its input; 1 if it uses none. */
+static inline float moe4_layer_input_scale(const moe4_layer *layer, moe4_projection projection,
+                                           int32_t expert) {
+    if (!moe4_layer_uses_input_scales(layer, projection))
+        return 1.0f;
+    if (projection == MOE4_DOWN || !layer->has_gate ||
+        !moe4_layer_traits(layer, projection).has_segments)
+        return layer->banks[projection].input_scales[expert];
+    float gate = layer->banks[MOE4_GATE].input_scales[expert];
+    float up = layer->banks[MOE4_UP].input_scales[expert];
+    return gate > up ? gate : up;
+}
+
 /* The factor of an expert's projection that the recipe's scale rule applies. Where that is in the
  * weights, it is the global scale itself. */
 static inline float moe4_layer_alpha(const moe4_layer *layer, moe4_projection projection,
@@ -70,7 +91,7 @@ static inline float moe4_layer_alpha(const moe4_layer *layer, moe4_projection pr
     moe4_rule_traits traits = moe4_layer_traits(layer, projection);
     const moe4_bank *bank = &layer->banks[projection];
     float alpha = bank->global_scales ? bank->global_scales[expert] : 1.0f;
-    if (traits.quantizes_input)
+    if (traits.input_scale_in_alpha)
         alpha *= bank->input_scales[expert];
     return traits.alpha_in_weights ? alpha : alpha * moe4_formats[bank->format].alpha_factor;
 }

@@ -31,6 +31,7 @@ static moe4_status check_bank(const moe4_bank *ours, const moe4_bank *theirs) {
     CHECK_SAME("group_size", group_size);
     CHECK_SAME("group_rows", group_rows);
     CHECK_SAME("scale_dtype", scale_dtype);
+    CHECK_SAME("input_scaling", input_scaling);
     if (!ours->scales != !theirs->scales)
         return differs("scales");
     return !ours->biases == !theirs->biases ? MOE4_OK : differs("biases");

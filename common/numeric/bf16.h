@@ -4,7 +4,7 @@
 
 #include "common/numeric/bits.h"
 
-enum { MOE4_BF16_NAN = 0x7fff };
+enum { MOE4_BF16_INF = 0x7f80, MOE4_BF16_NAN = 0x7fff, MOE4_BF16_MAGNITUDE = 0x7fff };
 
 MOE4_INLINE float moe4_bf16_to_f32(uint16_t value) {
     return moe4_f32_from_bits((uint32_t)value << 16);

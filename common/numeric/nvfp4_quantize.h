@@ -4,8 +4,6 @@
 
 #include "common/numeric/nvfp4.h"
 
-enum { MOE4_BF16_INF = 0x7f80, MOE4_BF16_MAGNITUDE = 0x7fff };
-
 /* A block's scale before its rounding. `largest` is the largest of the block's bf16 bits without
  * their signs, so a NaN passes an Inf. */
 MOE4_INLINE float moe4_nvfp4_ideal_scale(uint16_t largest, float input_scale) {

@@ -15,7 +15,7 @@ extern const moe4_operator moe4_combine_row;
 extern const moe4_operator moe4_top_k_row, moe4_router_norm_row;
 extern const moe4_operator moe4_route_row, moe4_block_row, moe4_block_with_routes_row;
 
-extern const moe4_operator moe4_step_bf16_row, moe4_step_f16_row;
+extern const moe4_operator moe4_step_bf16_row, moe4_step_f16_row, moe4_step_e4m3_row;
 
 extern const moe4_operator moe4_prepare_buckets_row, moe4_permute_row, moe4_weighted_reduce_row,
     moe4_bucketed_reduce_row, moe4_unpermute_row, moe4_grouped_gemm_row;

@@ -35,6 +35,7 @@ const moe4_operator *const moe4_operators[MOE4_OP_COUNT] = {
     [MOE4_OP_AFFINE_UNPACK] = &moe4_affine_unpack_row,
     [MOE4_OP_AFFINE_DEQUANTIZE] = &moe4_affine_dequantize_row,
     [MOE4_OP_AFFINE_PAIR] = &moe4_affine_pair_row,
+    [MOE4_OP_STEP_E4M3] = &moe4_step_e4m3_row,
 };
 
 moe4_status moe4_find_operator(const char *name, moe4_op *op) {

@@ -44,6 +44,7 @@ typedef enum moe4_op {
     MOE4_OP_AFFINE_UNPACK,
     MOE4_OP_AFFINE_DEQUANTIZE,
     MOE4_OP_AFFINE_PAIR,
+    MOE4_OP_STEP_E4M3, /* by wgmma, the only way to Hopper's FP8 tensor core */
     MOE4_OP_COUNT
 } moe4_op;
 
@@ -84,13 +85,19 @@ enum { /* block; route ends with the weights, and block_with_routes takes ids an
        MOE4_BLOCK_LATENT_Y = MOE4_BLOCK_G + MOE4_LAYER_Y - MOE4_LAYER_G,
        MOE4_BLOCK_Y
 };
-enum { /* d = c + a * transposed b: a [T, 64, 16], b [T, 8, 16], c and d f32 [T, 64, 8] */
+enum { /* d = c + a * transposed b: a [T, 64, 16], b [T, 8, 16], c and d f32 [T, 64, 8]. In
+        * E4M3 the depth is 32. */
        MOE4_STEP_A,
        MOE4_STEP_B,
        MOE4_STEP_C,
        MOE4_STEP_D
 };
-enum { MOE4_STEP_ROWS = 64, MOE4_STEP_COLUMNS = 8, MOE4_STEP_DEPTH = 16 };
+enum {
+    MOE4_STEP_ROWS = 64,
+    MOE4_STEP_COLUMNS = 8,
+    MOE4_STEP_DEPTH = 16,
+    MOE4_STEP_E4M3_DEPTH = 32
+};
 enum { MOE4_MAX_OPERANDS = 24, MOE4_MAX_OPERAND_RANK = 3, MOE4_MAX_SETTING_VALUES = 8 };
 
 /* An operator on a plain matrix takes its rows as the tokens and its columns as the hidden size.

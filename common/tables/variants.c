@@ -6,9 +6,9 @@
 #include <string.h>
 
 const moe4_profile_row moe4_profiles[MOE4_PROFILE_COUNT] = {
-    [MOE4_PROFILE_SM90] = {"sm90", {16, 25, 23, -133}},
-    [MOE4_PROFILE_SM100] = {"sm100", {16, 25, 23, -133}},
-    [MOE4_PROFILE_SM80] = {"sm80", {8, 24, 23, -132}},
+    [MOE4_PROFILE_SM90] = {"sm90", {16, 25, 23, -133}, {32, 13, 13, -133}},
+    [MOE4_PROFILE_SM100] = {"sm100", {16, 25, 23, -133}, {32, 25, 23, -133}},
+    [MOE4_PROFILE_SM80] = {"sm80", {8, 24, 23, -132}, {16, 13, 13, -132}},
 };
 
 const char *const moe4_activation_names[MOE4_ACTIVATION_COUNT] = {
@@ -24,22 +24,33 @@ const char *const moe4_schedule_names[MOE4_SCHEDULE_COUNT] = {
     [MOE4_SCHEDULE_PREFILL] = "prefill",
 };
 
+const char *const moe4_input_scaling_names[MOE4_SCALING_COUNT] = {
+    [MOE4_SCALING_GROUP] = "group",
+    [MOE4_SCALING_POWER_OF_TWO] = "power_of_two",
+    [MOE4_SCALING_TOKEN] = "token",
+    [MOE4_SCALING_STATIC] = "static",
+};
+
 /* clang-format off */
 #define BF16_CHAIN {MOE4_INPUT_BF16, MOE4_SUM_CHAIN, MOE4_SCALE_AFTER_SUM, MOE4_ROUND_BF16}
 #define BF16_LANES {MOE4_INPUT_BF16, MOE4_SUM_LANES_2, MOE4_SCALE_IN_WEIGHTS, MOE4_ROUND_NONE}
 #define FP4_CHAIN {MOE4_INPUT_NVFP4, MOE4_SUM_CHAIN, MOE4_SCALE_AFTER_SUM, MOE4_ROUND_BF16}
 #define FP4_LANES {MOE4_INPUT_NVFP4, MOE4_SUM_LANES_16, MOE4_SCALE_AFTER_SUM, MOE4_ROUND_BF16}
 #define FP4_ROUNDED {MOE4_INPUT_NVFP4, MOE4_SUM_CHAIN, MOE4_SCALE_AFTER_ROUNDING, MOE4_ROUND_BF16}
+#define FP8_PROMOTED {MOE4_INPUT_E4M3, MOE4_SUM_PROMOTED, MOE4_SCALE_AFTER_SUM, MOE4_ROUND_BF16}
 #define SPLIT_CHAINS {MOE4_INPUT_BF16, MOE4_SUM_SPLIT_CHAINS, MOE4_SCALE_AFTER_SUM, MOE4_ROUND_NONE}
+#define ONLY(format) (&moe4_formats[MOE4_FORMAT_##format])
 /* clang-format on */
 
-static const moe4_recipe w4a16 = {"w4a16", BF16_CHAIN, BF16_CHAIN, true};
-static const moe4_recipe w4a4 = {"w4a4", FP4_CHAIN, FP4_CHAIN, false};
-static const moe4_recipe reference = {"reference", BF16_LANES, BF16_LANES, false};
-static const moe4_recipe tensor_core = {"tensor_core", FP4_ROUNDED, FP4_ROUNDED, false};
-static const moe4_recipe direct = {"direct", FP4_LANES, FP4_LANES, false};
-static const moe4_recipe direct_down = {"direct_down", FP4_CHAIN, FP4_LANES, false};
-static const moe4_recipe hybrid = {"hybrid", FP4_LANES, FP4_CHAIN, false};
+static const moe4_recipe w4a16 = {"w4a16", BF16_CHAIN, BF16_CHAIN, NULL};
+static const moe4_recipe w4a4 = {"w4a4", FP4_CHAIN, FP4_CHAIN, ONLY(NVFP4)};
+static const moe4_recipe reference = {"reference", BF16_LANES, BF16_LANES, ONLY(NVFP4)};
+static const moe4_recipe tensor_core = {"tensor_core", FP4_ROUNDED, FP4_ROUNDED, ONLY(NVFP4)};
+static const moe4_recipe direct = {"direct", FP4_LANES, FP4_LANES, ONLY(NVFP4)};
+static const moe4_recipe direct_down = {"direct_down", FP4_CHAIN, FP4_LANES, ONLY(NVFP4)};
+static const moe4_recipe hybrid = {"hybrid", FP4_LANES, FP4_CHAIN, ONLY(NVFP4)};
+static const moe4_recipe w8a8 = {"w8a8", FP8_PROMOTED, FP8_PROMOTED, ONLY(FP8)};
+static const moe4_recipe w4a8 = {"w4a8", FP8_PROMOTED, FP8_PROMOTED, ONLY(MXFP4)};
 
 const moe4_variant moe4_variants[] = {
     {.name = "w4a16", .recipe = &w4a16},
@@ -52,11 +63,13 @@ const moe4_variant moe4_variants[] = {
     {.name = "direct_down", .recipe = &direct_down},
     {.name = "hybrid", .recipe = &hybrid},
     {.name = "bucketed", .recipe = &w4a4, .schedule = MOE4_SCHEDULE_PREFILL},
+    {.name = "w8a8", .recipe = &w8a8},
+    {.name = "w4a8", .recipe = &w4a8},
 };
 
 const int moe4_variant_count = sizeof moe4_variants / sizeof moe4_variants[0];
 
-static const moe4_recipe f32_router = {"f32_router", SPLIT_CHAINS, SPLIT_CHAINS, true};
+static const moe4_recipe f32_router = {"f32_router", SPLIT_CHAINS, SPLIT_CHAINS, NULL};
 const moe4_variant moe4_f32_router_variant = {.name = "f32_router", .recipe = &f32_router};
 
 moe4_status moe4_find_profile(const char *name, moe4_profile *profile) {

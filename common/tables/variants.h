@@ -9,6 +9,7 @@ enum {
     MOE4_ACTIVATION_COUNT = MOE4_ACTIVATION_CLAMPED_SWIGLU + 1,
     MOE4_SCHEDULE_COUNT = MOE4_SCHEDULE_PREFILL + 1,
     MOE4_PROFILE_COUNT = MOE4_PROFILE_SM80 + 1,
+    MOE4_SCALING_COUNT = MOE4_SCALING_STATIC + 1,
     MOE4_STAGE_COUNT = MOE4_STAGE_DOWN_INPUT + 1,
     MOE4_COMMON_STAGE_COUNT = MOE4_STAGE_D + 1 /* those that every recipe has */
 };
@@ -24,6 +25,7 @@ typedef struct moe4_step_row {
 typedef struct moe4_profile_row {
     const char *name;     /* "sm90" */
     moe4_step_row step16; /* for bf16 and f16 operands */
+    moe4_step_row step8;  /* for E4M3 ones */
 } moe4_profile_row;
 
 /* A recipe fixes the bits, for ever: new arithmetic gets a new name. */
@@ -31,7 +33,7 @@ typedef struct moe4_recipe {
     const char *name;
     moe4_projection_recipe gate_up;
     moe4_projection_recipe down;
-    bool takes_any_format; /* or else NVFP4 alone */
+    const moe4_format_row *only_format; /* NULL: it takes any */
 } moe4_recipe;
 
 typedef struct moe4_variant {
@@ -55,12 +57,14 @@ static inline bool moe4_variant_uses_input_scales(const moe4_variant *variant) {
 }
 
 static inline bool moe4_variant_takes_format(const moe4_variant *variant, moe4_format format) {
-    return variant->recipe->takes_any_format || format == MOE4_FORMAT_NVFP4;
+    const moe4_format_row *only = variant->recipe->only_format;
+    return !only || only == &moe4_formats[format];
 }
 
 extern const moe4_profile_row moe4_profiles[MOE4_PROFILE_COUNT];
 extern const char *const moe4_activation_names[MOE4_ACTIVATION_COUNT]; /* "silu", "gelu_tanh" */
 extern const char *const moe4_schedule_names[MOE4_SCHEDULE_COUNT];     /* "auto", "decode"... */
+extern const char *const moe4_input_scaling_names[MOE4_SCALING_COUNT]; /* "group"... */
 extern const moe4_variant moe4_variants[];                             /* the default first */
 extern const int moe4_variant_count;
 extern const moe4_variant moe4_f32_router_variant;

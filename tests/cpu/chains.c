@@ -52,7 +52,7 @@ static void check_trial(int setup, const trial *t, int number) {
                       .weight_stride = sizeof t->weights[0],
                       .scale_stride = sizeof t->scales[0]};
     moe4_row_block block = {.bank = &bank, .rows = ROWS};
-    moe4_inputs inputs = {INPUTS, {t->inputs[0], t->inputs[1], t->inputs[2]}, NULL};
+    moe4_inputs inputs = {INPUTS, .rows = {t->inputs[0], t->inputs[1], t->inputs[2]}};
     check_block(setup, &block, &inputs, number);
 }
 

@@ -151,7 +151,7 @@ TEST(vector_lanes, equal_the_plain_ones_at_every_width) {
         for (int i = 0; i < INPUTS * columns; i++)
             x[i] = (uint16_t)moe4_draw_bell(&stream, MOE4_LAYOUT_BF16, i / RUN % 23 - 12);
         x[0] = number % 4 ? x[0] : (uint16_t)moe4_draw_special(&stream, MOE4_LAYOUT_BF16);
-        moe4_inputs inputs = {INPUTS, {x, x + columns, x + 2 * columns}, NULL};
+        moe4_inputs inputs = {INPUTS, .rows = {x, x + columns, x + 2 * columns}};
         check_lanes(moe4_lanes2_ref, moe4_lanes2_avx2, drawn, &inputs);
         for (int i = 0; i < INPUTS * columns; i += RUN)
             moe4_nvfp4_round_block(x + i, 0.75f, x + i);

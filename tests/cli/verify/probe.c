@@ -70,16 +70,16 @@ TEST(probe, does_not_trust_what_the_device_reports) {
 
 /* Each differs from a profile by one step in one parameter. */
 static const moe4_profile_row strangers[] = {
-    {"sm90_in_two_steps", {8, 25, 23, -133}},
-    {"sm90_with_a_bit_more", {16, 26, 23, -133}},
-    {"sm90_with_a_bit_less", {16, 24, 23, -133}},
-    {"sm90_reaching_lower", {16, 25, 23, -134}},
-    {"sm90_ending_higher", {16, 25, 23, -132}},
-    {"sm80_in_four_steps", {4, 24, 23, -132}},
-    {"sm80_with_a_bit_less", {8, 23, 23, -132}},
-    {"sm80_reaching_lower", {8, 24, 23, -133}},
-    {"sm80_ending_higher", {8, 24, 23, -131}},
-    {"sm90_with_a_shorter_result", {16, 25, 22, -133}},
+    {"sm90_in_two_steps", .step16 = {8, 25, 23, -133}},
+    {"sm90_with_a_bit_more", .step16 = {16, 26, 23, -133}},
+    {"sm90_with_a_bit_less", .step16 = {16, 24, 23, -133}},
+    {"sm90_reaching_lower", .step16 = {16, 25, 23, -134}},
+    {"sm90_ending_higher", .step16 = {16, 25, 23, -132}},
+    {"sm80_in_four_steps", .step16 = {4, 24, 23, -132}},
+    {"sm80_with_a_bit_less", .step16 = {8, 23, 23, -132}},
+    {"sm80_reaching_lower", .step16 = {8, 24, 23, -133}},
+    {"sm80_ending_higher", .step16 = {8, 24, 23, -131}},
+    {"sm90_with_a_shorter_result", .step16 = {16, 25, 22, -133}},
 };
 
 static const char *stranger_name(int row) {
