@@ -9,9 +9,9 @@ const moe4_cpu_path_row moe4_cpu_paths[MOE4_CPU_PATH_COUNT] = {
                         moe4_promoted_ref, MOE4_STEP_PRODUCT_COST, moe4_f16_chains_ref},
 #ifdef __x86_64__
     [MOE4_CPU_AVX2] = {"avx2", moe4_has_avx2, moe4_chains_avx2, moe4_lanes2_avx2, moe4_lanes16_avx2,
-                       moe4_promoted_ref, 1, moe4_f16_chains_avx2},
+                       moe4_promoted_avx2, 1, moe4_f16_chains_avx2},
     [MOE4_CPU_AVX512] = {"avx512", moe4_has_avx512, moe4_chains_avx512, moe4_lanes2_avx2,
-                         moe4_lanes16_avx2, moe4_promoted_ref, 1, moe4_f16_chains_avx2},
+                         moe4_lanes16_avx2, moe4_promoted_avx512, 1, moe4_f16_chains_avx2},
 #else
     [MOE4_CPU_AVX2] = {.name = "avx2", .is_available = moe4_has_avx2},
     [MOE4_CPU_AVX512] = {.name = "avx512", .is_available = moe4_has_avx512},

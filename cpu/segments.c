@@ -1,7 +1,5 @@
 #include "cpu/segments.h"
 
-#include "common/core/bank.h"
-#include "common/numeric/mxfp4_fold.h"
 #include "common/numeric/nvfp4.h"
 
 uint16_t moe4_segment_largest(const uint16_t *input, int64_t columns, moe4_input_scaling scaling,
@@ -35,26 +33,25 @@ void moe4_show_segments(const moe4_segment *segments, int64_t columns, uint16_t 
 }
 
 moe4_weight_row moe4_open_weight_row(const moe4_bank *bank, int32_t expert, int64_t row) {
-    if (bank->format != MOE4_FORMAT_MXFP4)
-        return (moe4_weight_row){bank, expert, row, 0, 1.0f};
-    uint8_t top = moe4_mxfp4_top_scale(moe4_bank_weight_row(bank, expert, row),
-                                       moe4_bank_scale_row(bank, expert, row), bank->columns);
-    return (moe4_weight_row){bank, expert, row, top, moe4_folded_row_scale(top)};
+    moe4_weight_row opened = {.bank = bank,
+                              .codes = moe4_bank_weight_row(bank, expert, row),
+                              .is_folded = bank->format == MOE4_FORMAT_MXFP4,
+                              .scale = 1.0f};
+    if (!bank->scales)
+        return opened;
+    opened.scales = moe4_bank_scale_row(bank, expert, row);
+    if (opened.is_folded) {
+        opened.top = moe4_mxfp4_top_scale(opened.codes, opened.scales, bank->columns);
+        opened.scale = moe4_folded_row_scale(opened.top);
+    }
+    return opened;
 }
 
 void moe4_weight_segment(const moe4_weight_row *row, int64_t first, moe4_segment *segment) {
-    const moe4_bank *bank = row->bank;
-    moe4_stored_run run = moe4_bank_run(bank, row->expert, row->row, first);
-    int width = moe4_segment_width(bank->columns, first);
-    if (bank->format != MOE4_FORMAT_MXFP4) {
-        *segment = (moe4_segment){.scale = run.scale};
-        memcpy(segment->codes, run.codes, (size_t)width);
-        return;
-    }
-    const uint8_t *scales = moe4_bank_scale_row(bank, row->expert, row->row);
-    *segment = (moe4_segment){.scale = 1.0f};
-    for (int k = 0; k < width; k++)
-        segment->codes[k] =
-            moe4_fold_code(moe4_nvfp4_code(run.codes, k),
-                           moe4_fold_drop(row->top, scales[(first + k) / MOE4_MXFP4_BLOCK]));
+    *segment = (moe4_segment){.scale = moe4_weight_scale(row, first)};
+    for (int k = 0; k < moe4_segment_width(row->bank->columns, first); k++)
+        segment->codes[k] = row->is_folded
+                                ? moe4_fold_code(moe4_nvfp4_code(row->codes + first / 2, k),
+                                                 moe4_weight_drop(row, first + k))
+                                : row->codes[first + k];
 }

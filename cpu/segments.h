@@ -2,7 +2,9 @@
 #ifndef MOE4_CPU_SEGMENTS_H
 #define MOE4_CPU_SEGMENTS_H
 
+#include "common/core/bank.h"
 #include "common/numeric/e4m3_quantize.h"
+#include "common/numeric/mxfp4_fold.h"
 
 /* A row's last one is padded with zeros. */
 typedef struct moe4_segment {
@@ -32,13 +34,26 @@ void moe4_show_segments(const moe4_segment *segments, int64_t columns, uint16_t 
 /* A row of an FP8 or an MXFP4 bank. */
 typedef struct moe4_weight_row {
     const moe4_bank *bank;
-    int32_t expert;
-    int64_t row;
-    uint8_t top; /* MXFP4's top scale */
-    float scale; /* of the row's whole sum */
+    const uint8_t *codes, *scales;
+    bool is_folded; /* it is MXFP4 */
+    uint8_t top;    /* its top scale, then */
+    float scale;    /* of the row's whole sum */
 } moe4_weight_row;
 
 moe4_weight_row moe4_open_weight_row(const moe4_bank *bank, int32_t expert, int64_t row);
+
+/* Of the block at `column` of a folded row. */
+static inline int moe4_weight_drop(const moe4_weight_row *row, int64_t column) {
+    return moe4_fold_drop(row->top, row->scales[column / MOE4_MXFP4_BLOCK]);
+}
+
+/* Of the segment at `first`. */
+static inline float moe4_weight_scale(const moe4_weight_row *row, int64_t first) {
+    if (row->is_folded || !row->scales)
+        return 1.0f;
+    moe4_scale_block block = moe4_bank_scale_block(row->bank);
+    return moe4_float_at(row->scales, block.dtype, first >> __builtin_ctz((unsigned)block.columns));
+}
 
 /* The row's operands from `first`, a multiple of MOE4_SEGMENT_COLUMNS. */
 void moe4_weight_segment(const moe4_weight_row *row, int64_t first, moe4_segment *segment);

@@ -47,8 +47,8 @@ static inline void moe4_observe(const moe4_inputs *inputs, int64_t first_column,
                               (moe4_rounding){first_column, columns, lane, added_lane, 0, value});
 }
 
-/* Sets sums[input][row]. Only the sums by lanes of 2 hold alpha, and only chains take rows that are
- * not a multiple of 16. */
+/* Sets sums[input][row]. Only the sums by lanes of 2 hold alpha, and sums by lanes take only rows
+ * that are a multiple of 16. */
 typedef void moe4_sums_fn(const moe4_step_row *step, const moe4_row_block *block,
                           const moe4_inputs *inputs, float (*sums)[MOE4_BLOCK_ROWS]);
 
@@ -65,6 +65,7 @@ void moe4_split_chains(moe4_sums_fn *chains, const moe4_step_row *step, const mo
 moe4_sums_fn moe4_chains_avx2;
 moe4_sums_fn moe4_lanes2_avx2;
 moe4_sums_fn moe4_lanes16_avx2;
+moe4_sums_fn moe4_promoted_avx2;
 
 /* Their sums use FMA too, which came with AVX2. */
 static inline bool moe4_has_avx2(void) {
@@ -77,6 +78,7 @@ static inline bool moe4_has_avx2(void) {
 
 /* Only on x86-64, and only if moe4_has_avx512(). */
 moe4_sums_fn moe4_chains_avx512;
+moe4_sums_fn moe4_promoted_avx512;
 
 static inline bool moe4_has_avx512(void) {
 #ifdef __x86_64__

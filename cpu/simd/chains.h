@@ -20,17 +20,10 @@
 
 #include "common/numeric/bits.h"
 #include "cpu/simd/decode_avx2.h"
+#include "cpu/simd/vectors.h"
 #include "cpu/step.h"
 
-#define VECTOR_INLINE static inline VECTOR_TARGET __attribute__((always_inline))
-#define VECTOR_APART static VECTOR_TARGET __attribute__((noinline))
-
-/* Integers are unsigned so that sums wrap, but the instructions take them as signed. */
-typedef uint16_t halves __attribute__((vector_size(VECTOR_BYTES), aligned(VECTOR_BYTES)));
-typedef uint32_t words __attribute__((vector_size(VECTOR_BYTES), aligned(VECTOR_BYTES)));
-typedef float floats __attribute__((vector_size(VECTOR_BYTES), aligned(VECTOR_BYTES)));
-
-enum { DEPTH = MOE4_STEP_DEPTH, LANES = VECTOR_BYTES / 4, ROWS = 2 * LANES, EVEN = 0, ODD = 1 };
+enum { DEPTH = MOE4_STEP_DEPTH, ROWS = 2 * LANES, EVEN = 0, ODD = 1 };
 
 /* What the decoder gives for each 16 rows. */
 typedef __m256i decoded_rows[DEPTH];

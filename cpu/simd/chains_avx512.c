@@ -5,7 +5,7 @@
 #include <immintrin.h>
 
 #define VECTOR_BYTES 64
-#define VECTOR_TARGET __attribute__((target("avx2,fma,avx512f,avx512bw")))
+#define VECTOR_TARGET MOE4_AVX512
 typedef __mmask16 lane_mask;
 #include "cpu/simd/chains.h"
 

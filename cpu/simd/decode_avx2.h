@@ -8,6 +8,7 @@
 #include <immintrin.h>
 
 #define MOE4_AVX2 __attribute__((target("avx2,fma")))
+#define MOE4_AVX512 __attribute__((target("avx2,fma,avx512f,avx512bw")))
 #define MOE4_AVX2_INLINE static inline __attribute__((target("avx2,fma"), always_inline))
 
 enum { MOE4_AVX2_ROWS = 16 };
