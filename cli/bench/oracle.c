@@ -10,7 +10,7 @@
 #include <time.h>
 
 typedef struct request {
-    const char *shape, *formats, *path;
+    const char *shape, *formats, *variant, *path;
     moe4_integer_list threads, routes;
     int64_t experts, repeats;
     const char *sgemm_kernels; /* NULL: there is no OpenBLAS to compare with */
@@ -180,13 +180,15 @@ static moe4_status bench_workload(request *asked, moe4_case_spec spec, int64_t r
 
 static void introduce(request *asked, const moe4_case_spec *spec) {
     moe4_report_set(&asked->report, "shape", json_string(asked->shape));
+    moe4_report_set(&asked->report, "variant", json_string(spec->variant->name));
     moe4_report_set(&asked->report, "experts", json_integer(spec->experts));
     const char *kernels = asked->sgemm_kernels;
     moe4_report_set(&asked->report, "sgemm_kernels",
                     kernels ? moe4_json_text(kernels) : json_null());
     moe4_say(asked->table,
-             "%s: %d experts, top-%d, H %" PRId64 ", I %" PRId64 "; sgemm's kernels: %s",
-             asked->shape, spec->experts, spec->top_k, spec->hidden, spec->intermediate,
+             "%s, %s: %d experts, top-%d, H %" PRId64 ", I %" PRId64 "; sgemm's kernels: %s",
+             asked->shape, spec->variant->name, spec->experts, spec->top_k, spec->hidden,
+             spec->intermediate,
              kernels ? kernels : "none, since libopenblas.so.0 cannot be loaded");
     moe4_say(asked->table,
              "format   path    routes threads        ms  GFLOP/s    sgemm  ratio   gain      MB");
@@ -194,13 +196,18 @@ static void introduce(request *asked, const moe4_case_spec *spec) {
 
 static moe4_status bench(request *asked) {
     const moe4_shape *shape = NULL;
+    const moe4_variant *variant = NULL;
     moe4_layer_bench layers = {0};
     moe4_cpu_path path = MOE4_CPU_AUTO;
     MOE4_TRY(moe4_find_shape(asked->shape, &shape));
     MOE4_TRY(moe4_find_cpu_path(asked->path, &path));
+    MOE4_TRY(moe4_find_variant(asked->variant, &variant));
+    const moe4_format_row *only = variant->recipe->only_format;
+    const char *formats = asked->formats ? asked->formats : only ? only->name : "nvfp4";
     MOE4_TRY(
-        moe4_choose_contenders(&layers, asked->formats, &(moe4_integer_list){1, {64}}, "w4a16"));
-    moe4_case_spec spec = {.activation = shape->spec.activation,
+        moe4_choose_contenders(&layers, formats, &(moe4_integer_list){1, {64}}, variant->name));
+    moe4_case_spec spec = {.variant = variant,
+                           .activation = shape->spec.activation,
                            .experts = (int32_t)asked->experts,
                            .hidden = shape->spec.hidden,
                            .intermediate = shape->spec.intermediate,
@@ -210,6 +217,7 @@ static moe4_status bench(request *asked) {
     introduce(asked, &spec);
     for (int c = 0; c < layers.contender_count; c++) {
         spec.gate_up_format = spec.down_format = layers.contenders[c].format;
+        spec.group_size = spec.down_format == MOE4_FORMAT_FP8 ? MOE4_SEGMENT_COLUMNS : 0;
         for (int r = 0; r < asked->routes.count; r++)
             MOE4_TRY(bench_workload(asked, spec, asked->routes.values[r], path));
     }
@@ -218,7 +226,6 @@ static moe4_status bench(request *asked) {
 
 int moe4_bench_oracle_command(int argc, char **argv) {
     request asked = {.shape = moe4_shapes[0].name,
-                     .formats = "nvfp4",
                      .path = "auto",
                      .threads = {1, {1}},
                      .routes = {1, {64}},
@@ -233,7 +240,9 @@ int moe4_bench_oracle_command(int argc, char **argv) {
          .max = MOE4_MAX_EXPERTS},
         {"routes", "LIST", "tokens an expert, on average (default: 64)", .list = &asked.routes,
          .min = 1, .max = MOE4_MAX_TOKENS},
-        {"format", "LIST", "as in 'moe4 bench', or all (default: nvfp4)", .text = &asked.formats},
+        {"format", "LIST", "as in 'moe4 bench', or all (default: nvfp4, or the variant's)",
+         .text = &asked.formats},
+        {"variant", "NAME", "default: w4a16", .text = &asked.variant},
         {"path", "NAME", "auto (default), plain, avx2 or avx512", .text = &asked.path},
         {"threads", "LIST", "default: 1; the gain is over the first", .list = &asked.threads,
          .min = 1, .max = MOE4_MOST_SGEMM_THREADS},
@@ -248,7 +257,7 @@ int moe4_bench_oracle_command(int argc, char **argv) {
                  "OpenBLAS's sgemm on the same products and threads. The last token is checked\n"
                  "against the plain path. MB is the most memory that a call adds, with its y.",
         .examples = "OPENBLAS_CORETYPE=Haswell moe4 bench oracle --path avx2 --format all\n"
-                    "moe4 bench oracle --threads 1,4,16\n"
+                    "moe4 bench oracle --variant w8a8 --threads 1,4,16\n"
                     "moe4 bench oracle --routes 64,640",
         MOE4_OPTIONS(options)};
     moe4_parsed parsed;
