@@ -40,8 +40,9 @@ static bool find_case(const moe4_campaign *campaign, int combination, uint64_t n
     return false;
 }
 
-static moe4_status no_case(void) {
-    return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "no case on this device has all the rows asked for");
+static moe4_status no_case(const moe4_campaign *campaign) {
+    return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "no case on this device has all the rows asked for%s",
+                     campaign->devices->lacks_fp8 ? ", and " MOE4_LACKS_FP8 : "");
 }
 
 static void list_turns(progress *p, int draws) {
@@ -60,7 +61,7 @@ static moe4_status draw_case(const progress *p, int64_t number, moe4_drawn *draw
     int combination = p->turns[number % p->turn_count];
     return find_case(p->campaign, combination, (uint64_t)number, MAX_DRAWS_A_CASE, drawn)
                ? MOE4_OK
-               : no_case();
+               : no_case(p->campaign);
 }
 
 static double seconds_spent(const progress *p) {
@@ -181,7 +182,7 @@ moe4_status moe4_campaign_run(const moe4_campaign *campaign, moe4_campaign_outco
     if (p.turn_count == 0)
         list_turns(&p, MANY_DRAWS / moe4_combination_count());
     if (p.turn_count == 0)
-        return no_case();
+        return no_case(campaign);
     for (int turn = 0; turn < p.turn_count; turn++)
         p.failures[turn].number = INT64_MAX;
     p.cases = campaign->cases_each ? campaign->cases_each * p.turn_count : campaign->cases;

@@ -19,6 +19,7 @@ moe4_status moe4_fuzz_devices_open(moe4_device *gpu, moe4_fuzz_devices *devices)
     *devices = (moe4_fuzz_devices){.gpu = gpu};
     if (gpu) {
         devices->subjects[gpu->profile] = gpu;
+        devices->lacks_fp8 = moe4_device_lacks_fp8(gpu);
         return open_cpu(gpu->profile, MOE4_CPU_AUTO, &devices->oracles[gpu->profile]);
     }
     for (int p = 0; p < MOE4_PROFILE_COUNT; p++) {

@@ -4,6 +4,7 @@
 
 #include "fuzz/trial.h"
 #include "golden/compare.h"
+#include "golden/fp8_support.h"
 
 /* The subject is under test. Threads share the devices. */
 typedef struct moe4_fuzz_devices {
@@ -12,6 +13,7 @@ typedef struct moe4_fuzz_devices {
     moe4_device *oracles[MOE4_PROFILE_COUNT];
     /* The AVX2 path, which is checked too where the subject is AVX-512; else NULL. */
     moe4_device *narrower[MOE4_PROFILE_COUNT];
+    bool lacks_fp8;
 } moe4_fuzz_devices;
 
 /* `gpu` against the oracle of its profile, or with NULL each vector path against the plain one in
@@ -20,6 +22,10 @@ moe4_status moe4_fuzz_devices_open(moe4_device *gpu, moe4_fuzz_devices *devices)
 void moe4_fuzz_devices_close(moe4_fuzz_devices *devices);
 
 moe4_profile moe4_fuzz_profile(const moe4_fuzz_devices *devices, const moe4_trial *trial);
+
+static inline bool moe4_fuzz_skips(const moe4_fuzz_devices *devices, const moe4_case_spec *spec) {
+    return devices->lacks_fp8 && moe4_spec_needs_fp8(spec);
+}
 
 /* Each compares the subject's first run, which has taps, with another. */
 typedef enum moe4_fuzz_check {

@@ -78,6 +78,15 @@ static void add_format(moe4_combination_row row, moe4_format format) {
     }
 }
 
+/* The layout of their weights' scales is drawn. */
+static void add_input_scalings(moe4_combination_row row) {
+    moe4_append_to_name(row.name, ":%s", row.spec.variant->name);
+    for (int scaling = 0; scaling < MOE4_SCALING_COUNT; scaling++) {
+        row.spec.input_scaling = (moe4_input_scaling)scaling;
+        add_named(row, moe4_input_scaling_names[scaling]);
+    }
+}
+
 static void add_layers(moe4_combination_row row) {
     row.mixes_formats = true;
     add_named(row, "mixed");
@@ -86,8 +95,12 @@ static void add_layers(moe4_combination_row row) {
     for (int format = 0; format < MOE4_FORMAT_COUNT; format++)
         add_format(row, (moe4_format)format);
     for (int variant = 1; variant < moe4_variant_count; variant++) {
-        row.spec.variant = &moe4_variants[variant];
-        add_named(row, row.spec.variant->name);
+        moe4_combination_row own = row;
+        moe4_spec_set_variant(&own.spec, &moe4_variants[variant]);
+        if (moe4_spec_has_e4m3_inputs(&own.spec))
+            add_input_scalings(own);
+        else
+            add_named(own, own.spec.variant->name);
     }
 }
 

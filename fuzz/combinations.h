@@ -10,7 +10,7 @@ enum { MOE4_MAX_COMBINATIONS = 512 };
 typedef struct moe4_combination_row {
     char name[MOE4_SPEC_NAME_SIZE]; /* "forward:affine4:g64:bf16" */
     moe4_case_spec spec;            /* its operator, and the fields that it fixes */
-    bool fixes_storage;             /* the variant, formats, group size and scale dtype */
+    bool fixes_storage;             /* the variant, the formats, and what else its name has */
     bool fixes_router;
     bool mixes_formats;
     unsigned fixed_settings; /* the bit 1 << setting of each */

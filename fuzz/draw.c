@@ -20,7 +20,9 @@ static void draw_storage(moe4_stream *s, bool mixed, moe4_case_spec *spec) {
     draw_scales(s, spec);
     spec->fp8_scales = (moe4_fp8_scale_kind)moe4_draw_below(s, MOE4_FP8_SCALE_KIND_COUNT);
     if (!mixed && !moe4_op_takes(spec->op, MOE4_TAKES_LINEAR) && moe4_one_in(s, 3)) {
-        spec->variant = &moe4_variants[moe4_draw_between(s, 0, moe4_variant_count - 1)];
+        moe4_spec_set_variant(spec,
+                              &moe4_variants[moe4_draw_between(s, 0, moe4_variant_count - 1)]);
+        spec->input_scaling = (moe4_input_scaling)moe4_draw_below(s, MOE4_SCALING_COUNT);
         return;
     }
     spec->gate_up_format = spec->down_format = draw_format(s);
@@ -31,13 +33,27 @@ static void draw_storage(moe4_stream *s, bool mixed, moe4_case_spec *spec) {
     }
 }
 
+/* What is left to draw of a recipe with E4M3 inputs, whose group is a segment. */
+static void draw_segments(moe4_stream *s, moe4_case_spec *spec) {
+    spec->scale_dtype = (moe4_dtype)moe4_draw_below(s, MOE4_SCALE_DTYPE_COUNT);
+    spec->fp8_scales = (moe4_fp8_scale_kind)favour_first(s, MOE4_FP8_SCALE_KIND_COUNT);
+    spec->mixes_fp8_scales = moe4_one_in(s, 3);
+    spec->down_scaling = spec->input_scaling;
+    if (moe4_one_in(s, 3))
+        spec->down_scaling = (moe4_input_scaling)moe4_draw_below(s, MOE4_SCALING_COUNT);
+    if (moe4_one_in(s, 4)) /* a token's routes then share their input */
+        spec->input_scales = MOE4_INPUT_SCALES_COMMON;
+}
+
 static void draw_layer(moe4_stream *s, const moe4_combination_row *row, moe4_case_spec *spec) {
     static const float limits[] = {0, 0.75f, 1.3f, 30};
     if (!row->fixes_storage)
         draw_storage(s, row->mixes_formats, spec);
-    else if (spec->down_format == MOE4_FORMAT_FP8)
-        draw_scales(s, spec);
     spec->input_scales = (moe4_input_scale_kind)favour_first(s, MOE4_INPUT_SCALE_KIND_COUNT);
+    if (moe4_spec_has_e4m3_inputs(spec))
+        draw_segments(s, spec);
+    else if (row->fixes_storage && spec->down_format == MOE4_FORMAT_FP8)
+        draw_scales(s, spec);
     spec->activation = (moe4_activation)moe4_draw_below(s, MOE4_ACTIVATION_COUNT);
     if (moe4_activation_needs_gate(spec->activation))
         spec->activation_limit = limits[moe4_draw_below(s, sizeof limits / sizeof *limits)];

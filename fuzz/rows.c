@@ -23,6 +23,10 @@ const moe4_fuzz_table_row moe4_fuzz_tables[MOE4_TABLE_COUNT] = {
                                 ROWS(moe4_scale_dtype_names, MOE4_SCALE_DTYPE_COUNT)},
     [MOE4_TABLE_FP8_SCALES] = {"fp8_scales",
                                ROWS(moe4_fp8_scale_kind_names, MOE4_FP8_SCALE_KIND_COUNT)},
+    [MOE4_TABLE_INPUT_SCALING] = {"input_scaling",
+                                  ROWS(moe4_input_scaling_names, MOE4_SCALING_COUNT)},
+    [MOE4_TABLE_DOWN_SCALING] = {"down_scaling",
+                                 ROWS(moe4_input_scaling_names, MOE4_SCALING_COUNT)},
     [MOE4_TABLE_INPUT_SCALES] = {"input_scales",
                                  ROWS(moe4_input_scale_kind_names, MOE4_INPUT_SCALE_KIND_COUNT)},
     [MOE4_TABLE_GATE] = {"gate", TWO("no", "yes")},
@@ -68,8 +72,8 @@ moe4_fuzz_rows moe4_fuzz_rows_of(const moe4_fuzz_devices *devices, const moe4_dr
     bool has_groups = has_matrices && moe4_spec_chooses_scales(spec);
     bool is_block = moe4_op_takes(spec->op, MOE4_TAKES_ROUTER),
          has_routes = moe4_op_takes_routes(spec->op);
-    bool quantizes = has_experts && moe4_variant_uses_input_scales(spec->variant);
-    bool is_mixed = spec->gate_up_format != spec->down_format ||
+    bool has_segments = has_experts && moe4_spec_has_e4m3_inputs(spec);
+    bool is_mixed = spec->mixes_fp8_scales || spec->gate_up_format != spec->down_format ||
                     spec->gate_up_format != moe4_spec_format(spec, MOE4_GATE);
     bool has_schedules = moe4_fuzz_check_applies(devices, trial, MOE4_FUZZ_SCHEDULES);
     unsigned router_format =
@@ -85,7 +89,10 @@ moe4_fuzz_rows moe4_fuzz_rows_of(const moe4_fuzz_devices *devices, const moe4_dr
         [MOE4_TABLE_SCALE_DTYPE] = row_if(has_groups, spec->scale_dtype),
         [MOE4_TABLE_FP8_SCALES] =
             row_if(has_matrices && moe4_spec_has_format(spec, MOE4_FORMAT_FP8), spec->fp8_scales),
-        [MOE4_TABLE_INPUT_SCALES] = row_if(quantizes, spec->input_scales),
+        [MOE4_TABLE_INPUT_SCALING] = row_if(has_segments, spec->input_scaling),
+        [MOE4_TABLE_DOWN_SCALING] = row_if(has_segments, spec->down_scaling),
+        [MOE4_TABLE_INPUT_SCALES] =
+            row_if(has_experts && moe4_spec_reads_input_scales(spec), spec->input_scales),
         [MOE4_TABLE_GATE] = row_if(has_experts, spec->gate != MOE4_GATE_NONE),
         [MOE4_TABLE_WEIGHTS_SCALE] = row_if(has_experts, spec->weights_scale_input),
         [MOE4_TABLE_ACTIVATION] = row_if(has_experts, spec->activation),
@@ -154,5 +161,5 @@ bool moe4_fuzz_filter_allows(const moe4_fuzz_filter *filter, const moe4_fuzz_dev
     for (moe4_fuzz_table table = 0; table < MOE4_TABLE_COUNT; table++)
         if (!moe4_fuzz_filter_allows_row(filter, table, rows.of[table]))
             return false;
-    return true;
+    return !moe4_fuzz_skips(devices, &drawn->trial.spec);
 }

@@ -15,6 +15,8 @@ typedef enum moe4_fuzz_table {
     MOE4_TABLE_GROUP_SIZE,
     MOE4_TABLE_SCALE_DTYPE,
     MOE4_TABLE_FP8_SCALES,
+    MOE4_TABLE_INPUT_SCALING,
+    MOE4_TABLE_DOWN_SCALING,
     MOE4_TABLE_INPUT_SCALES,
     MOE4_TABLE_GATE,
     MOE4_TABLE_WEIGHTS_SCALE,
@@ -69,6 +71,7 @@ moe4_status moe4_fuzz_filter_refuse(moe4_fuzz_filter *filter, const char *text);
 /* `row` is -1 if the table has no bearing on the case. */
 bool moe4_fuzz_filter_allows_row(const moe4_fuzz_filter *filter, moe4_fuzz_table table, int row);
 
+/* Nor is a case allowed that the devices skip. */
 bool moe4_fuzz_filter_allows(const moe4_fuzz_filter *filter, const moe4_fuzz_devices *devices,
                              const moe4_drawn *drawn);
 

@@ -82,10 +82,36 @@ static void add_loops(void) {
     add(many_routes, MOE4_SCHEDULE_DECODE, false);
 }
 
+/* Each input scaling in the kernels for a few routes and in prefill, on two segments. Then rows so
+ * long that the rings of shared memory wrap, and more routes than a chunk has. */
+static void add_e4m3_variant(moe4_case_spec plain) {
+    for (int turn = 0; turn < 2 * MOE4_SCALING_COUNT; turn++) {
+        moe4_case_spec spec = plain;
+        spec.hidden = spec.intermediate = 144;
+        spec.input_scaling = spec.down_scaling = (moe4_input_scaling)(turn / 2);
+        spec.fp8_scales = (moe4_fp8_scale_kind)(turn % MOE4_FP8_SCALE_KIND_COUNT);
+        spec.gate = turn % 5 == 2 ? MOE4_GATE_NONE : MOE4_GATE_LIKE_UP;
+        spec.bias = turn % 3 == 1;
+        spec.weights_scale_input = turn == 3 || turn == 4;
+        add(spec, turn % 2 ? MOE4_SCHEDULE_PREFILL : MOE4_SCHEDULE_DECODE, turn % 3 == 0);
+    }
+    moe4_case_spec long_rows = plain, chunks = plain;
+    long_rows.hidden = 2080;
+    add(long_rows, MOE4_SCHEDULE_DECODE, false);
+    add(long_rows, MOE4_SCHEDULE_PREFILL, false);
+    chunks.tokens = 150;
+    chunks.routes = MOE4_ROUTES_ONE_EXPERT;
+    add(chunks, MOE4_SCHEDULE_DECODE, false);
+}
+
 static void add_variants(void) {
-    moe4_case_spec spec = ragged;
     for (int variant = 1; variant < moe4_variant_count; variant++) {
-        spec.variant = &moe4_variants[variant];
+        moe4_case_spec spec = ragged;
+        moe4_spec_set_variant(&spec, &moe4_variants[variant]);
+        if (moe4_spec_has_e4m3_inputs(&spec)) {
+            add_e4m3_variant(spec);
+            continue;
+        }
         spec.input_scales = variant % 2 ? MOE4_INPUT_SCALES_DISTINCT : MOE4_INPUT_SCALES_EQUAL;
         spec.weights_scale_input = variant % 3 == 0;
         add(spec, MOE4_SCHEDULE_DECODE, variant % 4 < 2);

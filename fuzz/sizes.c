@@ -1,5 +1,6 @@
 /* The sizes of a drawn case. */
 #include "common/base/check.h"
+#include "common/numeric/e4m3_quantize.h"
 #include "fuzz/draw.h"
 #include "golden/cases/numbers.h"
 
@@ -166,6 +167,12 @@ static void adapt_width(moe4_stream *s, moe4_case_spec *spec, moe4_dim dim) {
     moe4_spec_set_dim(spec, dim, size);
 }
 
+/* Most aims have rows of less than a segment, which would never be promoted twice. */
+static void add_segments(moe4_stream *s, moe4_aim aim, int64_t *width) {
+    if (*width <= MOE4_SEGMENT_COLUMNS && moe4_one_in(s, aim == MOE4_AIM_TINY ? 2 : 6))
+        *width += MOE4_SEGMENT_COLUMNS * moe4_draw_between(s, 1, 2);
+}
+
 /* An operator without slots takes the routes as its rows, and routing wants many experts. */
 static void adapt_routes(moe4_stream *s, moe4_case_spec *spec) {
     if (!moe4_op_takes_dim(spec->op, MOE4_DIM_TOP_K)) {
@@ -211,6 +218,10 @@ moe4_aim moe4_draw_sizes(moe4_stream *s, moe4_case_spec *spec) {
     adapt_routes(s, spec);
     adapt_width(s, spec, MOE4_DIM_HIDDEN);
     adapt_width(s, spec, MOE4_DIM_INTERMEDIATE);
+    if (moe4_spec_has_e4m3_inputs(spec)) {
+        add_segments(s, aim, &spec->hidden);
+        add_segments(s, aim, &spec->intermediate);
+    }
     moe4_spec_fit(spec);
     keep_small(spec);
     moe4_spec_fit(spec);

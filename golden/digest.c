@@ -80,6 +80,11 @@ static moe4_status put_text(json_t *digests, const char *name, const char *text)
     return put(digests, name, moe4_digest_bytes(text, strlen(text)));
 }
 
+static bool reads_input_scales(const moe4_variant *variant, const moe4_bank *bank) {
+    return moe4_variant_has_e4m3_inputs(variant) ? bank->input_scaling == MOE4_SCALING_STATIC
+                                                 : moe4_variant_uses_input_scales(variant);
+}
+
 /* `names` are those of the description, gate, up and down. */
 static moe4_status put_layer(json_t *digests, const char *const *names,
                              const moe4_layer_desc *desc) {
@@ -98,12 +103,14 @@ static moe4_status put_layer(json_t *digests, const char *const *names,
         moe4_append_to_name(text, " limit %.9g", (double)desc->activation_limit);
     if (desc->weights_scale_input)
         moe4_append_to_name(text, " weights_scale_input");
+    if (moe4_variant_has_e4m3_inputs(variant))
+        moe4_append_to_name(text, " input_scaling %d %d", (int)up->input_scaling,
+                            (int)desc->down->input_scaling);
     MOE4_TRY(put_text(digests, names[0], text));
 
-    bool quantizes = moe4_variant_uses_input_scales(variant);
-    MOE4_TRY(put_bank(digests, names[1], desc->gate, quantizes));
-    MOE4_TRY(put_bank(digests, names[2], desc->up, quantizes));
-    return put_bank(digests, names[3], desc->down, quantizes);
+    MOE4_TRY(put_bank(digests, names[1], desc->gate, reads_input_scales(variant, up)));
+    MOE4_TRY(put_bank(digests, names[2], desc->up, reads_input_scales(variant, up)));
+    return put_bank(digests, names[3], desc->down, reads_input_scales(variant, desc->down));
 }
 
 static void append_vector(char *text, const float *values, int64_t count) {

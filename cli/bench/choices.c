@@ -90,11 +90,20 @@ static moe4_status add_contenders(moe4_layer_bench *bench, moe4_format format, i
     return MOE4_OK;
 }
 
+/* The bits of the variants with E4M3 inputs. */
+static uint64_t e4m3_variants(void) {
+    uint64_t rows = 0;
+    for (int row = 0; row < moe4_variant_count; row++)
+        rows |= (uint64_t)moe4_variant_has_e4m3_inputs(&moe4_variants[row]) << row;
+    return rows;
+}
+
 moe4_status moe4_choose_contenders(moe4_layer_bench *bench, const char *formats,
                                    const moe4_integer_list *group_sizes, const char *variants) {
-    uint64_t chosen_formats = 0, chosen_variants = 0;
+    const char *names = formats ? formats : moe4_formats[bench->shape_format].name;
+    uint64_t chosen_formats = 0, chosen_variants = 0, in_any_format = formats ? 0 : e4m3_variants();
     bench->contender_count = 0;
-    MOE4_TRY(parse_names(formats, MOE4_FORMAT_COUNT, find_format, &chosen_formats));
+    MOE4_TRY(parse_names(names, MOE4_FORMAT_COUNT, find_format, &chosen_formats));
     MOE4_TRY(parse_names(variants, moe4_variant_count, find_variant, &chosen_variants));
     for (int i = 0; i < group_sizes->count; i++) {
         int64_t size = group_sizes->values[i];
@@ -104,15 +113,17 @@ moe4_status moe4_choose_contenders(moe4_layer_bench *bench, const char *formats,
     }
     for (int format = 0; format < MOE4_FORMAT_COUNT; format++) {
         bool is_affine = moe4_formats[format].is_affine;
-        int sizes = !(chosen_formats >> format & 1) ? 0 : is_affine ? group_sizes->count : 1;
-        for (int i = 0; i < sizes; i++)
+        uint64_t rows =
+            chosen_variants & (chosen_formats >> format & 1 ? UINT64_MAX : in_any_format);
+        for (int i = 0; i < (is_affine ? group_sizes->count : 1); i++)
             MOE4_TRY(add_contenders(bench, (moe4_format)format,
-                                    is_affine ? group_sizes->values[i] : 0, chosen_variants));
+                                    is_affine ? group_sizes->values[i] : 0, rows));
     }
-    if (bench->contender_count == 0)
-        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "--variant %s needs --format nvfp4, not %s", variants,
-                         formats);
-    return MOE4_OK;
+    if (bench->contender_count > 0)
+        return MOE4_OK;
+    const moe4_variant *first = &moe4_variants[__builtin_ctzll(chosen_variants)];
+    return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "--variant %s needs --format %s, not %s", first->name,
+                     first->recipe->only_format->name, names);
 }
 
 static moe4_status find_routes(const char *name, int *row) {

@@ -4,7 +4,7 @@
 #include "cli/commands.h"
 
 typedef struct request {
-    const char *shapes, *routes, *formats, *variants, *schedule;
+    const char *shapes, *routes, *formats, *variants, *schedule, *fp8_scales, *input_scaling;
     moe4_integer_list group_sizes;
     bool sweep, operators, json;
     bool has_tokens, has_layer_options;
@@ -31,9 +31,18 @@ static moe4_status time_dense_product(moe4_layer_bench *bench) {
 
 static moe4_status choose_contenders(const request *asked, const moe4_shape *shape,
                                      moe4_layer_bench *bench) {
-    const char *own_format = moe4_formats[shape->spec.down_format].name;
-    return moe4_choose_contenders(bench, asked->formats ? asked->formats : own_format,
-                                  &asked->group_sizes, asked->variants);
+    bool has_fp8 = false, has_e4m3_inputs = false;
+    bench->shape_format = shape->spec.down_format;
+    MOE4_TRY(moe4_choose_contenders(bench, asked->formats, &asked->group_sizes, asked->variants));
+    for (int i = 0; i < bench->contender_count; i++) {
+        has_fp8 |= bench->contenders[i].format == MOE4_FORMAT_FP8;
+        has_e4m3_inputs |= moe4_variant_has_e4m3_inputs(bench->contenders[i].variant);
+    }
+    if (asked->fp8_scales && !has_fp8)
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "--fp8-scales needs --format fp8 or --variant w8a8");
+    if (asked->input_scaling && !has_e4m3_inputs)
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "--input-scaling needs --variant w8a8 or w4a8");
+    return MOE4_OK;
 }
 
 /* Finds every wrong option before the GPU is opened. */
@@ -43,6 +52,10 @@ static moe4_status read_request(const request *asked, moe4_layer_bench *bench,
     MOE4_TRY(moe4_choose_shapes(asked->shapes, shapes));
     MOE4_TRY(moe4_choose_routes(asked->routes ? asked->routes : "uniform", &bench->routes));
     MOE4_TRY(moe4_find_schedule(asked->schedule, &bench->schedule));
+    if (asked->fp8_scales)
+        MOE4_TRY(moe4_find_fp8_scale_kind(asked->fp8_scales, &bench->fp8_scales));
+    if (asked->input_scaling)
+        MOE4_TRY(moe4_find_input_scaling(asked->input_scaling, &bench->input_scaling));
     for (int i = 0; i < shapes->count; i++) {
         MOE4_TRY(choose_contenders(asked, &shapes->shapes[i], bench));
         *(bench->contender_count == 1 ? needs_floor : &side_by_side) = true;
@@ -116,19 +129,20 @@ int moe4_bench_command(int argc, char **argv) {
          .given = of_layers},
         {"format", "LIST",
          "of nvfp4, bf16, mxfp4, affine2 to affine6, affine8,\nfp8 and mxfp8; or all (default: the "
-         "shape's own)",
+         "shape's own,\nbut fp8 for w8a8 and mxfp4 for w4a8)",
          .text = &asked.formats, .given = of_layers},
         {"group-size", "LIST", "of affine formats: 32, 64 (default) or 128",
          .list = &asked.group_sizes, .min = 32, .max = 128, .given = of_layers},
         {"variant", "LIST", "names from 'moe4 variants', or all (default: w4a16)",
          .text = &asked.variants, .given = of_layers},
+        MOE4_FP8_OPTIONS(&asked.fp8_scales, &asked.input_scaling, of_layers),
         {"schedule", "NAME", "auto (default), decode or prefill", .text = &asked.schedule,
          .given = of_layers},
         {"burst", NULL,
          "rest before each time, and replay for about 50 ms,\nbefore the power limit lowers the "
          "clock",
          .flag = &bench.burst, .given = of_layers},
-        {"dense-rate", "TFLOPS", "of the floor's products (default: cuBLAS is timed)",
+        {"dense-rate", "TFLOPS", "of the floor's bf16 products (default: cuBLAS is timed)",
          .real = &bench.dense_teraflops, .min = 1, .max = 1000000, .given = of_layers},
         {"operators", NULL, "time single operators beside a device copy instead",
          .flag = &asked.operators},
@@ -140,12 +154,14 @@ int moe4_bench_command(int argc, char **argv) {
         .about =
             "Times a generated layer on the GPU, from x, ids and weights to y, and checks the\n"
             "timed outputs against the oracle. The floor is the larger of two times from the\n"
-            "same run: reading the experts used, and their products at cuBLAS's dense rate.\n"
-            "Several formats or variants are shown side by side, without floors.",
+            "same run: reading the experts used, and their products at cuBLAS's dense bf16 rate,\n"
+            "or twice that for w8a8 and w4a8. Several formats or variants are shown side by\n"
+            "side, without floors.",
         .examples = "moe4 bench --shape qwen3 --tokens 1,64,4096\n"
                     "moe4 bench --shape all --routes uniform,skewed --sweep\n"
                     "moe4 bench --router --tokens 1\n"
                     "moe4 bench --shape gemma4 --variant all\n"
+                    "moe4 bench --variant w8a8 --fp8-scales rows --input-scaling token\n"
                     "moe4 bench --format nvfp4,affine4 --group-size 32,64\n"
                     "moe4 bench --operators\n"
                     "moe4 bench oracle --help",

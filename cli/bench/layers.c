@@ -1,5 +1,7 @@
 #include "cli/bench/layers.h"
 
+#include "golden/fp8_support.h"
+
 #include <math.h>
 
 typedef struct result {
@@ -59,7 +61,8 @@ static moe4_status measure(series *s, result *r) {
     r->teraflops = flop / r->timing.microseconds / 1e6;
     if (!is_alone(bench) || !bench->device->is_gpu)
         return MOE4_OK;
-    r->multiply_us = bench->dense_teraflops > 0 ? flop / bench->dense_teraflops / 1e6 : 0;
+    double teraflops = bench->dense_teraflops * (moe4_spec_has_e4m3_inputs(spec) ? 2 : 1);
+    r->multiply_us = teraflops > 0 ? flop / teraflops / 1e6 : 0;
     return moe4_timed_layer_read_time(&s->timed, bytes, &r->read_us);
 }
 
@@ -175,15 +178,36 @@ static moe4_status run_token_counts(series *s) {
     return MOE4_OK;
 }
 
-static moe4_status run_series(series *s) {
+static moe4_case_spec spec_of(const series *s) {
     const moe4_layer_bench *bench = s->bench;
     moe4_case_spec spec = s->shape->spec;
+    moe4_spec_set_variant(&spec, s->contender->variant);
     spec.gate_up_format = spec.down_format = s->contender->format;
     spec.group_size = s->contender->group_size;
-    spec.variant = s->contender->variant;
+    spec.fp8_scales = bench->fp8_scales;
+    spec.input_scaling = spec.down_scaling = bench->input_scaling;
+    if (moe4_spec_has_e4m3_inputs(&spec))
+        spec.input_scales = MOE4_INPUT_SCALES_COMMON;
     spec.op = bench->router ? MOE4_OP_BLOCK : MOE4_OP_FORWARD;
     spec.block = (moe4_block_spec){MOE4_ROUTER_SOFTMAX_NORMALIZED, .format = MOE4_FORMAT_BF16};
-    MOE4_TRY(moe4_timed_layer_open(&s->timed, bench->device, &spec));
+    return spec;
+}
+
+static moe4_text name_of(const moe4_case_spec *spec) {
+    moe4_text name = MOE4_TEXT("%s", moe4_formats[spec->down_format].name);
+    if (spec->group_size)
+        moe4_append(&name, ",g%d", spec->group_size);
+    if (spec->down_format == MOE4_FORMAT_FP8 && spec->fp8_scales != MOE4_FP8_BLOCKS)
+        moe4_append(&name, ",%s", moe4_fp8_scale_kind_names[spec->fp8_scales]);
+    moe4_append(&name, "/%s", spec->variant->name);
+    if (moe4_spec_has_e4m3_inputs(spec) && spec->input_scaling != MOE4_SCALING_GROUP)
+        moe4_append(&name, ",%s", moe4_input_scaling_names[spec->input_scaling]);
+    return name;
+}
+
+static moe4_status run_series(series *s, const moe4_case_spec *spec) {
+    const moe4_layer_bench *bench = s->bench;
+    MOE4_TRY(moe4_timed_layer_open(&s->timed, bench->device, spec));
     if (!is_alone(bench))
         MOE4_TRY(moe4_timed_layer_error(&s->timed, &s->error));
     for (moe4_bench_routes routes = 0; routes < MOE4_BENCH_ROUTES_COUNT; routes++) {
@@ -204,15 +228,17 @@ moe4_status moe4_bench_shape(const moe4_layer_bench *bench, const moe4_shape *sh
         print_shape(bench, shape);
     for (int i = 0; i < bench->contender_count; i++) {
         series s = {.bench = bench, .shape = shape, .contender = &bench->contenders[i]};
-        s.name = MOE4_TEXT("%s", moe4_formats[s.contender->format].name);
-        if (s.contender->group_size)
-            moe4_append(&s.name, ",g%d", s.contender->group_size);
-        moe4_append(&s.name, "/%s", s.contender->variant->name);
+        const moe4_case_spec spec = spec_of(&s);
+        s.name = name_of(&spec);
+        if (moe4_spec_needs_fp8(&spec) && moe4_device_lacks_fp8(bench->device)) {
+            moe4_note("%s is left out: " MOE4_LACKS_FP8, s.name.text);
+            continue;
+        }
         if (!has_whole_groups(&shape->spec, s.contender->group_size)) {
             moe4_note("%s is left out: %s's widths are not whole groups", s.name.text, shape->name);
             continue;
         }
-        moe4_status status = run_series(&s);
+        moe4_status status = run_series(&s, &spec);
         moe4_timed_layer_close(&s.timed);
         MOE4_TRY(status);
     }

@@ -22,12 +22,16 @@ typedef struct moe4_layer_bench {
     bool router;     /* the whole block is timed too, and its router chooses the routes */
     bool burst;      /* as in moe4_graph_time */
     moe4_schedule schedule;
-    double dense_teraflops; /* 0: not measured, so the floor is the read alone */
-    FILE *table;            /* NULL: none is printed */
+    moe4_format shape_format;
+    moe4_fp8_scale_kind fp8_scales;   /* of the contenders in fp8 */
+    moe4_input_scaling input_scaling; /* of those with E4M3 inputs */
+    double dense_teraflops;           /* in bf16; 0: not measured, so the floor is the read alone */
+    FILE *table;                      /* NULL: none is printed */
     moe4_report *report;
 } moe4_layer_bench;
 
-/* Every combination that moe4 computes. The names are lists with commas, or "all". */
+/* Every combination that moe4 computes. The names are lists with commas, or "all". Without
+ * `formats`, a recipe with E4M3 inputs has its own, and the others have `shape_format`. */
 moe4_status moe4_choose_contenders(moe4_layer_bench *bench, const char *formats,
                                    const moe4_integer_list *group_sizes, const char *variants);
 

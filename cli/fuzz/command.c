@@ -14,6 +14,7 @@ static const char about[] =
 
 static const char examples[] = "moe4 fuzz --seconds 60 --seed 7\n"
                                "moe4 fuzz --cases 1000 --only format=bf16,values=overflow\n"
+                               "moe4 fuzz --cases 1000 --only variant=w8a8\n"
                                "moe4 fuzz --cases-each 1000 --keep-going\n"
                                "moe4 fuzz --replay fuzz/cases\n"
                                "compute-sanitizer --tool racecheck moe4 fuzz --sample";

@@ -74,6 +74,12 @@ static moe4_status run_trial(moe4_fuzz_job *job, const char *path, const moe4_tr
     if (job->request->verbose)
         moe4_note("%s", trial_name);
 
+    if (moe4_fuzz_skips(&job->devices, &trial->spec)) {
+        *finding = (moe4_fuzz_finding){0};
+        report_verdict(job, (moe4_check){name, MOE4_SKIPPED, .message = MOE4_LACKS_FP8});
+        return MOE4_OK;
+    }
+
     double start = moe4_seconds();
     MOE4_TRY(
         moe4_in_context(name, once ? moe4_fuzz_check_once(&job->worker, trial, once->taps, finding)
@@ -184,6 +190,8 @@ static void introduce(moe4_fuzz_job *job) {
     else
         moe4_say(job->text, "No GPU is tested, and this processor has no vector oracle: checking "
                             "only that the plain one agrees with itself.");
+    if (devices->lacks_fp8)
+        moe4_say(job->text, "Cases with E4M3 inputs are skipped: " MOE4_LACKS_FP8 ".");
 }
 
 static moe4_status run_mode(moe4_fuzz_job *job, moe4_device *gpu, FILE *out) {
@@ -197,6 +205,9 @@ static moe4_status run_mode(moe4_fuzz_job *job, moe4_device *gpu, FILE *out) {
     MOE4_TRY(moe4_fuzz_devices_open(gpu, &job->devices));
     introduce(job);
     MOE4_TRY(modes[request->mode](job));
+    if (job->devices.lacks_fp8 && !job->report.counts[MOE4_PASSED] &&
+        !job->report.counts[MOE4_FAILED])
+        return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED, "nothing was compared: " MOE4_LACKS_FP8);
     if (moe4_report_ok(&job->report) && !job->compared_any)
         return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "nothing was compared: no case had a token");
     if (request->json)

@@ -194,10 +194,12 @@ static moe4_status check_set(checker *k) {
     /* Another set may be older than the tables. Its digest shows that nothing was removed. */
     if (!job->folder)
         MOE4_TRY(moe4_catalog_walk(require_golden, k));
+    bool lacks_fp8 = k->device.device && moe4_device_lacks_fp8(k->device.device);
     for (size_t i = 0; i < k->set.count; i++) {
         moe4_progress((double)i / (double)k->set.count, "%zu of %zu goldens", i, k->set.count);
         const moe4_golden *golden = &k->set.goldens[i];
-        if (!moe4_golden_selected(job, golden->source.name))
+        if (!moe4_golden_selected(job, golden->source.name) ||
+            moe4_golden_skips(job, k->report, lacks_fp8, &golden->source))
             continue;
         moe4_golden_case loaded;
         moe4_status status = check_golden(k, golden, &loaded);

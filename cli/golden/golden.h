@@ -3,6 +3,7 @@
 #define MOE4_CLI_GOLDEN_GOLDEN_H
 
 #include "cli/io/checkpoint_cases.h"
+#include "golden/fp8_support.h"
 #include "golden/match.h"
 
 /* A golden that has just been checked. */
@@ -53,6 +54,10 @@ moe4_status moe4_golden_none_selected(const moe4_golden_job *job);
 
 /* Adds a check to the report, and prints it unless it passed. */
 void moe4_golden_report(const moe4_golden_job *job, moe4_report *report, moe4_check check);
+
+/* Reports the source as skipped, and returns true, if it needs what the device lacks. */
+bool moe4_golden_skips(const moe4_golden_job *job, moe4_report *report, bool lacks_fp8,
+                       const moe4_golden_source *source);
 
 /* A source's case, and the checkpoint that it borrows from. Free it even after a failure. */
 typedef struct moe4_golden_case {

@@ -17,6 +17,7 @@ typedef struct recorder {
     moe4_runner oracle;
     size_t total; /* the cases to record */
     size_t added, replaced, unchanged;
+    bool lacks_fp8;
 } recorder;
 
 /* `match` says why the set's golden stays although it differs, if it does. */
@@ -75,7 +76,8 @@ static moe4_status record_source(void *context, const moe4_golden_source *source
     size_t done = json_array_size(r->report->checks);
     moe4_golden_case loaded;
     moe4_crosscheck crosscheck = {0};
-    if (!moe4_golden_selected(r->job, source->name))
+    if (!moe4_golden_selected(r->job, source->name) ||
+        moe4_golden_skips(r->job, r->report, r->lacks_fp8 && !source->checkpoint, source))
         return MOE4_OK;
     moe4_progress((double)done / (double)r->total, "%zu of %zu goldens", done, r->total);
     moe4_status status = moe4_golden_case_load(r->job, source, &loaded);
@@ -183,6 +185,7 @@ moe4_status moe4_golden_record(moe4_device *device, const moe4_golden_job *job,
     (void)flock(folder, LOCK_EX);
 
     recorder r = {.job = job, .report = report, .device = {.device = device}};
+    r.lacks_fp8 = moe4_device_lacks_fp8(device);
     moe4_status status = record_set(&r);
     moe4_runner_release(&r.device);
     moe4_runner_release(&r.oracle);

@@ -31,6 +31,15 @@ void moe4_golden_report(const moe4_golden_job *job, moe4_report *report, moe4_ch
     moe4_report_add(report, check);
 }
 
+bool moe4_golden_skips(const moe4_golden_job *job, moe4_report *report, bool lacks_fp8,
+                       const moe4_golden_source *source) {
+    if (!lacks_fp8 || !moe4_spec_needs_fp8(&source->spec))
+        return false;
+    moe4_golden_report(job, report,
+                       (moe4_check){source->name, MOE4_SKIPPED, .message = MOE4_LACKS_FP8});
+    return true;
+}
+
 static moe4_status resolve(const char *path, moe4_path *real) {
     if (!realpath(path, real->text))
         return MOE4_FAIL(MOE4_ERROR_IO, "%s: %s", path, strerror(errno));

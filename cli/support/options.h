@@ -37,6 +37,11 @@ typedef struct moe4_option {
     .integer = (target), .min = 1, .max = MOE4_MAX_THREADS}
 #define MOE4_LIKE_OPTION(target) \
     {"like", "MODEL_TYPE", "read an unknown model_type as this known one", .text = (target)}
+#define MOE4_FP8_OPTIONS(scales, scaling, was_given) \
+    {"fp8-scales", "KIND", "what shares a scale in fp8: blocks (the default),\n" \
+     "e8m0_blocks, groups, rows or tensor", .text = (scales), .given = (was_given)}, \
+    {"input-scaling", "NAME", "of w8a8 and w4a8: group (the default), power_of_two,\n" \
+     "token or static", .text = (scaling), .given = (was_given)}
 #define MOE4_REPORT_OPTIONS(json, junit) \
     {"json", NULL, "print the results as JSON", .flag = (json)}, \
     {"junit", "FILE", "also write them as JUnit XML", .text = (junit), .output = &moe4_junit_kind}

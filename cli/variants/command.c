@@ -15,12 +15,12 @@ static bool replaces_fp4_unit(const moe4_variant *variant) {
 
 static void print_projection(const moe4_projection_recipe *recipe) {
     moe4_rule_traits traits = moe4_traits_of(recipe);
-    printf("  %-5s %-7s %-14s %s", traits.input_name, traits.sum_name, traits.scale_name,
+    printf("  %-5s %-8s %-14s %s", traits.input_name, traits.sum_name, traits.scale_name,
            traits.round_name);
 }
 
 static void print_table(void) {
-    printf("%-13s %-12s %-8s %-7s  %-33s  %s\n", "variant", "recipe", "schedule", "weights",
+    printf("%-13s %-12s %-8s %-7s  %-34s  %s\n", "variant", "recipe", "schedule", "weights",
            "gate, up: input sum scale round", "down: input sum scale round");
     for (const moe4_variant *v = moe4_variants; v < moe4_variants + moe4_variant_count; v++) {
         printf("%-11s %c %-12s %-8s %-7s", v->name, replaces_fp4_unit(v) ? '*' : ' ',

@@ -6,6 +6,7 @@
 
 typedef struct request {
     const char *shape, *format, *activation, *variant, *schedule, *routes, *values;
+    const char *fp8_scales, *input_scaling;
     const char *checkpoint, *like, *layer, *input, *junit;
     int64_t experts, hidden, intermediate, top_k, group_size;
     uint64_t seed;
@@ -18,6 +19,29 @@ typedef struct request {
     moe4_input tensors;
 } request;
 
+/* The variant comes first, since it may have a format of its own. */
+static moe4_status resolve_storage(const request *r, moe4_case_spec *spec) {
+    const moe4_variant *variant;
+    MOE4_TRY(moe4_find_variant(r->variant, &variant));
+    moe4_spec_set_variant(spec, variant);
+    if (r->format)
+        MOE4_TRY(moe4_find_format(r->format, &spec->gate_up_format));
+    spec->down_format = spec->gate_up_format;
+    spec->group_size = (int32_t)r->group_size;
+    if (r->group_size && !moe4_spec_chooses_scales(spec))
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "--group-size needs an affine --format, or fp8");
+    if (r->fp8_scales)
+        MOE4_TRY(moe4_find_fp8_scale_kind(r->fp8_scales, &spec->fp8_scales));
+    if (r->fp8_scales && !moe4_spec_has_format(spec, MOE4_FORMAT_FP8))
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "--fp8-scales needs --format fp8 or --variant w8a8");
+    if (r->input_scaling)
+        MOE4_TRY(moe4_find_input_scaling(r->input_scaling, &spec->input_scaling));
+    if (r->input_scaling && !moe4_spec_has_e4m3_inputs(spec))
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "--input-scaling needs --variant w8a8 or w4a8");
+    spec->down_scaling = spec->input_scaling;
+    return MOE4_OK;
+}
+
 static moe4_status resolve_names(request *r) {
     moe4_case_spec *spec = &r->plan.spec;
     const moe4_shape *shape;
@@ -26,19 +50,12 @@ static moe4_status resolve_names(request *r) {
     *spec = shape->spec;
     spec->seed = r->seed;
     spec->top_k = r->top_k ? (int32_t)r->top_k : spec->top_k;
-    spec->group_size = (int32_t)r->group_size;
     spec->experts = r->experts ? (int32_t)r->experts : spec->experts;
     spec->hidden = r->hidden ? r->hidden : spec->hidden;
     spec->intermediate = r->intermediate ? r->intermediate : spec->intermediate;
-    if (r->format)
-        MOE4_TRY(moe4_find_format(r->format, &spec->gate_up_format));
-    spec->down_format = spec->gate_up_format;
+    MOE4_TRY(resolve_storage(r, spec));
     if (r->activation)
         MOE4_TRY(moe4_find_activation(r->activation, &spec->activation));
-    if (r->variant)
-        MOE4_TRY(moe4_find_variant(r->variant, &spec->variant));
-    if (r->group_size && !moe4_spec_chooses_scales(spec))
-        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "--group-size needs an affine --format, or fp8");
     if (r->routes)
         MOE4_TRY(moe4_find_route_kind(r->routes, &spec->routes));
     if (r->values)
@@ -94,7 +111,7 @@ static const char *conflict(const request *r) {
     if (!r->checkpoint && (r->layer || r->input || r->like))
         return "--layer, --input and --like need a CHECKPOINT";
     if (r->checkpoint && (r->layer_described || r->shape_given))
-        return "a CHECKPOINT has its own shape, sizes, format and activation";
+        return "a CHECKPOINT has its own shape, sizes, format, scales and activation";
     if (r->input && r->calls_described)
         return "--input has its own tokens, routes and values";
     return NULL;
@@ -117,11 +134,13 @@ static bool parse(int argc, char **argv, request *r, moe4_parsed *parsed) {
          .max = MOE4_MAX_WIDTH, .given = layer},
         {"activation", "NAME", "in place of the shape's", .text = &r->activation, .given = layer},
         {"format", "NAME",
-         "of the generated weights: nvfp4 (the default), bf16,\nmxfp4, affine2 to affine6, "
-         "affine8, fp8 or mxfp8",
+         "of the generated weights: nvfp4, bf16, mxfp4, affine2\nto affine6, affine8, fp8 or mxfp8 "
+         "(default: nvfp4,\nbut fp8 for w8a8 and mxfp4 for w4a8)",
          .text = &r->format, .given = layer},
-        {"group-size", "N", "of an affine format or fp8: 32, 64 (the default) or 128",
+        {"group-size", "N",
+         "of an affine format or fp8: 32, 64 or 128\n(default: 64, but 128 for w8a8)",
          .integer = &r->group_size, .min = 32, .max = 128, .given = layer},
+        MOE4_FP8_OPTIONS(&r->fp8_scales, &r->input_scaling, layer),
         {"tokens", "T,...", "one call for each count (default: 1,16,256)", .list = &r->plan.tokens,
          .max = MOE4_MAX_TOKENS, .given = calls},
         {"top-k", "K", "in place of the shape's or the checkpoint's", .integer = &r->top_k,
@@ -148,6 +167,7 @@ static bool parse(int argc, char **argv, request *r, moe4_parsed *parsed) {
                  "checkpoint it compares the oracle with the goldens recorded on a GPU.",
         .examples = "moe4 verify\n"
                     "moe4 verify --shape qwen3 --tokens 1,64,8192 --junit verify.xml\n"
+                    "moe4 verify --variant w8a8 --fp8-scales rows --input-scaling token\n"
                     "moe4 verify model --layer all --input in.safetensors",
         MOE4_OPTIONS(options),
         .max_operands = 1};

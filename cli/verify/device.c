@@ -133,11 +133,16 @@ static moe4_status load_layer(verifier *v, const moe4_case *layer) {
     MOE4_TRY(moe4_runner_load(&v->oracle, layer));
     MOE4_TRY(moe4_runner_load(&v->device, layer));
     const moe4_layer *built = v->oracle.layer;
+    moe4_text variant = MOE4_TEXT("%s", built->variant->name);
+    if (moe4_variant_has_e4m3_inputs(built->variant))
+        moe4_append(&variant, ", input scaling %s+%s",
+                    moe4_input_scaling_names[built->banks[MOE4_UP].input_scaling],
+                    moe4_input_scaling_names[built->banks[MOE4_DOWN].input_scaling]);
     moe4_say(v->plan->text, "\n%s: %d experts, H %" PRId64 ", I %" PRId64 ", %s+%s, %s, %s%s",
              v->layer_name, built->experts, built->hidden, built->intermediate,
              moe4_formats[built->banks[MOE4_UP].format].name,
              moe4_formats[built->banks[MOE4_DOWN].format].name,
-             moe4_activation_names[built->activation], built->variant->name,
+             moe4_activation_names[built->activation], variant.text,
              v->plan->input ? "" : MOE4_TEXT(", seed %" PRIu64, v->plan->spec.seed).text);
     return MOE4_OK;
 }

@@ -197,8 +197,38 @@ static moe4_status add_variant(const walk *w, moe4_case_spec spec) {
          spec.input_scales++) {
         spec.routes = MOE4_ROUTES_EMPTY;
         MOE4_TRY(add(w, spec, (sizes){40, 2, 6, 48, 32}, false));
-        if (!moe4_variant_uses_input_scales(spec.variant))
+        if (!moe4_spec_reads_input_scales(&spec))
             break;
+    }
+    return MOE4_OK;
+}
+
+/* Each scaling with itself in every kind of values, and with another for down. Rows end inside a
+ * segment, and the larger batch has more routes than the GPU's kernels for few tokens take. */
+static moe4_status add_input_scalings(const walk *w, moe4_case_spec plain) {
+    const sizes many_routes = {70, 2, 3, 272, 144};
+    for (int scaling = 0; scaling <= MOE4_SCALING_STATIC; scaling++) {
+        moe4_case_spec spec = plain;
+        spec.input_scaling = spec.down_scaling = (moe4_input_scaling)scaling;
+        MOE4_TRY(add_variant(w, spec));
+        spec.down_scaling = scaling ? (moe4_input_scaling)(scaling - 1) : MOE4_SCALING_STATIC;
+        MOE4_TRY(add(w, spec, many_routes, false));
+    }
+    return MOE4_OK;
+}
+
+static moe4_status add_e4m3_variant(const walk *w, moe4_case_spec spec) {
+    const sizes three_segments = {5, 2, 4, 272, 272};
+    MOE4_TRY(add_input_scalings(w, spec));
+    MOE4_TRY(add(w, spec, tiny, true));
+    for (int kind = 0; spec.down_format == MOE4_FORMAT_FP8 && kind <= MOE4_FP8_TENSOR; kind++) {
+        spec.fp8_scales = (moe4_fp8_scale_kind)kind;
+        spec.scale_dtype = (moe4_dtype)(kind % 3);
+        spec.seed = 1 + (uint64_t)kind;
+        for (int mixed = 0; mixed < 2; mixed++) {
+            spec.mixes_fp8_scales = spec.strided = mixed;
+            MOE4_TRY(add(w, spec, three_segments, false));
+        }
     }
     return MOE4_OK;
 }
@@ -209,8 +239,9 @@ static moe4_status add_forward(const walk *w, moe4_case_spec spec) {
     for (int format = 0; format < MOE4_FORMAT_COUNT; format++)
         MOE4_TRY(add_format(w, spec, (moe4_format)format));
     for (int variant = 1; variant < moe4_variant_count; variant++) {
-        spec.variant = &moe4_variants[variant];
-        MOE4_TRY(add_variant(w, spec));
+        moe4_case_spec own = spec;
+        moe4_spec_set_variant(&own, &moe4_variants[variant]);
+        MOE4_TRY((moe4_spec_has_e4m3_inputs(&own) ? add_e4m3_variant : add_variant)(w, own));
     }
     return MOE4_OK;
 }
@@ -226,8 +257,9 @@ static moe4_status add_storages(const walk *w, moe4_case_spec plain) {
     }
     bool has_variants = !moe4_op_takes(plain.op, MOE4_TAKES_LINEAR) && plain.op != MOE4_OP_ROUTE;
     for (int variant = 1; has_variants && variant < moe4_variant_count; variant++) {
-        plain.variant = &moe4_variants[variant];
-        MOE4_TRY(add(w, plain, odd_rows, false));
+        moe4_case_spec spec = plain;
+        moe4_spec_set_variant(&spec, &moe4_variants[variant]);
+        MOE4_TRY(add(w, spec, odd_rows, false));
     }
     return MOE4_OK;
 }
@@ -299,7 +331,7 @@ static moe4_status add_settings(const walk *w, moe4_case_spec plain) {
 /* The step and the combine have each kind whole too, for use as test vectors. */
 static moe4_status add_without_layer(const walk *w, moe4_case_spec spec) {
     const sizes long_case = {128, 8, 16, 176, 80};
-    bool has_vectors = spec.op <= MOE4_OP_STEP_F16;
+    bool has_vectors = spec.op == MOE4_OP_COMBINE || moe4_op_is_step(spec.op);
     for (moe4_setting setting = 0; setting < MOE4_SETTING_COUNT; setting++)
         spec.settings[setting] = moe4_operators[spec.op]->settings[setting].values[0];
     if (moe4_op_takes_routes(spec.op))

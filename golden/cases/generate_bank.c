@@ -74,24 +74,29 @@ static uint32_t bias(const moe4_weight_row *at, moe4_stream *stream) {
     }
 }
 
-/* What calibration would find: the largest input, over 6 x 448. */
+/* What calibration would find: the largest input, over 6 x 448, or for E4M3 over 448. */
 static int calibrated_exponent(const moe4_weight_row *at) {
+    bool is_e4m3 = moe4_spec_has_e4m3_inputs(at->spec);
+    int ordinary = is_e4m3 ? -7 : -9;
+    int tiny = is_e4m3 ? -128 : -134; /* round -128, a scale's reciprocal overflows */
     if (at->projection != MOE4_DOWN && at->spec->values == MOE4_VALUES_WIDE)
-        return 3;
+        return ordinary + 12;
     if (at->projection != MOE4_DOWN && at->spec->values == MOE4_VALUES_SUBNORMAL_INPUTS)
-        return at->part % 2 ? -9 : -134;
-    return -9;
+        return at->part % 2 ? ordinary : tiny;
+    return ordinary;
 }
 
-static uint32_t input_scale(const moe4_weight_row *at, uint64_t id) {
-    moe4_input_scale_kind kind = at->spec->input_scales;
-    moe4_value_kind values = at->spec->values;
-    bool are_equal = kind == MOE4_INPUT_SCALES_EQUAL ||
-                     (kind != MOE4_INPUT_SCALES_DISTINCT && at->spec->seed % 2);
-    bool follows_up = at->projection == MOE4_GATE && are_equal;
-    moe4_stream stream = moe4_stream_at(moe4_purpose_key(at->spec, "input scales"),
-                                        3 * id + (follows_up ? MOE4_UP : at->projection));
-    int exponent = calibrated_exponent(at) + moe4_draw_between(&stream, -1, 1);
+static uint32_t input_scale(moe4_weight_row at, uint64_t id) {
+    moe4_input_scale_kind kind = at.spec->input_scales;
+    moe4_value_kind values = at.spec->values;
+    if (kind == MOE4_INPUT_SCALES_COMMON)
+        id = at.part = 0;
+    bool are_equal = kind == MOE4_INPUT_SCALES_EQUAL || kind == MOE4_INPUT_SCALES_COMMON ||
+                     (kind != MOE4_INPUT_SCALES_DISTINCT && at.spec->seed % 2);
+    bool follows_up = at.projection == MOE4_GATE && are_equal;
+    moe4_stream stream = moe4_stream_at(moe4_purpose_key(at.spec, "input scales"),
+                                        3 * id + (follows_up ? MOE4_UP : at.projection));
+    int exponent = calibrated_exponent(&at) + moe4_draw_between(&stream, -1, 1);
     if (kind == MOE4_INPUT_SCALES_SATURATING)
         exponent -= moe4_draw_between(&stream, 2, 12);
     if (kind == MOE4_INPUT_SCALES_VANISHING)
@@ -113,6 +118,8 @@ static void fill_row(const moe4_weight_row *at, const moe4_bank *bank, uint8_t *
         break;
     case MOE4_FORMAT_MXFP4:
         moe4_generate_mxfp4_row(at, weights, scales);
+        if (moe4_spec_has_e4m3_inputs(at->spec))
+            moe4_make_row_foldable(at, weights, scales);
         break;
     case MOE4_FORMAT_BF16:
         moe4_generate_bf16_row(at, weights);
@@ -158,7 +165,7 @@ static void fill_expert(const void *context, int64_t expert) {
     ((float *)bank->global_scales)[expert] =
         moe4_f32_from_bits(global_scale(&at, bank->format, &stream));
     if (bank->input_scales)
-        ((float *)bank->input_scales)[expert] = moe4_f32_from_bits(input_scale(&at, id));
+        ((float *)bank->input_scales)[expert] = moe4_f32_from_bits(input_scale(at, id));
     for (int64_t row = 0; row < at.rows; row++) {
         at.row = plan->distinct_rows ? row % plan->distinct_rows : row;
         fill_row(&at, bank, (uint8_t *)moe4_bank_weight_row(bank, (int32_t)expert, row),
@@ -193,6 +200,17 @@ static void choose_scales(const moe4_case_spec *spec, moe4_bank *bank) {
         bank->group_rows = bank->group_size;
 }
 
+/* A block of any shape and dtype, or none, but no narrower than the spec's groups. */
+static void draw_fp8_scales(const moe4_case_spec *spec, const char *purpose, moe4_bank *bank) {
+    static const moe4_dtype dtypes[] = {MOE4_BF16, MOE4_F16, MOE4_F32, MOE4_F8_E8M0};
+    moe4_stream stream = moe4_stream_at(~moe4_purpose_key(spec, purpose), 0);
+    if (moe4_one_in(&stream, 8))
+        return;
+    bank->scale_dtype = dtypes[moe4_draw_below(&stream, sizeof dtypes / sizeof *dtypes)];
+    bank->group_size = moe4_spec_group_size(spec) << moe4_draw_between(&stream, 0, 2);
+    bank->group_rows = 1 << moe4_draw_between(&stream, 0, 8);
+}
+
 moe4_status moe4_generate_bank(const moe4_case_spec *spec, moe4_bank_plan plan, moe4_arena *arena,
                                const moe4_bank **made) {
     MOE4_TRY(moe4_check_width("the columns of a bank", plan.columns));
@@ -202,7 +220,11 @@ moe4_status moe4_generate_bank(const moe4_case_spec *spec, moe4_bank_plan plan, 
                       .experts = spec->experts,
                       .rows = plan.rows,
                       .columns = plan.columns};
-    choose_scales(spec, &bank);
+    bank.input_scaling = plan.projection == MOE4_DOWN ? spec->down_scaling : spec->input_scaling;
+    if (spec->mixes_fp8_scales && plan.format == MOE4_FORMAT_FP8 && plan.projection != MOE4_UP)
+        draw_fp8_scales(spec, plan.purpose, &bank);
+    else
+        choose_scales(spec, &bank);
     bank.weight_stride = moe4_bank_weight_row_bytes(&bank) + (strided ? 5 : 0);
     bank.weights = allocate_rows(&bank, bank.weight_stride, strided, arena);
     if (moe4_bank_scale_columns(&bank)) {
@@ -212,7 +234,7 @@ moe4_status moe4_generate_bank(const moe4_case_spec *spec, moe4_bank_plan plan, 
     bank.offsets = is_affine ? allocate_rows(&bank, bank.scale_stride, strided, arena) : NULL;
     bank.biases = spec->bias ? allocate_rows(&bank, sizeof(float), false, arena) : NULL;
     bank.global_scales = moe4_arena_alloc(arena, bank.experts, sizeof(float));
-    if (moe4_variant_uses_input_scales(spec->variant))
+    if (moe4_spec_reads_input_scales(spec))
         bank.input_scales = moe4_arena_alloc(arena, bank.experts, sizeof(float));
     if (arena->failed)
         return MOE4_FAIL(MOE4_ERROR_MEMORY, "no host memory for the weights of %d experts",

@@ -1,7 +1,7 @@
 /* Rows of MXFP4, affine and E4M3 weights. Kinds that need a structure take it from an NVFP4 row. */
 #include "common/core/bank.h"
 #include "common/numeric/affine.h"
-#include "common/numeric/mxfp4.h"
+#include "common/numeric/mxfp4_fold.h"
 #include "common/numeric/nvfp4.h"
 #include "golden/cases/generators.h"
 
@@ -48,6 +48,36 @@ void moe4_generate_mxfp4_row(const moe4_weight_row *row, uint8_t *codes, uint8_t
         else if ((kind == MOE4_VALUES_ANY_BITS || kind == MOE4_VALUES_SPECIALS) && wild)
             scale = MOE4_E8M0_NAN - 1 - moe4_draw_below(&stream, 4); /* some operands are Inf */
         scales[block] = (uint8_t)(scale % MOE4_E8M0_NAN);
+    }
+}
+
+enum { MXFP4_BLOCK_BYTES = MOE4_MXFP4_BLOCK / 2, CODE_SIGN = 8 };
+
+static void clear_codes_that_round(uint8_t *block, int drop) {
+    for (int i = 0; i < MOE4_MXFP4_BLOCK; i++)
+        if (!moe4_code_folds_exactly(moe4_nvfp4_code(block, i), drop))
+            block[i / 2] &= (uint8_t) ~((CODE_SIGN - 1) << i % 2 * 4);
+}
+
+void moe4_make_row_foldable(const moe4_weight_row *row, uint8_t *codes, uint8_t *scales) {
+    moe4_stream stream = moe4_stream_at(own_stream(row).key, 0);
+    moe4_value_kind kind = row->spec->values;
+    int64_t blocks = row->columns / MOE4_MXFP4_BLOCK;
+    if (kind == MOE4_VALUES_ANY_BITS || kind == MOE4_VALUES_WIDE)
+        for (int64_t block = 0; block < blocks; block++)
+            if (moe4_one_in(&stream, 8))
+                clear_codes_that_round(codes + block * MXFP4_BLOCK_BYTES, MOE4_FOLD_ONLY_ZERO);
+
+    int top = moe4_mxfp4_top_scale(codes, scales, row->columns);
+    for (int64_t block = 0; block < blocks; block++) {
+        uint8_t *at = codes + block * MXFP4_BLOCK_BYTES;
+        if (moe4_mxfp4_block_is_zero(at)) {
+            scales[block] = (uint8_t)moe4_draw_below(&stream, MOE4_E8M0_NAN);
+        } else if (top - scales[block] > MOE4_FOLD_ANY_CODE) {
+            int drop = (top - scales[block]) % MOE4_FOLD_ONLY_ZERO;
+            scales[block] = (uint8_t)(top - drop);
+            clear_codes_that_round(at, drop);
+        }
     }
 }
 

@@ -163,7 +163,7 @@ void moe4_generate_input(const moe4_case_spec *spec, int position,
                 .in_product = moe4_op_has_input(spec->op, MOE4_MEANS_MATRIX)};
     t.token_rows = (int64_t)operand->token_elements / t.columns;
 
-    if (spec->op == MOE4_OP_STEP_BF16 || spec->op == MOE4_OP_STEP_F16)
+    if (moe4_op_is_step(spec->op))
         moe4_parallel_for(0, spec->tokens, (int64_t)operand->bytes, fill_tile, &t);
     else if (operand->meaning == MOE4_MEANS_OFFSETS)
         moe4_generate_offsets(spec, (int64_t)operand->elements, out);

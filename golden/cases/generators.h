@@ -62,6 +62,10 @@ void moe4_generate_bf16_row(const moe4_weight_row *row, uint8_t *weights);
 void moe4_generate_f32_row(const moe4_weight_row *row, uint8_t *weights);
 
 void moe4_generate_mxfp4_row(const moe4_weight_row *row, uint8_t *codes, uint8_t *scales);
+
+/* Changes such a row as little as it takes for all its codes to fold into E4M3. */
+void moe4_make_row_foldable(const moe4_weight_row *row, uint8_t *codes, uint8_t *scales);
+
 void moe4_generate_affine_row(const moe4_weight_row *at, int bits, uint8_t *codes, uint8_t *scales,
                               uint8_t *offsets);
 

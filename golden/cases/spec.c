@@ -1,6 +1,7 @@
 #include "golden/cases/spec.h"
 
 #include "common/base/check.h"
+#include "common/numeric/e4m3_quantize.h"
 #include "common/tables/names.h"
 
 #include <string.h>
@@ -94,6 +95,27 @@ const moe4_variant *moe4_spec_variant(const moe4_case_spec *spec) {
     return has_one ? spec->variant : &moe4_variants[0];
 }
 
+void moe4_spec_set_variant(moe4_case_spec *spec, const moe4_variant *variant) {
+    spec->variant = variant;
+    if (!moe4_variant_has_e4m3_inputs(variant))
+        return;
+    spec->down_format = (moe4_format)(variant->recipe->only_format - moe4_formats);
+    spec->gate_up_format = spec->gate_format = spec->down_format;
+    spec->group_size = 0;
+    spec->scale_dtype = MOE4_F32;
+}
+
+bool moe4_spec_has_e4m3_inputs(const moe4_case_spec *spec) {
+    return moe4_operators[spec->op]->takes_layer &&
+           moe4_variant_has_e4m3_inputs(moe4_spec_variant(spec));
+}
+
+bool moe4_spec_reads_input_scales(const moe4_case_spec *spec) {
+    if (!moe4_spec_has_e4m3_inputs(spec))
+        return moe4_variant_uses_input_scales(moe4_spec_variant(spec));
+    return spec->input_scaling == MOE4_SCALING_STATIC || spec->down_scaling == MOE4_SCALING_STATIC;
+}
+
 moe4_format moe4_spec_format(const moe4_case_spec *spec, moe4_projection projection) {
     if (projection == MOE4_DOWN || moe4_op_takes(spec->op, MOE4_TAKES_LINEAR))
         return spec->down_format;
@@ -102,7 +124,9 @@ moe4_format moe4_spec_format(const moe4_case_spec *spec, moe4_projection project
 }
 
 int32_t moe4_spec_group_size(const moe4_case_spec *spec) {
-    return spec->group_size ? spec->group_size : DEFAULT_GROUP_SIZE;
+    if (spec->group_size)
+        return spec->group_size;
+    return moe4_spec_has_e4m3_inputs(spec) ? MOE4_SEGMENT_COLUMNS : DEFAULT_GROUP_SIZE;
 }
 
 bool moe4_spec_has_format(const moe4_case_spec *spec, moe4_format format) {
@@ -205,6 +229,11 @@ moe4_case_spec moe4_spec_settled(const moe4_case_spec *spec) {
     memcpy(settled.settings, call.settings, sizeof call.settings);
     settled.optional_inputs &= moe4_op_optional_inputs(spec->op);
     settled.variant = moe4_spec_variant(spec);
+    settled.group_size = moe4_spec_group_size(spec);
+    if (!moe4_spec_has_e4m3_inputs(spec))
+        settled.input_scaling = settled.down_scaling = MOE4_SCALING_GROUP;
+    if (!moe4_spec_has_format(spec, MOE4_FORMAT_FP8))
+        settled.mixes_fp8_scales = false;
     if (!moe4_op_takes_dim(spec->op, MOE4_DIM_EXPERTS))
         settled.experts = 1;
     if (!moe4_op_takes_dim(spec->op, MOE4_DIM_TOP_K))

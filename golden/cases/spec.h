@@ -43,6 +43,7 @@ typedef enum moe4_input_scale_kind {
     MOE4_INPUT_SCALES_POWERS,   /* of two, so that codes and block scales tie */
     MOE4_INPUT_SCALES_SATURATING,
     MOE4_INPUT_SCALES_VANISHING, /* block scales are subnormal or 0 */
+    MOE4_INPUT_SCALES_COMMON,    /* as calibration gives them, and one for all experts */
     MOE4_INPUT_SCALE_KIND_COUNT
 } moe4_input_scale_kind;
 
@@ -91,6 +92,8 @@ extern const char *const moe4_shared_kind_names[MOE4_SHARED_KIND_COUNT];
 /* An unknown name fails with a message that lists the known ones. */
 moe4_status moe4_find_route_kind(const char *name, moe4_route_kind *kind);
 moe4_status moe4_find_value_kind(const char *name, moe4_value_kind *kind);
+moe4_status moe4_find_fp8_scale_kind(const char *name, moe4_fp8_scale_kind *kind);
+moe4_status moe4_find_input_scaling(const char *name, moe4_input_scaling *scaling);
 
 /* What the cases give a bank that chooses its scales. */
 enum { MOE4_GROUP_SIZE_COUNT = 3, MOE4_SCALE_DTYPE_COUNT = MOE4_F32 + 1 };
@@ -124,9 +127,14 @@ typedef struct moe4_case_spec {
     moe4_format down_format; /* also the format of a linear */
     moe4_gate_kind gate;
     moe4_format gate_format; /* with MOE4_GATE_OWN_FORMAT */
-    int32_t group_size;      /* this and scale_dtype are for affine and FP8 banks; 0: 64 */
+    /* These two are for affine and FP8 banks. 0: 64, but 128 with E4M3 inputs. */
+    int32_t group_size;
     moe4_dtype scale_dtype;
     moe4_fp8_scale_kind fp8_scales;
+    bool mixes_fp8_scales; /* only up has those: the seed chooses gate's and down's */
+    /* These two are for the recipes with E4M3 inputs: gate's and up's, and down's. */
+    moe4_input_scaling input_scaling;
+    moe4_input_scaling down_scaling;
     moe4_input_scale_kind input_scales;
     moe4_activation activation;
     float activation_limit;
@@ -151,7 +159,19 @@ typedef struct moe4_case_spec {
     uint64_t seed;
 } moe4_case_spec;
 
+static inline bool moe4_variant_has_e4m3_inputs(const moe4_variant *variant) {
+    return moe4_traits_of(&variant->recipe->gate_up).has_segments;
+}
+
 const moe4_variant *moe4_spec_variant(const moe4_case_spec *spec);
+
+/* Also sets the format that a recipe with E4M3 inputs takes, with f32 scales. */
+void moe4_spec_set_variant(moe4_case_spec *spec, const moe4_variant *variant);
+
+/* Whether the case's layer has such a recipe. */
+bool moe4_spec_has_e4m3_inputs(const moe4_case_spec *spec);
+bool moe4_spec_reads_input_scales(const moe4_case_spec *spec);
+
 moe4_format moe4_spec_format(const moe4_case_spec *spec, moe4_projection projection);
 int32_t moe4_spec_group_size(const moe4_case_spec *spec);
 bool moe4_spec_has_format(const moe4_case_spec *spec, moe4_format format);
@@ -185,6 +205,10 @@ bool moe4_op_takes_dim(moe4_op op, moe4_dim dim);
 
 static inline bool moe4_op_takes(moe4_op op, moe4_layer_kind kind) {
     return moe4_operators[op]->takes_layer && moe4_operators[op]->layer_kind == kind;
+}
+
+static inline bool moe4_op_is_step(moe4_op op) {
+    return op == MOE4_OP_STEP_BF16 || op == MOE4_OP_STEP_F16 || op == MOE4_OP_STEP_E4M3;
 }
 
 /* Whether some tokens of a call can be run alone, and must give their part of every output. */

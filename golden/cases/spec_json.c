@@ -26,19 +26,22 @@ static const char *gate_name(const moe4_case_spec *spec) {
 static json_t *layer_to_json(const moe4_case_spec *spec) {
     bool has_fp8 = moe4_spec_has_format(spec, MOE4_FORMAT_FP8);
     bool grouped = moe4_spec_chooses_scales(spec);
-    bool quantizes = moe4_variant_uses_input_scales(spec->variant);
+    bool calibrated = moe4_spec_reads_input_scales(spec), e4m3 = moe4_spec_has_e4m3_inputs(spec);
     return json_pack(
-        "{ss ss ss ss sb sb si ss* so* ss* ss* ss* so* so*}", "variant", spec->variant->name,
-        "gate_up_format", moe4_formats[spec->gate_up_format].name, "down_format",
-        moe4_formats[spec->down_format].name, "activation", moe4_activation_names[spec->activation],
-        "bias", spec->bias, "strided", spec->strided, "first_expert", spec->first_expert,
-        "gate_format", gate_name(spec), "group_size",
+        "{ss ss ss ss sb sb si ss* so* ss* ss* ss* so* so* so* ss* ss*}", "variant",
+        spec->variant->name, "gate_up_format", moe4_formats[spec->gate_up_format].name,
+        "down_format", moe4_formats[spec->down_format].name, "activation",
+        moe4_activation_names[spec->activation], "bias", spec->bias, "strided", spec->strided,
+        "first_expert", spec->first_expert, "gate_format", gate_name(spec), "group_size",
         grouped ? json_integer(moe4_spec_group_size(spec)) : NULL, "scale_dtype",
         grouped ? moe4_scale_dtype_names[spec->scale_dtype] : NULL, "fp8_scales",
         has_fp8 ? moe4_fp8_scale_kind_names[spec->fp8_scales] : NULL, "input_scales",
-        quantizes ? moe4_input_scale_kind_names[spec->input_scales] : NULL, "activation_limit",
+        calibrated ? moe4_input_scale_kind_names[spec->input_scales] : NULL, "activation_limit",
         spec->activation_limit != 0 ? json_real((double)spec->activation_limit) : NULL,
-        "weights_scale_input", true_or_nothing(spec->weights_scale_input));
+        "weights_scale_input", true_or_nothing(spec->weights_scale_input), "mixes_fp8_scales",
+        true_or_nothing(spec->mixes_fp8_scales), "input_scaling",
+        e4m3 ? moe4_input_scaling_names[spec->input_scaling] : NULL, "down_scaling",
+        e4m3 ? moe4_input_scaling_names[spec->down_scaling] : NULL);
 }
 
 static json_t *block_to_json(const moe4_block_spec *block) {
@@ -102,19 +105,21 @@ static moe4_status layer_from_json(json_t *object, moe4_case_spec *spec) {
     const char *variant, *gate_up, *down, *activation, *gate = NULL;
     const char *dtype = moe4_scale_dtype_names[0], *input_scales = moe4_input_scale_kind_names[0];
     const char *fp8_scales = moe4_fp8_scale_kind_names[0];
-    int bias, strided, weights_scale_input = 0, row = 0;
+    const char *input_scaling = moe4_input_scaling_names[0], *down_scaling = input_scaling;
+    int bias, strided, weights_scale_input = 0, mixes_fp8_scales = 0, row = 0;
     json_int_t first_expert, group_size = 0;
     double limit = 0;
     json_error_t error;
     if (!object)
         return MOE4_FAIL(MOE4_ERROR_FILE, "the case has no layer");
-    if (json_unpack_ex(object, &error, 0, "{ss ss ss ss sb sb sI s?s s?I s?s s?s s?s s?F s?b}",
-                       "variant", &variant, "gate_up_format", &gate_up, "down_format", &down,
-                       "activation", &activation, "bias", &bias, "strided", &strided,
-                       "first_expert", &first_expert, "gate_format", &gate, "group_size",
-                       &group_size, "scale_dtype", &dtype, "fp8_scales", &fp8_scales,
-                       "input_scales", &input_scales, "activation_limit", &limit,
-                       "weights_scale_input", &weights_scale_input) != 0)
+    if (json_unpack_ex(
+            object, &error, 0, "{ss ss ss ss sb sb sI s?s s?I s?s s?s s?s s?F s?b s?b s?s s?s}",
+            "variant", &variant, "gate_up_format", &gate_up, "down_format", &down, "activation",
+            &activation, "bias", &bias, "strided", &strided, "first_expert", &first_expert,
+            "gate_format", &gate, "group_size", &group_size, "scale_dtype", &dtype, "fp8_scales",
+            &fp8_scales, "input_scales", &input_scales, "activation_limit", &limit,
+            "weights_scale_input", &weights_scale_input, "mixes_fp8_scales", &mixes_fp8_scales,
+            "input_scaling", &input_scaling, "down_scaling", &down_scaling) != 0)
         return MOE4_FAIL(MOE4_ERROR_FILE, "the case's layer: %s", error.text);
     if (first_expert < 0 || first_expert > INT32_MAX)
         return MOE4_FAIL(MOE4_ERROR_FILE, "the case's first_expert is out of range");
@@ -127,14 +132,16 @@ static moe4_status layer_from_json(json_t *object, moe4_case_spec *spec) {
     spec->group_size = (int32_t)group_size;
     spec->activation_limit = (float)limit;
     spec->weights_scale_input = weights_scale_input;
+    spec->mixes_fp8_scales = mixes_fp8_scales;
     MOE4_TRY(moe4_find_variant(variant, &spec->variant));
     MOE4_TRY(moe4_find_format(gate_up, &spec->gate_up_format));
     MOE4_TRY(moe4_find_format(down, &spec->down_format));
     MOE4_TRY(moe4_find_activation(activation, &spec->activation));
     MOE4_TRY(MOE4_FIND_ROW("scale dtype", dtype, moe4_scale_dtype_names, &row));
     spec->scale_dtype = (moe4_dtype)row;
-    MOE4_TRY(MOE4_FIND_ROW("kind of FP8 scales", fp8_scales, moe4_fp8_scale_kind_names, &row));
-    spec->fp8_scales = (moe4_fp8_scale_kind)row;
+    MOE4_TRY(moe4_find_fp8_scale_kind(fp8_scales, &spec->fp8_scales));
+    MOE4_TRY(moe4_find_input_scaling(input_scaling, &spec->input_scaling));
+    MOE4_TRY(moe4_find_input_scaling(down_scaling, &spec->down_scaling));
     MOE4_TRY(
         MOE4_FIND_ROW("kind of input scales", input_scales, moe4_input_scale_kind_names, &row));
     spec->input_scales = (moe4_input_scale_kind)row;

@@ -33,7 +33,7 @@ const char *const moe4_value_kind_names[MOE4_VALUE_KIND_COUNT] = {
 const char *const moe4_input_scale_kind_names[MOE4_INPUT_SCALE_KIND_COUNT] = {
     [MOE4_INPUT_SCALES_EQUAL] = "equal",          [MOE4_INPUT_SCALES_DISTINCT] = "distinct",
     [MOE4_INPUT_SCALES_POWERS] = "powers_of_two", [MOE4_INPUT_SCALES_SATURATING] = "saturating",
-    [MOE4_INPUT_SCALES_VANISHING] = "vanishing",
+    [MOE4_INPUT_SCALES_VANISHING] = "vanishing",  [MOE4_INPUT_SCALES_COMMON] = "common",
 };
 
 const char *const moe4_fp8_scale_kind_names[MOE4_FP8_SCALE_KIND_COUNT] = {
@@ -77,6 +77,20 @@ moe4_status moe4_find_value_kind(const char *name, moe4_value_kind *kind) {
     return MOE4_OK;
 }
 
+moe4_status moe4_find_fp8_scale_kind(const char *name, moe4_fp8_scale_kind *kind) {
+    int index = 0;
+    MOE4_TRY(MOE4_FIND_ROW("kind of FP8 scales", name, moe4_fp8_scale_kind_names, &index));
+    *kind = (moe4_fp8_scale_kind)index;
+    return MOE4_OK;
+}
+
+moe4_status moe4_find_input_scaling(const char *name, moe4_input_scaling *scaling) {
+    int index = 0;
+    MOE4_TRY(MOE4_FIND_ROW("input scaling", name, moe4_input_scaling_names, &index));
+    *scaling = (moe4_input_scaling)index;
+    return MOE4_OK;
+}
+
 void moe4_append_to_name(char name[MOE4_SPEC_NAME_SIZE], const char *format, ...) {
     size_t used = strlen(name);
     va_list arguments;
@@ -108,6 +122,8 @@ static void append_formats(char *name, const moe4_case_spec *spec) {
                             moe4_scale_dtype_names[spec->scale_dtype]);
     if (moe4_spec_has_format(spec, MOE4_FORMAT_FP8))
         moe4_append_to_name(name, ",%s", moe4_fp8_scale_kind_names[spec->fp8_scales]);
+    if (spec->mixes_fp8_scales)
+        moe4_append_to_name(name, ",mixed");
 }
 
 static void append_block(char *name, const moe4_block_spec *block) {
@@ -131,7 +147,10 @@ static void append_layer(char *name, const moe4_case_spec *spec) {
     moe4_append_to_name(name, "%s%s%s%s", spec->gate == MOE4_GATE_NONE ? "/no_gate" : "",
                         spec->bias ? "/bias" : "", spec->strided ? "/strided" : "",
                         spec->weights_scale_input ? "/weights_scale_input" : "");
-    if (moe4_variant_uses_input_scales(moe4_spec_variant(spec)))
+    if (moe4_spec_has_e4m3_inputs(spec))
+        moe4_append_to_name(name, "/%s+%s", moe4_input_scaling_names[spec->input_scaling],
+                            moe4_input_scaling_names[spec->down_scaling]);
+    if (moe4_spec_reads_input_scales(spec))
         moe4_append_to_name(name, "/%s_scales", moe4_input_scale_kind_names[spec->input_scales]);
     if (spec->first_expert)
         moe4_append_to_name(name, "/first_expert%d", spec->first_expert);

@@ -88,7 +88,7 @@ static const moe4_case_spec small = {.experts = 4,
                                      .seed = 5};
 
 TEST_ON_DEVICES(graphs, replay_every_format_and_variant) {
-    for (int kind = 0; kind < kind_count(); kind++)
+    for (int kind = 0, kinds = kinds_on(on); kind < kinds; kind++)
         check_batches(on, of_kind(small, kind));
 }
 
@@ -96,7 +96,7 @@ TEST_ON_DEVICES(graphs, replay_every_format_and_variant) {
 TEST_ON_DEVICES(graphs, replay_a_whole_block) {
     moe4_case_spec spec = small;
     spec.op = MOE4_OP_BLOCK;
-    for (int kind = 0; kind < kind_count(); kind++) {
+    for (int kind = 0, kinds = kinds_on(on); kind < kinds; kind++) {
         spec.block = (moe4_block_spec){.router = (moe4_router_kind)(kind % MOE4_ROUTER_KIND_COUNT),
                                        .shared = (moe4_shared_kind)(kind % MOE4_SHARED_KIND_COUNT),
                                        .format = MOE4_FORMAT_BF16,
@@ -110,6 +110,8 @@ TEST_ON_DEVICES(graphs, replay_every_operator) {
         moe4_case_spec spec = small;
         spec.op = op;
         moe4_spec_fit(&spec);
+        if (moe4_spec_needs_fp8(&spec) && moe4_device_lacks_fp8(on.device))
+            continue;
         if (moe4_operators[op]->has_schedules || on.schedule == MOE4_SCHEDULE_AUTO)
             check_replays(on, spec);
     }

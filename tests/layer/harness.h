@@ -3,6 +3,7 @@
 #define MOE4_TESTS_LAYER_HARNESS_H
 
 #include "golden/compare.h"
+#include "golden/fp8_support.h"
 #include "tests/support/test.h"
 
 typedef struct target {
@@ -49,6 +50,10 @@ void check_spec(target on, moe4_case_spec spec);
 
 int kind_count(void);
 const char *kind_name(int kind);
+
+/* How many the device computes. Those with E4M3 inputs come last, and portable kernels lack them.
+ */
+int kinds_on(target on);
 
 /* With its widths raised to whole blocks or groups. */
 moe4_case_spec of_kind(moe4_case_spec spec, int kind);

@@ -82,7 +82,7 @@ static void check_taps(target on, const moe4_layer *layer, const moe4_case *c, i
 TEST_ON_DEVICES(layer_invariance, no_set_of_taps_changes_a_bit) {
     moe4_case_spec spec = common_spec;
     spec.tokens = on.device->is_gpu ? TOKENS : 2;
-    for (int kind = 0; kind < kind_count(); kind++) {
+    for (int kind = 0, kinds = kinds_on(on); kind < kinds; kind++) {
         const moe4_case *c = generate(of_kind(spec, kind));
         void *const *expected = predict(on, c)->outputs;
         const moe4_layer *layer = build_layer(on.device, &c->desc);

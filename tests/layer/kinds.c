@@ -35,18 +35,52 @@ enum { GATELESS, CLAMPED, WEIGHTED_INPUT, TWO_INPUT_SCALES, OPTIONS };
 static const char *const option_names[OPTIONS] = {"gateless", "clamped", "weighted_input",
                                                   "two_input_scales"};
 
-/* After the options come the variants, but for the default. */
+/* The other ways to scale E4M3 inputs, each with some options. */
+static const struct {
+    const char *name, *variant;
+    moe4_input_scaling scaling;
+    moe4_fp8_scale_kind fp8_scales;
+    moe4_input_scale_kind input_scales;
+    int option; /* OPTIONS: none */
+} scalings[] = {
+    {"w8a8_rows_token", "w8a8", MOE4_SCALING_TOKEN, MOE4_FP8_ROWS, 0, WEIGHTED_INPUT},
+    {"w8a8_tensor_static", "w8a8", MOE4_SCALING_STATIC, MOE4_FP8_TENSOR, MOE4_INPUT_SCALES_DISTINCT,
+     OPTIONS},
+    {"w8a8_e8m0_power_of_two", "w8a8", MOE4_SCALING_POWER_OF_TWO, MOE4_FP8_E8M0_BLOCKS, 0,
+     GATELESS},
+    {"w4a8_static", "w4a8", MOE4_SCALING_STATIC, 0, MOE4_INPUT_SCALES_COMMON, CLAMPED},
+};
+
+/* After the options come the variants, but for the default, and then the scalings. */
 enum { FIRST_OPTION = MOE4_COUNT_OF(storages), FIRST_VARIANT = FIRST_OPTION + OPTIONS };
 
-int kind_count(void) {
+static int first_scaling(void) {
     return FIRST_VARIANT + moe4_variant_count - 1;
+}
+
+int kind_count(void) {
+    return first_scaling() + (int)MOE4_COUNT_OF(scalings);
 }
 
 static const moe4_variant *variant_of(int kind) {
     return &moe4_variants[kind - FIRST_VARIANT + 1];
 }
 
+int kinds_on(target on) {
+    int kinds = FIRST_VARIANT;
+    if (!moe4_device_lacks_fp8(on.device))
+        return kind_count();
+    while (!moe4_variant_has_e4m3_inputs(variant_of(kinds)))
+        kinds++;
+    for (int kind = kinds; kind < first_scaling(); kind++)
+        CHECK_THAT(moe4_variant_has_e4m3_inputs(variant_of(kind)), "%s would be left out",
+                   kind_name(kind));
+    return kinds;
+}
+
 const char *kind_name(int kind) {
+    if (kind >= first_scaling())
+        return scalings[kind - first_scaling()].name;
     if (kind < FIRST_OPTION)
         return storages[kind].name;
     return kind < FIRST_VARIANT ? option_names[kind - FIRST_OPTION] : variant_of(kind)->name;
@@ -64,10 +98,20 @@ static void set_option(moe4_case_spec *spec, int option) {
         spec->weights_scale_input = true;
         spec->gate = MOE4_GATE_OWN_FORMAT;
         spec->gate_format = MOE4_FORMAT_BF16;
-    } else {
+    } else if (option == TWO_INPUT_SCALES) {
         CHECK_OK(moe4_find_variant("w4a4", &spec->variant));
         spec->input_scales = MOE4_INPUT_SCALES_DISTINCT;
     }
+}
+
+static void set_scaling(moe4_case_spec *spec, int row) {
+    const moe4_variant *variant;
+    set_option(spec, scalings[row].option);
+    CHECK_OK(moe4_find_variant(scalings[row].variant, &variant));
+    moe4_spec_set_variant(spec, variant);
+    spec->input_scaling = spec->down_scaling = scalings[row].scaling;
+    spec->fp8_scales = scalings[row].fp8_scales;
+    spec->input_scales = scalings[row].input_scales;
 }
 
 moe4_case_spec of_kind(moe4_case_spec spec, int kind) {
@@ -78,8 +122,10 @@ moe4_case_spec of_kind(moe4_case_spec spec, int kind) {
         spec.fp8_scales = storages[kind].fp8_scales;
     } else if (kind < FIRST_VARIANT) {
         set_option(&spec, kind - FIRST_OPTION);
+    } else if (kind < first_scaling()) {
+        moe4_spec_set_variant(&spec, variant_of(kind));
     } else {
-        spec.variant = variant_of(kind);
+        set_scaling(&spec, kind - first_scaling());
     }
     moe4_spec_fit(&spec);
     return spec;

@@ -11,7 +11,7 @@ TEST_ON_DEVICES(layer_limits, most_experts_and_routes_a_token) {
 }
 
 TEST_ON_DEVICES(layer_limits, widest_layers) {
-    for (int kind = 0; kind < kind_count(); kind++)
+    for (int kind = 0, kinds = kinds_on(on); kind < kinds; kind++)
         for (int wide_hidden = 0; wide_hidden < 2; wide_hidden++) {
             moe4_case_spec spec = {.experts = on.device->is_gpu ? 2 : 1,
                                    .hidden = wide_hidden ? MOE4_MAX_WIDTH : 16,

@@ -31,6 +31,8 @@ static void check_calls(moe4_device *gpu, int first, int step) {
         const moe4_sample_call *call = moe4_fuzz_sample(i);
         char name[MOE4_TRIAL_NAME_SIZE];
         moe4_fuzz_finding finding;
+        if (moe4_fuzz_skips(&s->devices, &call->trial.spec))
+            continue;
         moe4_trial_name(&call->trial, name);
         CHECK_OK(moe4_fuzz_check_once(&s->worker, &call->trial, call->taps, &finding));
         CHECK_THAT(finding.kind == MOE4_FOUND_NOTHING, "%s: %s", name, finding.text);

@@ -20,12 +20,12 @@ static moe4_case_spec edge_spec(target on) {
 
 /* The CPU groups tokens in the same way whatever the kind. */
 static int kinds_with_edges(target on) {
-    return on.device->is_gpu ? kind_count() : 2;
+    return on.device->is_gpu ? kinds_on(on) : 2;
 }
 
 TEST_ON_DEVICES(layer_sizes, smallest_layer) {
     moe4_case_spec spec = {.experts = 1, .hidden = 16, .intermediate = 16, .top_k = 1};
-    for (int kind = 0; kind < kind_count(); kind++)
+    for (int kind = 0, kinds = kinds_on(on); kind < kinds; kind++)
         for (spec.tokens = 0; spec.tokens <= 2; spec.tokens++)
             check_spec(on, of_kind(spec, kind));
 }
@@ -43,7 +43,7 @@ TEST_ON_DEVICES(layer_sizes, every_kind_of_routes_at_an_intermediate_size_of_176
 
 TEST_ON_DEVICES(layer_sizes, every_width_to_528) {
     enum { WIDEST = 528 };
-    for (int kind = 0; kind < kind_count(); kind++)
+    for (int kind = 0, kinds = kinds_on(on); kind < kinds; kind++)
         for (int64_t width = 16; width <= WIDEST; width += 16) {
             moe4_case_spec spec = edge_spec(on);
             spec.hidden = width;
@@ -74,14 +74,14 @@ static void check_token_counts(target on, moe4_case_spec spec, int kind) {
 TEST_ON_DEVICES(layer_sizes, token_counts_at_every_tile_edge) {
     moe4_case_spec spec = edge_spec(on);
     spec.top_k = 2;
-    for (int kind = 0; kind < kinds_with_edges(on); kind++)
+    for (int kind = 0, kinds = kinds_with_edges(on); kind < kinds; kind++)
         check_token_counts(on, spec, kind);
 }
 
 TEST_ON_DEVICES(layer_sizes, all_tokens_on_one_expert_at_every_tile_edge) {
     moe4_case_spec spec = edge_spec(on);
     spec.routes = MOE4_ROUTES_ONE_EXPERT;
-    for (int kind = 0; kind < kinds_with_edges(on); kind++)
+    for (int kind = 0, kinds = kinds_with_edges(on); kind < kinds; kind++)
         check_token_counts(on, spec, kind);
 }
 
@@ -101,7 +101,7 @@ static int64_t shuffled_edge_routes(int32_t *ids) {
 TEST_ON_DEVICES(layer_sizes, routes_an_expert_at_every_tile_edge) {
     int32_t *ids = test_alloc(sizeof *ids * LAST_EDGE * LAST_EDGE);
     int64_t routes = shuffled_edge_routes(ids);
-    for (int kind = 0; kind < kinds_with_edges(on); kind++) {
+    for (int kind = 0, kinds = kinds_with_edges(on); kind < kinds; kind++) {
         if (!takes_turn(on, kind, (int64_t)on.schedule))
             continue;
         moe4_case_spec spec = edge_spec(on);

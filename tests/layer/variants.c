@@ -39,6 +39,8 @@ TEST_ON_DEVICES(field_faults, quantizing_keeps_a_nan_in_its_own_token) {
     const float spoilers[] = {NAN, INFINITY};
     for (int v = 0; v < moe4_variant_count; v++) {
         const moe4_variant *variant = &moe4_variants[v];
+        if (!moe4_variant_takes_format(variant, MOE4_FORMAT_NVFP4))
+            continue;
         const moe4_layer *layer = build_layer(on.device, &calibrated_layer(variant->name)->desc);
         bool quantizes = moe4_variant_uses_input_scales(variant);
         float y = quantizes ? quantized_y : 1;
@@ -91,6 +93,8 @@ static bool keeps_the_small_weight(target on, const char *variant, moe4_stage st
 TEST_ON_DEVICES(variants, sum_in_their_own_order) {
     for (int v = 0; v < moe4_variant_count; v++) {
         const char *name = moe4_variants[v].name;
+        if (!moe4_variant_takes_format(&moe4_variants[v], MOE4_FORMAT_NVFP4))
+            continue;
         bool all_lanes = !strcmp(name, "reference") || !strcmp(name, "direct");
         CHECK_EQUAL(keeps_the_small_weight(on, name, MOE4_STAGE_U),
                     all_lanes || !strcmp(name, "hybrid"));

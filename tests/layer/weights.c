@@ -145,7 +145,7 @@ TEST_ON_DEVICES(layer_weights, every_pair_of_formats) {
 }
 
 TEST_ON_DEVICES(layer_weights, strides_and_odd_addresses_change_no_bit) {
-    for (int kind = 0; kind < kind_count(); kind++) {
+    for (int kind = 0, kinds = kinds_on(on); kind < kinds; kind++) {
         moe4_case_spec spec = of_kind(small_spec(on), kind);
         const moe4_result *expected = predict(on, generate(spec));
         spec.strided = true;
@@ -158,7 +158,7 @@ TEST_ON_DEVICES(layer_weights, strides_and_odd_addresses_change_no_bit) {
 
 TEST_ON_DEVICES(layer_weights, every_kind_of_values) {
     moe4_case_spec spec = small_spec(on);
-    for (int kind = 0; kind < kind_count(); kind++)
+    for (int kind = 0, kinds = kinds_on(on); kind < kinds; kind++)
         for (spec.values = 0; spec.values < MOE4_VALUE_KIND_COUNT; spec.values++)
             if (takes_turn(on, kind, spec.values))
                 check_spec(on, of_kind(spec, kind));

@@ -1,3 +1,4 @@
+#include "common/numeric/mxfp4_fold.h"
 #include "golden/cases/catalog.h"
 #include "golden/cases/random.h"
 #include "tests/golden/support.h"
@@ -122,6 +123,45 @@ TEST(case, every_kind_makes_layers_that_are_accepted) {
             test_loaded_runner(test_cpu(), test_seeded_case(fitted));
         }
     }
+}
+
+TEST(case, every_kind_makes_layers_that_recipes_with_e4m3_inputs_accept) {
+    moe4_case_spec spec = {.top_k = 1, .experts = 8, .hidden = 288, .intermediate = 64};
+    for (int variant = 0; variant < moe4_variant_count; variant++) {
+        moe4_spec_set_variant(&spec, &moe4_variants[variant]);
+        for (int turn = 0; moe4_spec_has_e4m3_inputs(&spec) && turn < 78; turn++, spec.seed++) {
+            spec.values = (moe4_value_kind)(turn % MOE4_VALUE_KIND_COUNT);
+            spec.input_scales = (moe4_input_scale_kind)(turn % MOE4_INPUT_SCALE_KIND_COUNT);
+            spec.fp8_scales = (moe4_fp8_scale_kind)(turn % MOE4_FP8_SCALE_KIND_COUNT);
+            spec.input_scaling = spec.down_scaling = MOE4_SCALING_STATIC;
+            spec.mixes_fp8_scales = turn % 2;
+            test_loaded_runner(test_cpu(), test_seeded_case(spec));
+        }
+    }
+}
+
+TEST(case, mxfp4_for_w4a8_has_every_drop_that_folds_and_zero_blocks_above_the_top) {
+    enum { ROWS = 64, BLOCKS = 16 };
+    moe4_case_spec spec = {.values = MOE4_VALUES_WIDE,
+                           .top_k = 1,
+                           .experts = 1,
+                           .hidden = BLOCKS * MOE4_MXFP4_BLOCK,
+                           .intermediate = ROWS};
+    CHECK_OK(moe4_find_variant("w4a8", &spec.variant));
+    moe4_spec_set_variant(&spec, spec.variant);
+    const moe4_bank *up = test_seeded_case(spec)->desc.up;
+    const uint8_t *codes = up->weights[0], *scales = up->scales[0];
+    unsigned drops = 0, zeros_above = 0;
+    for (int r = 0; r < ROWS; r++) {
+        uint8_t top = moe4_mxfp4_top_scale(codes, scales, up->columns);
+        for (int block = 0; block < BLOCKS; block++, codes += MOE4_MXFP4_BLOCK / 2, scales++)
+            if (moe4_mxfp4_block_is_zero(codes))
+                zeros_above += *scales > top;
+            else
+                drops |= 1u << moe4_fold_drop(top, *scales);
+    }
+    CHECK_EQUAL(drops, (1u << MOE4_FOLD_ONLY_ZERO) - 1);
+    CHECK(zeros_above > 0);
 }
 
 TEST(case, a_size_past_its_limit_is_refused_by_name) {
