@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from xml.etree import ElementTree
 
 import pytest
@@ -15,7 +16,9 @@ from support import ROOT
 
 pytest.importorskip("matplotlib")
 pytest.importorskip("triton")
-from scripts.bench.peers import contenders, plot, run, work  # noqa: E402
+from scripts.bench.peers import contenders, plot, run, work, worker  # noqa: E402
+
+NVFP4 = "gemma4,qwen3"
 
 
 def run_untimed(calls, y=None):
@@ -31,12 +34,13 @@ def small_shapes_on_the_cpu(monkeypatch):
     monkeypatch.setattr(contenders, "glue", plain_glue)
     monkeypatch.setattr(contenders, "microseconds", run_untimed)
     for name, shape in work.SHAPES.items():
-        small = dataclasses.replace(shape, experts=4, top_k=2, hidden=64, intermediate=32)
+        small = dataclasses.replace(shape, experts=4, top_k=2, hidden=256, intermediate=128)
         monkeypatch.setitem(work.SHAPES, name, small)
 
 
-def benchmark(path, who):
-    code = run.main([str(path), "--tokens", "70", "5", "--contender", *who.split(",")], "cpu")
+def benchmark(path, who, shapes=NVFP4):
+    options = ["--tokens", "70", "5", "--contender", *who.split(","), "--shape", *shapes.split(",")]
+    code = run.main([str(path), *options], "cpu")
     return code, json.loads(path.read_text())
 
 
@@ -50,14 +54,42 @@ def test_checked_results_are_written_and_plotted(tmp_path):
     assert (code, data["version"], data["stopped"]) == (0, 1, [])
     assert [(r["contender"], r["shape"], r["tokens"]) for r in data["results"]] == [
         (name, shape, tokens)
-        for name in ("moe4", "pytorch")
         for shape in ("gemma4", "qwen3")
+        for name in ("moe4", "pytorch")
         for tokens in (5, 70)
     ]
-    assert [result["differing"] for result in data["results"][:4]] == [0] * 4
-    assert all(result["error"] < 0.01 for result in data["results"][4:])
+    assert [r["differing"] for r in data["results"] if r["contender"] == "moe4"] == [0] * 4
+    assert all(result["error"] < 0.01 for result in data["results"])
     texts = plotted_texts(tmp_path / "out.json")
-    assert "PyTorch _grouped_mm" in texts and "Qwen3-30B-A3B: 4 experts" in texts
+    assert "PyTorch _grouped_mm" in texts and "Qwen3-30B-A3B, NVFP4: 4 experts" in texts
+
+
+def test_each_shape_is_timed_under_its_variant(tmp_path):
+    code, data = benchmark(tmp_path / "out.json", "moe4,moe4_w4a16", ",".join(work.SHAPES))
+    assert (code, len(data["results"]), data["stopped"]) == (0, 12, [])
+    for result in data["results"]:
+        quantizes = result["contender"] == "moe4" and result["shape"] not in NVFP4
+        assert result["differing"] == 0 and (result["error"] > 0.02) == quantizes
+        assert result["error"] < 0.1
+    texts = plotted_texts(tmp_path / "out.json")
+    assert "FP8 W8A8" in texts and "moe4, bf16 activations" in texts
+
+
+@pytest.mark.parametrize(
+    "fail, cause", [(lambda: os._exit(9), "with 9"), (lambda: time.sleep(60), "time limit")]
+)
+def test_a_peer_that_dies_or_hangs_loses_only_its_own_later_results(
+    tmp_path, monkeypatch, fail, cause
+):
+    class Failing(contenders.Moe4):
+        def measure(self, batches):
+            return fail() if batches.tokens == 70 else super().measure(batches)
+
+    monkeypatch.setitem(run.CONTENDERS, "triton", Failing)
+    monkeypatch.setattr(worker, "RESULT_SECONDS", 3)
+    code, data = benchmark(tmp_path / "out.json", "triton,pytorch", "qwen3")
+    assert [result["contender"] for result in data["results"]] == ["triton", "pytorch", "pytorch"]
+    assert code == 0 and cause in data["stopped"][0]["reason"]
 
 
 def test_a_peer_that_cannot_run_is_recorded_with_the_cause(tmp_path, monkeypatch):
@@ -82,15 +114,21 @@ def test_a_wrong_peer_fails_the_run_and_is_not_plotted(tmp_path, monkeypatch, sp
 
     monkeypatch.setitem(run.CONTENDERS, "pytorch", Wrong)
     code, data = benchmark(tmp_path / "out.json", "moe4,pytorch")
-    assert code == 1 and [result["ok"] for result in data["results"]] == [True] * 4 + [False] * 4
-    assert "PyTorch" not in plotted_texts(tmp_path / "out.json")
+    assert code == 1
+    assert [result["ok"] for result in data["results"]] == [True, True, False, False] * 2
+    assert "_grouped_mm" not in plotted_texts(tmp_path / "out.json")
 
 
-def test_one_bit_fails_moe4():
-    small = work.Work(work.SHAPES["qwen3"], [3], "cpu")
-    small.batches[0].expected.view(torch.int16)[-1, -1] ^= 1
-    result = contenders.Moe4(small).measure(small.batches[0])
-    assert (result["ok"], result["differing"]) == (False, 1)
+def test_one_bit_fails_moe4(tmp_path, monkeypatch):
+    class Flipped(contenders.Moe4):
+        def measure(self, batches):
+            times = super().measure(batches)
+            batches.y.view(torch.int16)[0, 0, -1] ^= 1
+            return times
+
+    monkeypatch.setitem(run.CONTENDERS, "moe4", Flipped)
+    code, data = benchmark(tmp_path / "out.json", "moe4", "qwen3")
+    assert code == 1 and [result["differing"] for result in data["results"]] == [1, 1]
 
 
 @pytest.mark.parametrize(

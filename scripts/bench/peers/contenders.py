@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 
@@ -11,31 +11,61 @@ import moe4
 
 from ..timing import Call, microseconds
 from . import glue
-from .work import COPIES, Batches, Work
+from .work import Batches, Nvfp4, Shape, Work
 
 Product: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
+Times: TypeAlias = dict[str, float]
 
-MOST_ERROR = 0.02  # several times what rounding to bf16 gives; one wrong route gives over 0.2
 
-
-class Moe4:
-    label = "moe4, NVFP4"
+class Contender:
+    label: str
+    version: str
     includes = "everything from x, ids and weights to y"
+    formats: tuple[str, ...] = ("nvfp4", "fp8", "mxfp4")
+    quantizes = True  # its inputs, where the shape's variant does
+    compiles = True  # its kernels, when they are first called
+    is_exact = False
 
     def __init__(self, work: Work) -> None:
-        self.version = moe4.__version__
-        self._layers = [work.moe4_layer(work.device) for _ in range(COPIES)]
+        self.shape, self.copies = work.shape, work.copies
 
-    def measure(self, batches: Batches) -> dict[str, Any]:
+    @classmethod
+    def load(cls) -> None:
+        """The slow imports."""
+
+    @classmethod
+    def variant(cls, shape: Shape) -> str:
+        return shape.variant if cls.quantizes else "w4a16"
+
+    def compile(self, token_counts: list[int]) -> None:
+        """For one that can compile its kernels side by side."""
+
+    def measure(self, batches: Batches) -> Times:
+        """Leaves the output of the timed calls in `batches.y`."""
+        raise NotImplementedError
+
+
+class Moe4(Contender):
+    label, version = "moe4", moe4.__version__
+    compiles, is_exact = False, True
+
+    def __init__(self, work: Work) -> None:
+        super().__init__(work)
+        variant = self.variant(work.shape)
+        self._layers = [work.moe4_layer(work.device, variant) for _ in range(self.copies)]
+
+    def measure(self, batches: Batches) -> Times:
         inputs = zip(batches.x, batches.ids, batches.weights, strict=True)
         calls = [
-            partial(self._layers[call % COPIES].forward, *tensors, out=batches.y[call])
+            partial(self._layers[call % self.copies].forward, *tensors, out=batches.y[call])
             for call, tensors in enumerate(inputs)
         ]
-        time = microseconds(calls, batches.y)
-        bits = batches.sample(batches.y).view(torch.int16)
-        differing = int((bits != batches.expected.view(torch.int16)).sum())
-        return {"microseconds": time, "ok": differing == 0, "differing": differing}
+        return {"microseconds": microseconds(calls, batches.y)}
+
+
+class Moe4OnBf16(Moe4):
+    label = "moe4, bf16 activations"
+    formats, quantizes = ("fp8", "mxfp4"), False
 
 
 @dataclass(frozen=True)
@@ -55,11 +85,8 @@ def sort_routes(ids: torch.Tensor, experts: int) -> tuple[torch.Tensor, torch.Te
     return (order // ids.shape[1]).int(), order.argsort().int(), ends.int()
 
 
-class Peer:
+class Peer(Contender):
     """Sorting the routes is left out of its time, which favours it."""
-
-    def __init__(self, work: Work) -> None:
-        self.shape = work.shape
 
     def plan(self, copy: int, ids: torch.Tensor) -> Plan:
         raise NotImplementedError
@@ -79,33 +106,28 @@ class Peer:
         h = self._h(plan, rows)
         return lambda: (plan.gate_up(rows), plan.down(h))
 
-    def measure(self, batches: Batches) -> dict[str, Any]:
-        plans = [self.plan(call % COPIES, ids) for call, ids in enumerate(batches.ids)]
+    def measure(self, batches: Batches) -> Times:
+        plans = [self.plan(call % self.copies, ids) for call, ids in enumerate(batches.ids)]
         arguments = zip(plans, batches.x, batches.weights, batches.y, strict=True)
         time = microseconds([partial(self._layer, *call) for call in arguments], batches.y)
-        y, expected = batches.sample(batches.y).double(), batches.expected.double()
-        errors = (y - expected).norm(dim=1) / expected.norm(dim=1)
-        error = float(errors.max()) if errors.isfinite().all() else None
         products = [self._products(*call) for call in zip(plans, batches.x, strict=True)]
-        return {
-            "microseconds": time,
-            "ok": error is not None and error < MOST_ERROR,
-            "error": error,
-            "products_microseconds": microseconds(products),
-        }
+        return {"microseconds": time, "products_microseconds": microseconds(products)}
 
 
 class PyTorch(Peer):
     label = "PyTorch _grouped_mm, bf16"
     includes = "gather, two products, activation and combine; not the sorting of routes"
+    formats = ("nvfp4",)
 
     def __init__(self, work: Work) -> None:
         super().__init__(work)
         self.version = str(torch.__version__)
+        assert isinstance(work.gate_up, Nvfp4) and isinstance(work.down, Nvfp4)
         weights = (work.gate_up.to_bf16(), work.down.to_bf16())
-        self._copies = [[matrices.clone().mT for matrices in weights] for _ in range(COPIES)]
+        self._weights = [[matrices.clone().mT for matrices in weights] for _ in range(self.copies)]
 
     def plan(self, copy: int, ids: torch.Tensor) -> Plan:
         tokens, positions, ends = sort_routes(ids, self.shape.experts)
-        gate_up, down = (partial(torch._grouped_mm, mat2=w, offs=ends) for w in self._copies[copy])
+        weights = self._weights[copy]
+        gate_up, down = (partial(torch._grouped_mm, mat2=w, offs=ends) for w in weights)
         return Plan(gate_up, down, tokens, positions)

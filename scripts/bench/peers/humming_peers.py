@@ -1,4 +1,4 @@
-"""Humming (humming-kernels) on the same NVFP4 bytes, with the kernels of its own heuristics."""
+"""Humming (humming-kernels) on the same bytes, with the kernels of its own heuristics."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -8,31 +8,40 @@ from typing import Any
 import torch
 
 from .contenders import Peer, Plan, Product, sort_routes
-from .work import COPIES, Matrices, Work
+from .work import FP8_BLOCK, Matrices, Work
+
+# By format: its weight_config, its input_config, and its name for the blocks' scales. With MXFP4 it
+# is given a scale for each token, which spares it the promotions that moe4 makes.
+SCHEMAS: dict[str, tuple[dict[str, Any], dict[str, Any], str]] = {
+    "nvfp4": ({"quant_method": "modelopt", "quant_algo": "nvfp4"}, {}, "weight_scale"),
+    "fp8": (
+        {"quant_method": "fp8", "weight_block_size": [FP8_BLOCK, FP8_BLOCK]},
+        {"dtype": "float8e4m3", "group_size": FP8_BLOCK},
+        "weight_scale_inv",
+    ),
+    "mxfp4": ({"quant_method": "mxfp4"}, {"dtype": "float8e4m3", "group_size": 0}, "weight_scale"),
+}
 
 
 def load_layer(matrices: Matrices) -> Any:
     from humming.layer import HummingLayer
 
-    experts, rows, row_bytes = matrices.codes.shape
+    weight_config, input_config, scales = SCHEMAS[matrices.format]
     layer = HummingLayer(
-        shape_n=rows,
-        shape_k=2 * row_bytes,
-        weight_config={"quant_method": "modelopt", "quant_algo": "nvfp4"},
-        num_experts=experts,
+        shape_n=matrices.rows,
+        shape_k=matrices.columns,
+        weight_config=dict(weight_config),
+        input_config=dict(input_config),
+        num_experts=matrices.experts,
         pad_n_to_multiple=256,  # these two as in vLLM
         pad_k_to_multiple=128,
         torch_dtype=torch.bfloat16,
     ).to_empty(device=matrices.codes.device)
     layer.locks.zero_()
-    layer.load_state_dict(
-        {
-            "weight": matrices.codes,
-            "weight_scale": matrices.scales,
-            "weight_scale_2": matrices.global_scales,
-            "locks": layer.locks,
-        }
-    )
+    state = {"weight": matrices.codes, scales: matrices.scales, "locks": layer.locks}
+    if matrices.global_scales is not None:
+        state["weight_scale_2"] = matrices.global_scales
+    layer.load_state_dict(state)
     layer.transform()
     return layer
 
@@ -45,22 +54,23 @@ class Humming(Peer):
 
         super().__init__(work)
         self.version = humming.__version__
-        self._copies = [(load_layer(work.gate_up), load_layer(work.down)) for _ in range(COPIES)]
+        self._layers = [
+            (load_layer(work.gate_up), load_layer(work.down)) for _ in range(self.copies)
+        ]
         self._compute = json.dumps({"gemm_type": self.layout})
-        self._compile([batches.tokens * work.shape.top_k for batches in work.batches])
 
     def _tuning(self, layer: Any, routes: int) -> dict[str, Any]:
         from humming.tune import get_heuristics_config
 
         return get_heuristics_config(layer.humming_config, routes, gemm_type=self.layout)
 
-    def _compile(self, route_counts: list[int]) -> None:
-        """Compiles only the kernels that are timed, and all at once."""
+    def compile(self, token_counts: list[int]) -> None:
         from humming.kernel.humming import HummingKernel
 
+        route_counts = [tokens * self.shape.top_k for tokens in token_counts]
         configs = {
             (layer.humming_config.to_str(), self._compute, json.dumps(self._tuning(layer, routes)))
-            for layer in self._copies[0]
+            for layer in self._layers[0]
             for routes in route_counts
         }
         with ThreadPoolExecutor() as pool:
@@ -72,7 +82,7 @@ class Humming(Peer):
 
 
 class HummingIndexed(Humming):
-    label = "Humming indexed, NVFP4"
+    label = "Humming indexed"
     includes = "two products, which gather, activation and combine; not the sorting of routes"
     layout = "indexed"
 
@@ -93,12 +103,12 @@ class HummingIndexed(Humming):
         )
 
     def plan(self, copy: int, ids: torch.Tensor) -> Plan:
-        gate_up, down = self._copies[copy]
+        gate_up, down = self._layers[copy]
         return Plan(self._indexed(gate_up, ids, self.shape.top_k), self._indexed(down, ids, 1))
 
 
 class HummingGrouped(Humming):
-    label = "Humming grouped, NVFP4"
+    label = "Humming grouped"
     includes = "gather, two products, activation and combine; not the sorting of routes"
     layout = "grouped_contiguous"
 
@@ -106,6 +116,6 @@ class HummingGrouped(Humming):
         tokens, positions, ends = sort_routes(ids, self.shape.experts)
         offsets = torch.nn.functional.pad(ends, (1, 0)).long()
         gate_up, down = (
-            self._product(layer, ids.numel(), expert_layout=offsets) for layer in self._copies[copy]
+            self._product(layer, ids.numel(), expert_layout=offsets) for layer in self._layers[copy]
         )
         return Plan(gate_up, down, tokens, positions)

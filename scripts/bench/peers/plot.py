@@ -11,12 +11,21 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
 VERSION = 1
-TITLES = {"gemma4": "Gemma-4-26B-A4B", "qwen3": "Qwen3-30B-A3B"}
+TITLES = {
+    "gemma4": "Gemma-4-26B-A4B, NVFP4",
+    "qwen3": "Qwen3-30B-A3B, NVFP4",
+    "qwen3-fp8": "Qwen3-30B-A3B, FP8 W8A8",
+    "qwen3-mxfp4": "Qwen3-30B-A3B, MXFP4 W4A8",
+}
 STYLES: dict[str, dict[str, Any]] = {
     "moe4": {"color": "#0072b2", "marker": "o", "linewidth": 2.5, "zorder": 3},
+    "moe4_w4a16": {"color": "#56b4e9", "marker": "o"},
     "pytorch": {"color": "#d55e00", "marker": "s"},
     "humming_indexed": {"color": "#009e73", "marker": "^"},
     "humming_grouped": {"color": "#cc79a7", "marker": "v"},
+    "marlin": {"color": "#e69f00", "marker": "D"},
+    "triton": {"color": "#882255", "marker": "P"},
+    "deepgemm": {"color": "#000000", "marker": "X"},
     "floor": {"color": "#555555", "linestyle": "--"},
 }
 SETTINGS: Any = {"svg.fonttype": "none", "svg.hashsalt": "moe4", "text.parse_math": False}
@@ -31,7 +40,7 @@ def draw_shape(axes: Any, data: dict[str, Any], name: str) -> None:
             label = data["contenders"][contender]["label"]
             axes.plot(*zip(*sorted(points), strict=True), label=label, markersize=4, **style)
     title = "{}: {experts} experts, top-{top_k}, H {hidden}, I {intermediate}"
-    axes.set_title(title.format(TITLES.get(name, name), **data["shapes"][name]), fontsize=10)
+    axes.set_title(title.format(TITLES.get(name, name), **data["shapes"][name]), fontsize=9)
     axes.set(xscale="log", yscale="log", xlabel="Tokens")
     axes.set_xticks(sorted({result["tokens"] for result in results}))
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
@@ -44,14 +53,18 @@ def draw_shape(axes: Any, data: dict[str, Any], name: str) -> None:
 
 
 def draw(data: dict[str, Any]) -> Figure:
-    figure = Figure(figsize=(10, 4.2), layout="constrained")
-    panels = figure.subplots(1, len(data["shapes"]), sharey=True, squeeze=False)[0]
+    columns = 2 if len(data["shapes"]) == 4 else len(data["shapes"])
+    rows = len(data["shapes"]) // columns
+    figure = Figure(figsize=(5 * max(columns, 2), 0.7 + 3.5 * rows), layout="constrained")
+    panels = figure.subplots(rows, columns, sharey=True, squeeze=False)
     lines: dict[str, Any] = {}
-    for axes, name in zip(panels, data["shapes"], strict=True):
+    for axes, name in zip(panels.flat, data["shapes"], strict=True):
         draw_shape(axes, data, name)
         lines |= {line.get_label(): line for line in axes.lines}
-    panels[0].set_ylabel("Microseconds a layer (lower is better)")
-    figure.suptitle(f"{data['device']}. Only moe4's time includes sorting the routes.", fontsize=10)
+    for axes in panels[:, 0]:
+        axes.set_ylabel("Microseconds a layer (lower is better)")
+    remark = "The times of Humming and PyTorch leave out sorting the routes."
+    figure.suptitle(f"{data['device']}. {remark}", fontsize=10)
     figure.legend(
         handles=lines.values(), loc="outside lower center", ncols=5, frameon=False, fontsize=9
     )

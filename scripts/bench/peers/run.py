@@ -1,34 +1,40 @@
 """Time moe4 and its peers on the same weights and routes, and write the results as JSON.
 
-The floor is that of `moe4 bench`, which this runs. A peer that cannot run is recorded with what
-stopped it. The exit code is 1 if moe4 or the floor was stopped, or if any output was wrong.
+A shape names the sizes, the weights' format and moe4's variant. A peer that cannot run is recorded
+with what stopped it. The exit code is 1 if moe4 or the floor was stopped, or any output was wrong.
 """
 
 import argparse
+import contextlib
 import dataclasses
 import json
-import subprocess
 import sys
-import traceback
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import moe4
 
-from .contenders import Moe4, PyTorch
+from . import floor
+from .check import Checker
+from .contenders import Contender, Moe4, Moe4OnBf16, PyTorch
 from .humming_peers import HummingGrouped, HummingIndexed
+from .vllm_peers import DeepGemm, Marlin, Triton
 from .work import SHAPES, Work
+from .worker import Stopped, Worker
 
 VERSION = 1
 TOKENS = [1, 4, 16, 64, 256, 1024, 4096, 8192]
-# A fault on the GPU stops all that follows it, so the least tried come last.
-CONTENDERS: dict[str, Any] = {
+CONTENDERS: dict[str, type[Contender]] = {
     "moe4": Moe4,
-    "pytorch": PyTorch,
-    "floor": None,
     "humming_indexed": HummingIndexed,
     "humming_grouped": HummingGrouped,
+    "triton": Triton,
+    "deepgemm": DeepGemm,
+    "marlin": Marlin,
+    "moe4_w4a16": Moe4OnBf16,
+    "pytorch": PyTorch,
 }
 
 
@@ -58,7 +64,7 @@ class Results:
 
     def collect(self, name: str, shape: str, measurements: Iterator[dict[str, Any]]) -> None:
         which = {"contender": name, "shape": shape}
-        print(f"{shape:7} {name:16}", end="", flush=True)
+        print(f"{shape:12}{name:16}", end="", flush=True)
         try:
             for result in measurements:
                 self.data["results"].append(which | result)
@@ -66,16 +72,16 @@ class Results:
                 print(f" {spell(result):>15}", end="", flush=True)
             print()
         except Exception as error:
-            reason = f"{type(error).__name__}: {error}".strip()
+            cause = "" if isinstance(error, Stopped) else f"{type(error).__name__}: "
+            reason = f"{cause}{error}".strip()
             self.data["stopped"].append(which | {"reason": reason})
             self._write()
             print(f" stopped by {reason}", flush=True)
-            if not isinstance(error, ModuleNotFoundError):
-                traceback.print_exc(limit=-4)
 
     def are_sound(self) -> bool:
         stopped = {entry["contender"] for entry in self.data["stopped"]}
-        return all(r["ok"] for r in self.data["results"]) and not stopped & {"moe4", "floor"}
+        is_ours = stopped & {"moe4", "moe4_w4a16", "floor"}
+        return all(r["ok"] for r in self.data["results"]) and not is_ours
 
 
 def spell(result: dict[str, Any]) -> str:
@@ -84,49 +90,68 @@ def spell(result: dict[str, Any]) -> str:
     return time if result["ok"] else f"WRONG {time}"
 
 
-def measure_contender(results: Results, name: str, work: Work) -> Iterator[dict[str, Any]]:
-    contender = CONTENDERS[name](work)
-    results.describe(name, contender.label, contender.version, contender.includes)
-    for batches in work.batches:
-        yield {"tokens": batches.tokens} | contender.measure(batches)
+def take_turn(
+    results: Results, name: str, worker: Worker, checker: Checker
+) -> Iterator[dict[str, Any]]:
+    results.describe(name, worker.kind.label, worker.begin_turn(), worker.kind.includes)
+    for tokens, times, y in worker.results():
+        yield {"tokens": tokens} | times | checker.verdict(worker.kind, tokens, y)
 
 
 def measure_floor(results: Results, shape: str, tokens: list[int]) -> Iterator[dict[str, Any]]:
-    options = ["--json", "--shape", shape, "--tokens", ",".join(map(str, tokens))]
-    command = [sys.executable, "-m", "moe4", "bench", *options]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    report = json.loads(done.stdout or "{}")
-    if not report.get("dense_teraflops"):
-        raise RuntimeError(done.stderr)
-    includes = "reading the experts used, or their products at cuBLAS's dense rate"
-    results.describe("floor", "Floor", report["moe4"], includes)
+    report = floor.bench_report(shape, tokens)
+    results.describe("floor", "Floor", report["moe4"], floor.INCLUDES)
     for check in report["checks"]:
-        yield {"tokens": check["tokens"], "microseconds": check["floor_microseconds"], "ok": True}
+        result = {"tokens": check["tokens"], "microseconds": check["floor_microseconds"]}
+        yield result | {"ok": True, "dense_teraflops": report["dense_teraflops"]}
+
+
+def read_options(arguments: list[str] | None) -> argparse.Namespace:
+    parser, names = argparse.ArgumentParser(description=__doc__), [*CONTENDERS, "floor"]
+    parser.add_argument("out", type=Path, help="the JSON file to write")
+    parser.add_argument("--shape", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--contender", nargs="+", choices=names, default=names)
+    parser.add_argument("--tokens", nargs="+", type=int, default=TOKENS)
+    parser.add_argument("--compile-limit", type=float, default=300, help="seconds, for all peers")
+    options = parser.parse_args(arguments)
+    options.shape, options.tokens = list(dict.fromkeys(options.shape)), sorted(set(options.tokens))
+    if options.tokens[0] < 1:
+        parser.error(f"--tokens: {options.tokens[0]} is below 1")
+    options.turns = [
+        (shape, name)
+        for shape in options.shape
+        for name, kind in CONTENDERS.items()
+        if name in options.contender and SHAPES[shape].format in kind.formats
+    ]
+    if not options.turns and "floor" not in options.contender:
+        parser.error("none of these contenders takes the format of one of these shapes")
+    return options
 
 
 def main(arguments: list[str] | None = None, device: str = "cuda") -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("out", type=Path, help="the JSON file to write")
-    parser.add_argument("--shape", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--contender", nargs="+", choices=CONTENDERS, default=CONTENDERS)
-    parser.add_argument("--tokens", nargs="+", type=int, default=TOKENS)
-    options = parser.parse_args(arguments)
-    if (tokens := sorted(set(options.tokens)))[0] < 1:
-        parser.error(f"--tokens: {tokens[0]} is below 1")
-    try:
-        results = Results(options.out, moe4.Device(device), options.shape)
-    except (moe4.Error, OSError) as error:
-        print(error, file=sys.stderr)
-        return 2
-    works = {shape: Work(SHAPES[shape], tokens, device) for shape in options.shape}
-    print(f"{results.data['device']}: microseconds a layer (and a peer's two products alone)")
-    print(f"{'tokens':24}" + "".join(f" {count:15}" for count in tokens))
-    for name in (name for name in CONTENDERS if name in options.contender):
-        for shape, work in works.items():
-            if name == "floor":
-                results.collect(name, shape, measure_floor(results, shape, tokens))
-            else:
-                results.collect(name, shape, measure_contender(results, name, work))
+    options, start = read_options(arguments), time.monotonic()
+    with contextlib.ExitStack() as ends:
+        workers = {}
+        for shape, name in options.turns:
+            workers[shape, name] = Worker(CONTENDERS[name], SHAPES[shape], options.tokens, device)
+            ends.callback(workers[shape, name].end)
+        try:
+            results = Results(options.out, moe4.Device(device), options.shape)
+        except (moe4.Error, OSError) as error:
+            print(error, file=sys.stderr)
+            return 2
+        shapes = {shape for shape, _ in workers}
+        checkers = {s: Checker(Work(SHAPES[s], device), options.tokens) for s in shapes}
+        for worker in workers.values():
+            worker.wait_until_ready(start + options.compile_limit)
+        print(f"The kernels were ready after {time.monotonic() - start:.0f} s.")
+        print(f"{results.data['device']}: microseconds a layer (and a peer's two products alone)")
+        print(f"{'tokens':28}" + "".join(f" {count:15}" for count in options.tokens))
+        for (shape, name), worker in workers.items():
+            results.collect(name, shape, take_turn(results, name, worker, checkers[shape]))
+            worker.end()
+    for shape in options.shape if "floor" in options.contender else ():
+        results.collect("floor", shape, measure_floor(results, shape, options.tokens))
     return 0 if results.are_sound() else 1
 
 
