@@ -33,7 +33,7 @@ typedef struct moe4_gpu {
 typedef struct moe4_gpu_weights {
     moe4_projection first;
     moe4_packed gemms[MOE4_PROJECTION_COUNT];
-    float *input_scales[MOE4_PROJECTION_COUNT]; /* [experts], where the recipe quantizes */
+    float *input_scales[MOE4_PROJECTION_COUNT]; /* [experts], where the recipe uses them */
 } moe4_gpu_weights;
 
 static inline const moe4_gpu *moe4_as_gpu(const moe4_device *device) {
@@ -73,6 +73,8 @@ cudaStream_t moe4_copy_stream(const moe4_device *device);
 
 /* launch.c. The GPU must be current to load or launch. */
 const moe4_kernel *moe4_gemm_kernel_of(moe4_codec codec, moe4_gemm_kind kind);
+/* Fails for a portable device, naming what needs them, as "recipe" and "w8a8". */
+moe4_status moe4_check_has_fp8_kernels(const moe4_device *gpu, const char *kind, const char *name);
 moe4_status moe4_load_kernels(const moe4_device *gpu);
 /* Hopper's launches use PDL. A portable device launches the kernel's twin, if it has one. */
 moe4_status moe4_launch(const moe4_device *gpu, const moe4_kernel *kernel, int64_t ctas,

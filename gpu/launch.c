@@ -46,8 +46,9 @@
 #define ADDRESS_OF_TWIN(kernel) &kernel##_portable,
 #define ADDRESSES_OF_GEMMS(codec, name, decoder, packer)                                           \
     &moe4_##name##_kernels[MOE4_STREAM_FIRST], &moe4_##name##_kernels[MOE4_STREAM_SECOND],         \
-        &moe4_##name##_kernels[MOE4_DECODE_8], &moe4_##name##_kernels[MOE4_DECODE_32],             \
         &moe4_##name##_kernels[MOE4_PREFILL],
+#define ADDRESSES_OF_DECODE_GEMMS(codec, name, decoder, packer)                                    \
+    &moe4_##name##_kernels[MOE4_DECODE_8], &moe4_##name##_kernels[MOE4_DECODE_32],
 #define ADDRESSES_OF_PORTABLE_GEMMS(codec, name, decoder, packer)                                  \
     &moe4_portable_gemms[MOE4_CODEC_##codec][MOE4_PORTABLE_8],                                     \
         &moe4_portable_gemms[MOE4_CODEC_##codec][MOE4_PORTABLE_32],
@@ -60,13 +61,14 @@ enum { TWINNED(ENUMERATOR) TWINS };
 /* clang-format off */
 static const moe4_kernel *const kernels[] = {
     TWINNED(ADDRESS) &moe4_logits_kernel, &moe4_step_wgmma_kernel, &moe4_gemm_wgmma_bf16_kernel,
-    &moe4_gemm_wgmma_f16_kernel, MOE4_CODECS(ADDRESSES_OF_GEMMS)
-    TWINNED(ADDRESS_OF_TWIN) MOE4_CODECS(ADDRESSES_OF_PORTABLE_GEMMS)};
+    &moe4_gemm_wgmma_f16_kernel, &moe4_step_e4m3_kernel, &moe4_quantize_e4m3_kernel,
+    MOE4_CODECS(ADDRESSES_OF_GEMMS) MOE4_BF16_CODECS(ADDRESSES_OF_DECODE_GEMMS)
+    TWINNED(ADDRESS_OF_TWIN) MOE4_BF16_CODECS(ADDRESSES_OF_PORTABLE_GEMMS)};
 /* clang-format on */
 
 enum {
     KERNELS = sizeof kernels / sizeof kernels[0],
-    FIRST_PORTABLE = KERNELS - TWINS - MOE4_CODEC_COUNT * MOE4_PORTABLE_KINDS
+    FIRST_PORTABLE = KERNELS - TWINS - MOE4_BF16_CODEC_COUNT * MOE4_PORTABLE_KINDS
 };
 
 _Static_assert(MOE4_GEMM_KINDS == 5 && MOE4_PORTABLE_KINDS == 2, "list each kind of GEMM above");
@@ -76,6 +78,14 @@ static atomic_uint_least64_t launches[KERNELS];
 const moe4_kernel *moe4_gemm_kernel_of(moe4_codec codec, moe4_gemm_kind kind) {
     static const moe4_kernel *const of_codec[] = {MOE4_CODECS(GEMMS_OF_CODEC)};
     return &of_codec[codec][kind];
+}
+
+moe4_status moe4_check_has_fp8_kernels(const moe4_device *gpu, const char *kind, const char *name) {
+    if (!moe4_is_portable(gpu))
+        return MOE4_OK;
+    return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
+                     "%s %s needs Hopper's FP8 kernels, but %s runs the portable ones", kind, name,
+                     gpu->name);
 }
 
 /* The kernel's index, or on a portable device its twin's. KERNELS if it is not listed. */

@@ -1,6 +1,6 @@
 #include "gpu/launcher.h"
 
-#include "kernels/formats/packing.h"
+#include "kernels/formats/segment_packing.h"
 
 _Static_assert(sizeof((moe4_counters){0}).tickets == MOE4_PROJECTION_COUNT * sizeof(uint32_t),
                "each projection may be a launch of its own");
@@ -56,6 +56,20 @@ moe4_status moe4_launch_prepare(moe4_launcher *launcher, moe4_prepare_params par
                   moe4_divide_up(threads, moe4_prepare_kernel.threads), &params);
 }
 
+moe4_status moe4_launch_quantize(moe4_launcher *launcher, moe4_quantize_e4m3_params params) {
+    const int warp_columns = MOE4_QUANTIZE_WARP_SEGMENTS * MOE4_SEGMENT_COLUMNS;
+    bool by_row = params.to.scaling == MOE4_SCALING_TOKEN;
+    params.routes = launcher->routes;
+    params.rows =
+        params.by_route ? params.routes.count : (int32_t)launcher->call->dims[MOE4_DIM_TOKENS];
+    params.row_warps = by_row ? 1 : (int32_t)moe4_divide_up(params.columns, warp_columns);
+    /* Right after the bucketing, which has waited for x, the two can run side by side. */
+    params.input_is_final = launcher->plan.bucketed && !launcher->routes_are_final;
+    int64_t threads = (int64_t)params.rows * params.row_warps * 32;
+    return launch(launcher, &moe4_quantize_e4m3_kernel,
+                  moe4_divide_up(threads, moe4_quantize_e4m3_kernel.threads), &params);
+}
+
 static int64_t job_count(const moe4_launcher *launcher, const moe4_kernel *kernel,
                          const moe4_gemm *gemm) {
     const moe4_routes *routes = &launcher->routes;
@@ -74,8 +88,9 @@ static moe4_status launch_persistent(moe4_launcher *launcher, const moe4_kernel 
 /* Prefill may keep h in the layout of its pipeline only if it is not tapped: taps are in route
  * order. */
 static bool can_tile_h(const moe4_launcher *launcher, const moe4_gemm *up) {
-    return up->epilogue == MOE4_EPILOGUE_GATED && up->packed.rows % MOE4_PANEL_ROWS == 0 &&
-           !up->g && !up->u && !launcher->call->tensors[MOE4_LAYER_H];
+    return !up->quantized_in.codes && up->epilogue == MOE4_EPILOGUE_GATED &&
+           up->packed.rows % MOE4_PANEL_ROWS == 0 && !up->g && !up->u &&
+           !launcher->call->tensors[MOE4_LAYER_H];
 }
 
 /* Launches one GEMM, or two of which the second reads the first's output. `second` may be NULL. */
@@ -107,15 +122,11 @@ static moe4_status launch_stream(moe4_launcher *launcher, const moe4_kernel *ker
     return launch_persistent(launcher, kernel, job_count(launcher, kernel, gemm), &params);
 }
 
-static bool is_chain(const moe4_launcher *launcher, moe4_projection projection) {
-    return moe4_layer_recipe(launcher->call->layer, projection)->sum == MOE4_SUM_CHAIN;
-}
-
 moe4_status moe4_launch_gemm(moe4_launcher *launcher, moe4_projection projection,
                              const moe4_gemm *gemm) {
     const moe4_kernel *kernel = launcher->plan.kernels[projection];
     moe4_decode_params params = {launcher->routes, *gemm, launcher->routes_are_final};
-    if (!is_chain(launcher, projection)) {
+    if (!moe4_takes_tensor_cores(launcher->call->layer, projection)) {
         int64_t tiles = (int64_t)launcher->routes.count * (gemm->packed.rows / kernel->cta_rows);
         return launch(launcher, kernel, tiles < INT32_MAX ? tiles : INT32_MAX, &params);
     }

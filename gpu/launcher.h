@@ -22,6 +22,9 @@ moe4_status moe4_launch_buckets(const moe4_launcher *launcher);
 /* The launcher fills in the routes of `params`. */
 moe4_status moe4_launch_prepare(moe4_launcher *launcher, moe4_prepare_params params);
 
+/* The launcher also works out the rows, and their warps. */
+moe4_status moe4_launch_quantize(moe4_launcher *launcher, moe4_quantize_e4m3_params params);
+
 /* Call this at most once for each projection. */
 moe4_status moe4_launch_gemm(moe4_launcher *launcher, moe4_projection projection,
                              const moe4_gemm *gemm);

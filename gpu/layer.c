@@ -10,14 +10,16 @@ typedef struct layer_run {
     const moe4_gpu_weights *weights;
     moe4_launcher launcher;
     void *g, *h, *d;
+    moe4_e4m3_rows quantized_x, quantized_h;
 } layer_run;
 
 static void *tap_or(const layer_run *run, int tensor, void *scratch) {
     return run->call->tensors[tensor] ? run->call->tensors[tensor] : scratch;
 }
 
+/* To NVFP4, which the GEMM then reads as bf16. */
 static bool quantizes(const layer_run *run, moe4_projection projection) {
-    return moe4_layer_traits(run->layer, projection).quantizes_input;
+    return moe4_layer_recipe(run->layer, projection)->input == MOE4_INPUT_NVFP4;
 }
 
 static moe4_gemm gemm_of(const layer_run *run, moe4_projection projection, const void *in) {
@@ -28,6 +30,7 @@ static moe4_gemm gemm_of(const layer_run *run, moe4_projection projection, const
         .rounds_acc = moe4_layer_traits(run->layer, projection).rounds_sum,
         .activation = run->layer->activation,
         .activation_limit = run->layer->activation_limit,
+        .quantized_in = projection == MOE4_DOWN ? run->quantized_h : run->quantized_x,
     };
 }
 
@@ -77,8 +80,8 @@ static moe4_status start_from_x(layer_run *run, moe4_projection projection, moe4
         gemm->routes_per_input = (int32_t)run->call->dims[MOE4_DIM_TOP_K];
         return MOE4_OK;
     }
-    void *input =
-        tap_or(run, projection == MOE4_GATE ? MOE4_LAYER_GATE_INPUT : MOE4_LAYER_UP_INPUT, run->d);
+    int tap = projection == MOE4_GATE ? MOE4_LAYER_GATE_INPUT : MOE4_LAYER_UP_INPUT;
+    void *input = quantizes(run, projection) ? tap_or(run, tap, run->d) : run->d;
     *gemm = gemm_of(run, projection, input);
     return prepare_x(run, projection, input);
 }
@@ -126,7 +129,72 @@ static moe4_gemm describe_down(const layer_run *run) {
     return down;
 }
 
+/* Describes the GEMM that makes h, from up alone or from gate and up packed together. */
+static moe4_status start_up_to_h(layer_run *run, moe4_gemm *up) {
+    MOE4_TRY(start_from_x(run, MOE4_UP, up));
+    up->epilogue = run->layer->has_gate ? MOE4_EPILOGUE_GATED : MOE4_EPILOGUE_ACTIVATED;
+    up->out = tap_or(run, MOE4_LAYER_H, run->h);
+    up->g = run->call->tensors[MOE4_LAYER_G];
+    up->u = run->call->tensors[MOE4_LAYER_U];
+    return MOE4_OK;
+}
+
+static moe4_quantize_e4m3_params quantizing_input_of(const moe4_gemm *gemm) {
+    return (moe4_quantize_e4m3_params){.by_route = true,
+                                       .columns = gemm->packed.columns,
+                                       .in = gemm->in,
+                                       .rows_per_input = gemm->routes_per_input,
+                                       .to = gemm->quantized_in};
+}
+
+/* No promoted sum reads its input from a tap, so each tap is a launch of its own. */
+static moe4_status tap_e4m3_input(layer_run *run, const moe4_gemm *gemm, int tensor) {
+    moe4_quantize_e4m3_params params = quantizing_input_of(gemm);
+    params.to.codes = NULL, params.to.scales = NULL;
+    params.tap = run->call->tensors[tensor];
+    return params.tap ? moe4_launch_quantize(&run->launcher, params) : MOE4_OK;
+}
+
+/* Prefill gathers rows that are already in E4M3. */
+static moe4_status quantize_x(layer_run *run, moe4_gemm *up) {
+    moe4_quantize_e4m3_params params = quantizing_input_of(up);
+    params.by_route = moe4_quantizes_x_by_route(run->layer);
+    if (params.by_route)
+        up->routes_per_input = 1;
+    else
+        params.rows_per_input = 1;
+    return moe4_launch_quantize(&run->launcher, params);
+}
+
+/* Whether prefill's epilogue can quantize h, which then never exists in bf16. */
+static bool fuses_quantizing_h(const layer_run *run, const moe4_gemm *up) {
+    bool is_tapped =
+        up->g || up->u || up->out != run->h || run->call->tensors[MOE4_LAYER_DOWN_INPUT];
+    return moe4_fuses_up_and_down(run->layer, &run->launcher.plan) && run->layer->has_gate &&
+           run->quantized_h.scaling != MOE4_SCALING_TOKEN && !is_tapped;
+}
+
+static moe4_status run_promoted_experts(layer_run *run, const moe4_gemm *down) {
+    bool prefill = run->launcher.plan.prefill;
+    moe4_gemm up;
+    MOE4_TRY(start_up_to_h(run, &up));
+    if (run->layer->has_gate)
+        MOE4_TRY(tap_e4m3_input(run, &up, MOE4_LAYER_GATE_INPUT));
+    MOE4_TRY(tap_e4m3_input(run, &up, MOE4_LAYER_UP_INPUT));
+    if (prefill)
+        MOE4_TRY(quantize_x(run, &up));
+    if (fuses_quantizing_h(run, &up))
+        return moe4_launch_up_and_down(&run->launcher, &up, down);
+    MOE4_TRY(moe4_launch_gemm(&run->launcher, MOE4_UP, &up));
+    MOE4_TRY(tap_e4m3_input(run, down, MOE4_LAYER_DOWN_INPUT));
+    if (prefill)
+        MOE4_TRY(moe4_launch_quantize(&run->launcher, quantizing_input_of(down)));
+    return moe4_launch_gemm(&run->launcher, MOE4_DOWN, down);
+}
+
 static moe4_status run_experts(layer_run *run, const moe4_gemm *down) {
+    if (moe4_promotes(run->layer))
+        return run_promoted_experts(run, down);
     if (run->weights->first == MOE4_GATE) {
         MOE4_TRY(run_gate_then_up(run));
         return moe4_launch_gemm(&run->launcher, MOE4_DOWN, down);
@@ -135,11 +203,7 @@ static moe4_status run_experts(layer_run *run, const moe4_gemm *down) {
     if (gate_input && run->layer->has_gate)
         MOE4_TRY(prepare_x(run, MOE4_UP, gate_input)); /* gate has up's input scale */
     moe4_gemm up;
-    MOE4_TRY(start_from_x(run, MOE4_UP, &up));
-    up.epilogue = run->layer->has_gate ? MOE4_EPILOGUE_GATED : MOE4_EPILOGUE_ACTIVATED;
-    up.out = tap_or(run, MOE4_LAYER_H, run->h);
-    up.g = run->call->tensors[MOE4_LAYER_G];
-    up.u = run->call->tensors[MOE4_LAYER_U];
+    MOE4_TRY(start_up_to_h(run, &up));
     if (!quantizes(run, MOE4_DOWN))
         return moe4_launch_up_and_down(&run->launcher, &up, down);
     MOE4_TRY(moe4_launch_gemm(&run->launcher, MOE4_UP, &up));
@@ -176,8 +240,15 @@ static moe4_status run_linear(layer_run *run) {
     return moe4_launch_gemm(&run->launcher, MOE4_DOWN, &gemm);
 }
 
+static moe4_e4m3_rows e4m3_rows_of(const layer_run *run, moe4_projection projection, uint8_t *codes,
+                                   uint8_t *scales) {
+    return (moe4_e4m3_rows){codes, (float *)scales, run->weights->input_scales[projection],
+                            run->layer->banks[projection].input_scaling};
+}
+
 moe4_status moe4_gpu_layer(moe4_device *device, const moe4_call *call) {
     (void)device;
+    MOE4_TRY(moe4_check_call_size(call));
     moe4_workspace_layout layout = moe4_lay_out_workspace(call->dims, moe4_scratch_of(call->layer));
     uint8_t *workspace =
         (uint8_t *)call->workspace + -(uintptr_t)call->workspace % MOE4_WORKSPACE_ALIGNMENT;
@@ -192,6 +263,12 @@ moe4_status moe4_gpu_layer(moe4_device *device, const moe4_call *call) {
     };
     if (call->layer->is_linear)
         return run_linear(&run);
+    if (moe4_promotes(call->layer)) {
+        run.quantized_x =
+            e4m3_rows_of(&run, MOE4_UP, workspace + layout.x_codes, workspace + layout.x_scales);
+        run.quantized_h =
+            e4m3_rows_of(&run, MOE4_DOWN, workspace + layout.h_codes, workspace + layout.h_scales);
+    }
     moe4_gemm down = describe_down(&run);
     MOE4_TRY(clear_taps(&run));
     MOE4_TRY(moe4_launch_buckets(&run.launcher));

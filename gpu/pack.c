@@ -16,8 +16,13 @@ static codec_choice affine_codec(const moe4_bank *bank, int bits, moe4_codec wit
                           moe4_affine_code_bytes(bits) + groups * moe4_affine_group_bytes(is_bf16)};
 }
 
+/* Whether the rows in one half of a tile share their scales. */
+static bool has_scales_by_blocks(const moe4_bank *bank) {
+    return !bank->scales || bank->group_rows >= MOE4_TILE_ROWS / 2;
+}
+
 static int32_t fp8_unit_bytes(const moe4_bank *bank) {
-    if (!bank->scales || bank->group_rows >= MOE4_TILE_ROWS / 2)
+    if (has_scales_by_blocks(bank))
         return MOE4_FP8_BLOCKS_BYTES;
     return moe4_bank_scale_columns(bank) < MOE4_UNIT_COLUMNS ? MOE4_FP8_GROUPS_BYTES
                                                              : MOE4_FP8_ROWS_BYTES;
@@ -49,12 +54,33 @@ static codec_choice choose_codec(const moe4_bank *bank) {
     return (codec_choice){MOE4_CODEC_COUNT, 0};
 }
 
-moe4_codec moe4_bank_codec(const moe4_bank *bank) {
-    return choose_codec(bank).codec;
+static const moe4_bank *bank_of(moe4_pack_source source, int half) {
+    return &source.layer->banks[source.halves[half]];
+}
+
+static bool is_promoted(const moe4_layer *layer, moe4_projection projection) {
+    return moe4_layer_recipe(layer, projection)->sum == MOE4_SUM_PROMOTED;
+}
+
+static codec_choice codec_of(moe4_pack_source source) {
+    if (!is_promoted(source.layer, source.halves[0]))
+        return choose_codec(bank_of(source, 0));
+    if (bank_of(source, 0)->format == MOE4_FORMAT_MXFP4)
+        return (codec_choice){MOE4_CODEC_W4A8, sizeof(moe4_w4a8_unit)};
+    bool by_blocks =
+        has_scales_by_blocks(bank_of(source, 0)) && has_scales_by_blocks(bank_of(source, 1));
+    return (codec_choice){MOE4_CODEC_W8A8,
+                          by_blocks ? MOE4_W8A8_BLOCKS_BYTES : sizeof(moe4_w8a8_unit)};
+}
+
+moe4_codec moe4_projection_codec(const moe4_layer *layer, moe4_projection projection) {
+    return codec_of((moe4_pack_source){layer, {projection, projection}}).codec;
 }
 
 bool moe4_packs_gate_with_up(const moe4_layer *layer) {
     const moe4_bank *gate = &layer->banks[MOE4_GATE], *up = &layer->banks[MOE4_UP];
+    if (is_promoted(layer, MOE4_UP))
+        return layer->has_gate;
     if (!layer->has_gate || layer->variant->fuses_quantizer ||
         choose_codec(gate).codec != choose_codec(up).codec ||
         choose_codec(gate).unit_bytes != choose_codec(up).unit_bytes)
@@ -66,10 +92,6 @@ bool moe4_packs_gate_with_up(const moe4_layer *layer) {
     return true;
 }
 
-static const moe4_bank *bank_of(moe4_pack_source source, int half) {
-    return &source.layer->banks[source.halves[half]];
-}
-
 static bool is_gated(moe4_pack_source source) {
     return source.halves[0] != source.halves[1];
 }
@@ -78,13 +100,14 @@ moe4_packed moe4_packed_sizes(moe4_pack_source source) {
     const moe4_bank *bank = bank_of(source, 0);
     int32_t rows = (int32_t)bank->rows * (is_gated(source) ? 2 : 1);
     int32_t columns = (int32_t)bank->columns;
+    codec_choice choice = codec_of(source);
     return (moe4_packed){
-        .codec = choose_codec(bank).codec,
-        .unit_bytes = choose_codec(bank).unit_bytes,
+        .codec = choice.codec,
+        .unit_bytes = choice.unit_bytes,
         .rows = rows,
         .columns = columns,
         .panels = (rows + MOE4_PANEL_ROWS - 1) / MOE4_PANEL_ROWS,
-        .units = (columns + MOE4_UNIT_COLUMNS - 1) / MOE4_UNIT_COLUMNS,
+        .units = (columns - 1) / moe4_unit_columns(choice.codec) + 1,
     };
 }
 
@@ -121,9 +144,12 @@ moe4_pack_params moe4_pack_params_of(moe4_pack_source source, int32_t expert) {
 void moe4_pack_panel(moe4_pack_source source, int32_t expert, int32_t panel, void *to) {
     const moe4_pack_params params = moe4_pack_params_of(source, expert);
     for (int tile = panel * MOE4_PANEL_TILES; tile < (panel + 1) * MOE4_PANEL_TILES; tile++)
-        for (int r = 0; r < 8; r++)
+        for (int r = 0; r < 8; r++) {
+            moe4_unit_row rows[] = {moe4_find_row(&params, tile, r, 0),
+                                    moe4_find_row(&params, tile, r, 1)};
             for (int unit = 0; unit < params.packed.units; unit++)
-                moe4_pack_unit_rows(&params, tile, r, unit, to);
+                moe4_pack_unit_rows(&params, rows, tile, r, unit, to);
+        }
 }
 
 size_t moe4_alpha_bytes(moe4_pack_source source) {

@@ -12,10 +12,10 @@ typedef struct moe4_pack_source {
     moe4_projection halves[2];
 } moe4_pack_source;
 
-moe4_codec moe4_bank_codec(const moe4_bank *bank);
+moe4_codec moe4_projection_codec(const moe4_layer *layer, moe4_projection projection);
 
 /* Gate and up share their tiles, and so one pass over the input, where they are stored alike and
- * read the same input. */
+ * read the same input. In promoted sums they always do. */
 bool moe4_packs_gate_with_up(const moe4_layer *layer);
 
 /* Gives only the sizes. The pointers are NULL. */

@@ -4,6 +4,7 @@
 #include "common/base/parallel.h"
 #include "gpu/gpu.h"
 #include "gpu/pack.h"
+#include "kernels/formats/segment_packing.h"
 #include "kernels/router/route.h"
 
 #include <string.h>
@@ -26,6 +27,7 @@ static const moe4_projection_recipe computed[] = {
     {MOE4_INPUT_NVFP4, MOE4_SUM_CHAIN, MOE4_SCALE_AFTER_ROUNDING, MOE4_ROUND_BF16},
     {MOE4_INPUT_BF16, MOE4_SUM_LANES_2, MOE4_SCALE_IN_WEIGHTS, MOE4_ROUND_NONE},
     {MOE4_INPUT_NVFP4, MOE4_SUM_LANES_16, MOE4_SCALE_AFTER_SUM, MOE4_ROUND_BF16},
+    {MOE4_INPUT_E4M3, MOE4_SUM_PROMOTED, MOE4_SCALE_AFTER_SUM, MOE4_ROUND_BF16},
 };
 
 static moe4_status check_computed(const moe4_recipe *recipe, const moe4_projection_recipe *rules) {
@@ -79,11 +81,22 @@ static bool has_countable_sectors(const moe4_call *call) {
     return route_count(call->dims) * (widest / MOE4_SECTOR_COLUMNS) <= INT64_C(1) << 32;
 }
 
-/* Decode beats prefill only while it saves the bucketing kernel. */
+moe4_status moe4_check_call_size(const moe4_call *call) {
+    if (!moe4_promotes(call->layer) || has_countable_sectors(call))
+        return MOE4_OK;
+    return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
+                     "tokens: h or d would take over 128 GiB, which is the limit of recipe %s",
+                     call->layer->variant->recipe->name);
+}
+
+/* Decode beats prefill only while it saves the bucketing kernel. Promoted sums have no decode
+ * kernels but the stream ones. */
 static bool takes_prefill(const moe4_call *call, bool streamable) {
     if (moe4_is_portable(call->layer->device) || call->op == MOE4_OP_LINEAR_F32 ||
         !has_countable_sectors(call))
         return false;
+    if (moe4_promotes(call->layer) && route_count(call->dims) > MOE4_UNBUCKETED_ROUTES)
+        return true;
     if (call->schedule != MOE4_SCHEDULE_AUTO)
         return call->schedule == MOE4_SCHEDULE_PREFILL;
     return !streamable && (route_count(call->dims) > AUTO_DECODE_ROUTES || has_large_experts(call));
@@ -91,7 +104,7 @@ static bool takes_prefill(const moe4_call *call, bool streamable) {
 
 static const moe4_kernel *chain_kernel(const moe4_call *call, const moe4_launch_plan *plan,
                                        bool few, moe4_projection projection) {
-    moe4_codec codec = moe4_bank_codec(&call->layer->banks[projection]);
+    moe4_codec codec = moe4_projection_codec(call->layer, projection);
     if (moe4_is_portable(call->layer->device))
         return &moe4_portable_gemms[codec][few ? MOE4_PORTABLE_8 : MOE4_PORTABLE_32];
     if (plan->streams)
@@ -116,12 +129,14 @@ moe4_launch_plan moe4_plan_call(const moe4_call *call) {
     int64_t chunk_routes = wanted_chunk_routes(call, mean);
     bool streamable = can_stream(call), few = streamable || has_few_routes_each(call->dims);
     moe4_launch_plan plan = {.prefill = takes_prefill(call, streamable)};
-    plan.streams = !plan.prefill && !moe4_is_portable(call->layer->device) && streamable;
+    plan.streams = !plan.prefill && !moe4_is_portable(call->layer->device) &&
+                   (streamable || moe4_promotes(call->layer));
     for (moe4_projection p = 0; p < MOE4_PROJECTION_COUNT; p++) {
         if (!moe4_layer_has(call->layer, p))
             continue;
         switch (moe4_layer_recipe(call->layer, p)->sum) {
         case MOE4_SUM_CHAIN:
+        case MOE4_SUM_PROMOTED:
             plan.kernels[p] = chain_kernel(call, &plan, few, p);
             plan.bucketed = plan.prefill || (has_ids(call) && routes > MOE4_UNBUCKETED_ROUTES);
             chunk_routes = moe4_min(chunk_routes, plan.kernels[p]->chunk_routes);
@@ -145,7 +160,7 @@ moe4_launch_plan moe4_plan_call(const moe4_call *call) {
 
 bool moe4_fuses_up_and_down(const moe4_layer *layer, const moe4_launch_plan *plan) {
     const moe4_packed *gemms = ((const moe4_gpu_weights *)layer->packed)->gemms;
-    return plan->prefill && moe4_layer_recipe(layer, MOE4_UP)->sum == MOE4_SUM_CHAIN &&
+    return plan->prefill && moe4_takes_tensor_cores(layer, MOE4_UP) &&
            plan->kernels[MOE4_UP] == plan->kernels[MOE4_DOWN] &&
            gemms[MOE4_UP].unit_bytes == gemms[MOE4_DOWN].unit_bytes;
 }
@@ -180,7 +195,11 @@ moe4_scratch moe4_scratch_of(const moe4_layer *layer) {
         return (moe4_scratch){0};
     bool d_is_f32 = !moe4_layer_traits(layer, MOE4_DOWN).rounds_result;
     size_t h = (size_t)layer->intermediate * sizeof(uint16_t);
+    bool promotes = moe4_promotes(layer);
     return (moe4_scratch){
+        .x_segments = promotes ? (size_t)weights->gemms[MOE4_UP].units : 0,
+        .h_segments = promotes ? (size_t)weights->gemms[MOE4_DOWN].units : 0,
+        .x_by_route = moe4_quantizes_x_by_route(layer),
         .g = weights->first == MOE4_GATE ? h : 0,
         .h = h,
         .d = (size_t)layer->hidden * (d_is_f32 ? sizeof(float) : sizeof(uint16_t)),
@@ -214,6 +233,13 @@ moe4_workspace_layout moe4_lay_out_workspace(const int64_t *dims, moe4_scratch s
     layout.g = moe4_reserve(&layout.bytes, routes * scratch.g);
     layout.h = moe4_reserve(&layout.bytes, routes * scratch.h);
     layout.d = moe4_reserve(&layout.bytes, routes * scratch.d);
+    size_t x_segments =
+        (scratch.x_by_route ? routes : (size_t)dims[MOE4_DIM_TOKENS]) * scratch.x_segments;
+    layout.x_codes = moe4_reserve(&layout.bytes, x_segments * MOE4_SEGMENT_COLUMNS);
+    layout.x_scales = moe4_reserve(&layout.bytes, x_segments * sizeof(float));
+    layout.h_codes =
+        moe4_reserve(&layout.bytes, routes * scratch.h_segments * MOE4_SEGMENT_COLUMNS);
+    layout.h_scales = moe4_reserve(&layout.bytes, routes * scratch.h_segments * sizeof(float));
     layout.bytes += MOE4_WORKSPACE_ALIGNMENT;
     return layout;
 }

@@ -16,6 +16,23 @@ typedef struct moe4_launch_plan {
 /* Fails, naming the rules, if no kernel computes the recipe. */
 moe4_status moe4_check_gpu_computes(const moe4_recipe *recipe);
 
+/* A recipe with one promoted sum has no other kind. */
+static inline bool moe4_promotes(const moe4_layer *layer) {
+    return moe4_layer_recipe(layer, MOE4_DOWN)->sum == MOE4_SUM_PROMOTED;
+}
+
+static inline bool moe4_takes_tensor_cores(const moe4_layer *layer, moe4_projection projection) {
+    return moe4_promotes(layer) || moe4_layer_recipe(layer, projection)->sum == MOE4_SUM_CHAIN;
+}
+
+/* Whether x in E4M3 has a row for each route, or else for each token. */
+static inline bool moe4_quantizes_x_by_route(const moe4_layer *layer) {
+    return layer->weights_scale_input || moe4_layer_uses_input_scales(layer, MOE4_UP);
+}
+
+/* Fails if no schedule takes a call so large. */
+moe4_status moe4_check_call_size(const moe4_call *call);
+
 moe4_launch_plan moe4_plan_call(const moe4_call *call);
 
 /* Whether one launch runs both GEMMs, where down reads what up writes. */
@@ -27,9 +44,11 @@ int64_t moe4_f32_logits_ctas(const moe4_kernel *kernel, const moe4_call *call);
 
 /* The bytes that a route needs between kernels. */
 typedef struct moe4_scratch {
-    size_t g; /* only where gate and up are separate GEMMs */
-    size_t h; /* it holds u before h, and quantized h after */
-    size_t d; /* it holds x, weighted or quantized, before d */
+    size_t g;                      /* only where gate and up are separate GEMMs */
+    size_t h;                      /* it holds u before h, and quantized h after */
+    size_t d;                      /* it holds x, weighted or quantized, before d */
+    size_t x_segments, h_segments; /* of a row in E4M3, for promoted sums */
+    bool x_by_route;               /* or else x has a row for each token */
 } moe4_scratch;
 
 /* The layer must be on the GPU. */
@@ -38,6 +57,7 @@ moe4_scratch moe4_scratch_of(const moe4_layer *layer);
 /* Offsets from the first multiple of MOE4_WORKSPACE_ALIGNMENT in the workspace. */
 typedef struct moe4_workspace_layout {
     size_t g, h, d, order, chunks, counters, histograms;
+    size_t x_codes, x_scales, h_codes, h_scales;
     size_t bytes; /* with room to align */
 } moe4_workspace_layout;
 

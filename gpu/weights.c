@@ -6,7 +6,6 @@
 #include "gpu/plan.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 enum { STAGING_BYTES = 32 << 20 /* no less than the largest panel */ };
 
@@ -26,8 +25,8 @@ static size_t all_panels(moe4_pack_source source) {
 }
 
 static size_t input_scale_bytes(moe4_pack_source source) {
-    bool quantizes = moe4_layer_traits(source.layer, source.halves[0]).quantizes_input;
-    return quantizes ? (size_t)source.layer->experts * sizeof(float) : 0;
+    bool uses_them = moe4_layer_uses_input_scales(source.layer, source.halves[0]);
+    return uses_them ? (size_t)source.layer->experts * sizeof(float) : 0;
 }
 
 static gemm_layout lay_out(moe4_pack_source source, size_t *total) {
@@ -81,9 +80,9 @@ static moe4_status upload_floats(moe4_pack_source source, gemm_layout layout, ui
     moe4_pack_alphas(source, (float *)staging);
     if (moe4_bias_bytes(source))
         moe4_pack_biases(source, (float *)(staging + layout.biases));
-    if (input_scale_bytes(source))
-        memcpy(staging + layout.input_scales, source.layer->banks[source.halves[0]].input_scales,
-               input_scale_bytes(source));
+    float *input_scales = (float *)(staging + layout.input_scales);
+    for (int32_t expert = 0; input_scale_bytes(source) && expert < source.layer->experts; expert++)
+        input_scales[expert] = moe4_layer_input_scale(source.layer, source.halves[0], expert);
     moe4_status status = moe4_device_upload(source.layer->device, to, staging, layout.float_bytes);
     free(staging);
     return status;
@@ -118,6 +117,8 @@ moe4_status moe4_gpu_measure_layer(moe4_layer *layer) {
         return MOE4_OK;
     }
     MOE4_TRY(moe4_check_gpu_computes(layer->variant->recipe));
+    if (moe4_promotes(layer))
+        MOE4_TRY(moe4_check_has_fp8_kernels(layer->device, "recipe", layer->variant->recipe->name));
     layer->gate_with_up = moe4_packs_gate_with_up(layer);
     for (moe4_projection p = first_gemm(layer); p < MOE4_PROJECTION_COUNT; p++)
         (void)lay_out(source_of(layer, p), &layer->device_bytes);

@@ -92,6 +92,14 @@ typedef enum moe4_epilogue {
     MOE4_EPILOGUE_F32        /* unrounded, for any number of rows; not in the prefill kernel */
 } moe4_epilogue;
 
+/* Rows in E4M3, which are whole segments, and how they are scaled. */
+typedef struct moe4_e4m3_rows {
+    uint8_t *codes;
+    float *scales;              /* [rows][segments] */
+    const float *static_scales; /* [experts], or NULL */
+    moe4_input_scaling scaling;
+} moe4_e4m3_rows;
+
 /* One projection of all the routes. Inputs and outputs are in route order, but for prefill's tiles
  * of h. A skipped route's row is neither read nor written. */
 typedef struct moe4_gemm {
@@ -105,6 +113,9 @@ typedef struct moe4_gemm {
     uint16_t *out; /* with the f32 epilogue, a tap or NULL */
     float *out_f32;
     uint16_t *g, *u; /* taps, or NULL */
+    /* Of a promoted sum. Prefill reads these rows in place of `in`; a stream kernel makes its own.
+     */
+    moe4_e4m3_rows quantized_in;
 } moe4_gemm;
 
 /* The grid has a CTA for each `cta_rows` of each chunk, or of each route if ids are not
@@ -133,7 +144,8 @@ enum {
 };
 
 /* The grid is persistent, with a CTA for each SM. A second GEMM reads the first one's output, and
- * has the same codec and unit. */
+ * has the same codec and unit. In promoted sums the first then writes the second's `quantized_in`,
+ * which needs a gate, and scales that depend on one segment. */
 typedef struct moe4_prefill_params {
     moe4_routes routes;
     moe4_gemm gemms[2];
@@ -147,9 +159,9 @@ typedef struct moe4_prefill_params {
 typedef enum moe4_gemm_kind {
     MOE4_STREAM_FIRST, /* for gate and up */
     MOE4_STREAM_SECOND,
-    MOE4_DECODE_8,
-    MOE4_DECODE_32,
     MOE4_PREFILL,
+    MOE4_DECODE_8, /* these two run on mma.sync, so only on bf16 operands */
+    MOE4_DECODE_32,
     MOE4_GEMM_KINDS
 } moe4_gemm_kind;
 
@@ -160,7 +172,7 @@ MOE4_CODECS(MOE4_DECLARE_CODEC_KERNELS)
 /* The portable GEMMs take moe4_decode_params, and chunks of up to 8 routes or of up to 32. */
 enum { MOE4_PORTABLE_8, MOE4_PORTABLE_32, MOE4_PORTABLE_KINDS };
 
-MOE4_EXTERN const moe4_kernel moe4_portable_gemms[MOE4_CODEC_COUNT][MOE4_PORTABLE_KINDS];
+MOE4_EXTERN const moe4_kernel moe4_portable_gemms[MOE4_BF16_CODEC_COUNT][MOE4_PORTABLE_KINDS];
 
 /* NVFP4 GEMMs on CUDA cores. They take moe4_decode_params, and any number of CTAs. */
 MOE4_EXTERN const moe4_kernel moe4_lanes2_kernel, moe4_lanes16_kernel;
@@ -186,6 +198,24 @@ typedef struct moe4_prepare_params {
 } moe4_prepare_params;
 
 MOE4_EXTERN const moe4_kernel moe4_prepare_kernel;
+
+/* ---- Quantizing to E4M3. A row has `row_warps` warps, which take this many segments at a time.
+ * ---- */
+
+enum { MOE4_QUANTIZE_WARP_SEGMENTS = 4 };
+
+typedef struct moe4_quantize_e4m3_params {
+    moe4_routes routes;
+    bool by_route;       /* a row is a route, which may be skipped; or else a token */
+    bool input_is_final; /* the previous kernel has waited for it, and does not write it */
+    int32_t rows, columns, row_warps;
+    const uint16_t *in;
+    int32_t rows_per_input;
+    moe4_e4m3_rows to; /* its codes and scales may be NULL */
+    uint16_t *tap;     /* or NULL */
+} moe4_quantize_e4m3_params;
+
+MOE4_EXTERN const moe4_kernel moe4_quantize_e4m3_kernel;
 
 /* ---- Packing: a CTA for each panel of one expert and each MOE4_PACK_CTA_UNITS ---- */
 
@@ -219,7 +249,7 @@ MOE4_EXTERN const moe4_kernel moe4_pack_kernel;
 /* ---- One tensor-core instruction: a CTA for each tile ---- */
 
 typedef struct moe4_step_params {
-    const uint16_t *a, *b;
+    const void *a, *b;
     const float *c;
     float *d;
     bool f16;
@@ -227,6 +257,7 @@ typedef struct moe4_step_params {
 
 MOE4_EXTERN const moe4_kernel moe4_step_mma_kernel;
 MOE4_EXTERN const moe4_kernel moe4_step_wgmma_kernel;
+MOE4_EXTERN const moe4_kernel moe4_step_e4m3_kernel;
 
 /* ---- A kernel that only reads, for the benchmark's floor: any number of CTAs ---- */
 

@@ -32,5 +32,9 @@ moe4_status moe4_gpu_step(moe4_device *device, const moe4_call *call) {
     };
     bool by_wgmma = call->schedule == MOE4_SCHEDULE_PREFILL && !moe4_is_portable(device);
     const moe4_kernel *kernel = by_wgmma ? &moe4_step_wgmma_kernel : &moe4_step_mma_kernel;
+    if (call->op == MOE4_OP_STEP_E4M3) {
+        MOE4_TRY(moe4_check_has_fp8_kernels(device, "operator", "step_e4m3"));
+        kernel = &moe4_step_e4m3_kernel;
+    }
     return moe4_launch(device, kernel, call->dims[MOE4_DIM_TOKENS], &params, call->stream);
 }

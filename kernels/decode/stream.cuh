@@ -5,10 +5,9 @@
 
 #include "kernels/decode/fragments.cuh"
 #include "kernels/decode/stream_producers.cuh"
+#include "kernels/decode/stream_promoted.cuh"
 #include "kernels/formats/decoders.cuh"
 #include "kernels/ptx/wgmma.cuh"
-
-#include <type_traits>
 
 namespace stream {
 
@@ -93,21 +92,12 @@ struct Consumer {
                                  pipeline.chunks.sizes[job.chunk()], tile, scaling, acc);
     }
 
-    MOE4_DEVICE void sit_out() {
-        pdl_wait(); /* unlike an mbarrier's wait, it takes no issue slots */
-#pragma unroll 1
-        for (int left = gemm.packed.units; left > 0; left -= UNITS, state.advance(STAGES)) {
-            pipeline.full[state.stage].wait(state.phase);
-            pipeline.empty[state.stage].arrive();
-        }
-    }
-
     MOE4_DEVICE void consume_jobs() {
         pipeline.for_each_job(gemm.packed, [&](Job job) {
             if (place < job.tiles())
                 multiply(job);
             else
-                sit_out();
+                pipeline.sit_out(state, gemm.packed.units);
             /* Warps that sat out come first next time, so that the warp schedulers share the
              * work. */
             place = uniform(place - job.tiles() + (place < job.tiles() ? TILES : 0));
@@ -120,11 +110,11 @@ template <class Pipeline>
 __global__ void __maxnreg__(Pipeline::Kind::REGISTERS)
     stream_gemm(const __grid_constant__ moe4_stream_params params) {
     using Kind = typename Pipeline::Kind;
-    extern __shared__ __align__(128) uint8_t memory[];
+    extern __shared__ __align__(1024) uint8_t memory[];
     static_assert(sizeof(Pipeline) <= Kind::SMEM_BYTES);
     Pipeline &pipeline = *reinterpret_cast<Pipeline *>(memory);
     const moe4_packed &packed = params.gemm.packed;
-    if constexpr (std::is_same_v<Kind, Second>) {
+    if constexpr (!Kind::IS_FIRST) {
         /* Or ptxas would ask only for the registers that it uses. */
         setmaxnreg_inc<Kind::REGISTERS>();
         if (params.routes_are_final)
@@ -136,16 +126,23 @@ __global__ void __maxnreg__(Pipeline::Kind::REGISTERS)
         pdl_wait();
     if (warp < ALL_ROUTES / 32)
         expert = expert_of_route(params.routes, threadIdx.x, params.routes.count);
-    else if (std::is_same_v<Kind, First> && !params.routes_are_final)
+    else if (Kind::IS_FIRST && !params.routes_are_final)
         pipeline.l2_prefetch.ask(params.routes);
     pipeline.chunks.find(expert, params.one_token ? nullptr : pipeline.routes_of_expert);
 
-    if (warp < Kind::PRODUCERS)
+    int place = warp - Kind::PRODUCERS - Kind::INPUT_PRODUCERS;
+    if (warp < Kind::PRODUCERS) {
         produce_weights(pipeline, packed);
-    else if (warp < 2 * Kind::PRODUCERS)
+    } else if constexpr (PROMOTES<typename Pipeline::Decoder>) {
+        if (place < 0)
+            Quantizer<Pipeline>{pipeline, params.gemm, warp - Kind::PRODUCERS}.quantize_jobs();
+        else
+            PromotingConsumer<Pipeline>{pipeline, params.gemm, place}.consume_jobs();
+    } else if (place < 0) {
         produce_inputs(pipeline, params.gemm);
-    else
-        Consumer<Pipeline>{pipeline, params.gemm, warp - 2 * Kind::PRODUCERS}.consume_jobs();
+    } else {
+        Consumer<Pipeline>{pipeline, params.gemm, place}.consume_jobs();
+    }
 }
 
 } // namespace stream

@@ -3,6 +3,7 @@
 
 #include "kernels/decode/stream_prefetch.cuh"
 #include "kernels/decode/stream_scheduler.cuh"
+#include "kernels/formats/segment_decoders.cuh"
 
 namespace stream {
 
@@ -10,19 +11,32 @@ namespace stream {
  * its launch. It must not hold two of a kind, which would take twice as long as the rest: so the
  * first has over half of its shared memory, and the second over half of its registers. */
 struct First {
-    static constexpr int TILES = 8, PRODUCERS = 1, UNITS = 2, SMEM_BYTES = 116 << 10,
-                         REGISTERS = 56;
+    static constexpr bool IS_FIRST = true;
+    static constexpr int TILES = 8, PRODUCERS = 1, INPUT_PRODUCERS = 1, UNITS = 2,
+                         SMEM_BYTES = 116 << 10, REGISTERS = 56;
 };
 
 struct Second {
-    static constexpr int TILES = 12, PRODUCERS = 2, UNITS = 1, SMEM_BYTES = 108 << 10,
-                         REGISTERS = 72;
+    static constexpr bool IS_FIRST = false;
+    static constexpr int TILES = 12, PRODUCERS = 2, INPUT_PRODUCERS = 2, UNITS = 1,
+                         SMEM_BYTES = 108 << 10, REGISTERS = 72;
 };
 
-/* There is a consumer warp for each tile of a job, and PRODUCERS each for weights and for
- * inputs. */
+/* In promoted sums the producers are one warpgroup, and the consumers two. */
+struct PromotedFirst {
+    static constexpr bool IS_FIRST = true;
+    static constexpr int TILES = 8, PRODUCERS = 1, INPUT_PRODUCERS = 3, UNITS = 1,
+                         SMEM_BYTES = 114 << 10, REGISTERS = 80;
+};
+
+struct PromotedSecond : PromotedFirst {
+    static constexpr bool IS_FIRST = false;
+    static constexpr int SMEM_BYTES = 112 << 10, REGISTERS = 88;
+};
+
+/* There is a consumer warp for each tile of a job. PRODUCERS load the weights. */
 template <class Kind>
-constexpr int THREADS = 32 * (Kind::TILES + 2 * Kind::PRODUCERS);
+constexpr int THREADS = 32 * (Kind::TILES + Kind::PRODUCERS + Kind::INPUT_PRODUCERS);
 
 /* `SCALE` is the codec's number of units that make about 1 KB. */
 template <class DecoderType, class KindType, int SCALE>
@@ -32,10 +46,18 @@ struct Pipeline {
     static constexpr int UNITS = Kind::UNITS * SCALE;                /* of a stage */
     static constexpr int ROW_PIECES = UNITS * MOE4_UNIT_COLUMNS / 8; /* of 16 bytes, in a stage */
 
-    struct Stage {
+    struct Bf16Stage {
         uint8_t weights[UNITS][Kind::TILES * Decoder::MAX_UNIT_BYTES];
         uint4 inputs[ROUTES][ROW_PIECES + 1]; /* the padding spreads rows over the banks */
     };
+
+    struct alignas(1024) E4m3Stage {
+        uint8_t inputs[ROUTES * SwizzledRows::ROW_BYTES];
+        uint8_t weights[UNITS][Kind::TILES * Decoder::MAX_UNIT_BYTES];
+        float input_scales[ROUTES];
+    };
+
+    using Stage = std::conditional_t<PROMOTES<Decoder>, E4m3Stage, Bf16Stage>;
 
     static constexpr int TABLE_BYTES = 3072; /* room for the members after the stages */
     static constexpr int STAGES = (Kind::SMEM_BYTES - TABLE_BYTES) / sizeof(Stage);
@@ -48,6 +70,7 @@ struct Pipeline {
     Chunks chunks;
     L2Prefetch l2_prefetch;
     Job first_jobs[ALL_ROUTES + 1]; /* for each number of chunks, worked out before the PDL wait */
+    FoldTable fold_table;
 
     /* The whole CTA calls this before the PDL wait. It does all the work that needs no ids. */
     MOE4_DEVICE void prepare(const moe4_stream_params &params) {
@@ -63,11 +86,24 @@ struct Pipeline {
         }
         if (thread == THREADS<Kind> - 1)
             l2_prefetch.prepare(params, Decoder::unit_bytes(params.gemm.packed));
+        if constexpr (PROMOTES<Decoder>)
+            if (Decoder::FOLDS)
+                fold_table.fill();
         if (!params.one_token)
 #pragma unroll 1
             for (int expert = thread; expert < params.routes.experts; expert += THREADS<Kind>)
                 routes_of_expert[expert] = {};
         __syncthreads();
+    }
+
+    /* For a consumer warp that has no part in a job. */
+    MOE4_DEVICE void sit_out(PipelineState &state, int units) {
+        pdl_wait(); /* unlike an mbarrier's wait, it takes no issue slots */
+#pragma unroll 1
+        for (int left = units; left > 0; left -= UNITS, state.advance(STAGES)) {
+            full[state.stage].wait(state.phase);
+            empty[state.stage].arrive();
+        }
     }
 
     /* Calls work(job) in the whole warp for each of the CTA's jobs. Lanes work out 32 at once. */

@@ -1,4 +1,4 @@
-/* Every kernel that a decoder gives. A codec's file is one use of MOE4_CODEC_KERNELS. */
+/* Every kernel that a decoder gives. A codec's file is one use of a macro below. */
 #pragma once
 
 #include "kernels/decode/decode.cuh"
@@ -10,6 +10,10 @@
     {name, (const void *)stream::stream_gemm<stream::Pipeline<Decoder, Kind, units>>,              \
      stream::THREADS<Kind>, Kind::SMEM_BYTES, stream::ROUTES, MOE4_TILE_ROWS}
 
+#define MOE4_PREFILL_KERNEL(name, Decoder)                                                         \
+    {name, (const void *)prefill::prefill_gemms<Decoder>, prefill::THREADS, prefill::SMEM_BYTES,   \
+     prefill::Consumer<Decoder>::max_routes(), prefill::CONSUMERS * MOE4_PANEL_ROWS}
+
 #define MOE4_NAME_DECODER(codec, name, Decoder, packer) using name##_decoder = Decoder;
 MOE4_CODECS(MOE4_NAME_DECODER)
 
@@ -18,10 +22,15 @@ MOE4_CODECS(MOE4_NAME_DECODER)
     const moe4_kernel moe4_##name##_kernels[] = {                                                  \
         MOE4_STREAM_KERNEL(#name "_stream_first", Decoder, stream::First, units),                  \
         MOE4_STREAM_KERNEL(#name "_stream_second", Decoder, stream::Second, units),                \
+        MOE4_PREFILL_KERNEL(#name "_prefill", Decoder),                                            \
         MOE4_DECODE_KERNEL(#name "_decode_8", Decode<Decoder, 2, 1, 2 * (units), 2>),              \
         MOE4_DECODE_KERNEL(#name "_decode_32", Decode<Decoder, 2, 4, units, 3>),                   \
-        {#name "_prefill", (const void *)prefill::prefill_gemms<Decoder>, prefill::THREADS,        \
-         prefill::SMEM_BYTES, prefill::Consumer<Decoder>::max_routes(),                            \
-         prefill::CONSUMERS * MOE4_PANEL_ROWS},                                                    \
+    }
+
+#define MOE4_E4M3_CODEC_KERNELS(name)                                                              \
+    const moe4_kernel moe4_##name##_kernels[] = {                                                  \
+        MOE4_STREAM_KERNEL(#name "_stream_first", name##_decoder, stream::PromotedFirst, 1),       \
+        MOE4_STREAM_KERNEL(#name "_stream_second", name##_decoder, stream::PromotedSecond, 1),     \
+        MOE4_PREFILL_KERNEL(#name "_prefill", name##_decoder),                                     \
     }
 // clang-format on

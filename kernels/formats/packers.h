@@ -5,14 +5,15 @@
 #define MOE4_KERNELS_FORMATS_PACKERS_H
 
 #include "common/numeric/floats.h"
-#include "kernels/formats/packing.h"
+#include "kernels/formats/segment_packing.h"
 #include "kernels/kernels.h"
 
 /* The part of a stored row that lies in one unit. */
 typedef struct moe4_unit_row {
     const moe4_stored_matrix *matrix;
     int64_t row, first_column;
-    int steps; /* how many hold weights; the others are padding */
+    int steps;         /* how many runs of 16 columns hold weights; the others are padding */
+    uint8_t top_scale; /* of the whole row, in w4a8 */
 } moe4_unit_row;
 
 /* Loads up to 8 bytes from any address. */
@@ -244,23 +245,93 @@ MOE4_INLINE void moe4_pack_mxfp8(const moe4_unit_row *rows, int r, const moe4_pa
     (void)packed;
 }
 
+/* ---- Segments. One of their steps is two runs of 16 columns. ---- */
+
+MOE4_INLINE void moe4_pack_w8a8(const moe4_unit_row *rows, int r, const moe4_packed *packed,
+                                void *to) {
+    moe4_w8a8_unit *unit = (moe4_w8a8_unit *)to;
+    for (int step = 0; step < MOE4_UNIT_STEPS; step++)
+        for (int c = 0; c < 4; c += 2) {
+            uint32_t lanes[2][4];
+            for (int word = 0; word < 4; word++) {
+                uint64_t both = moe4_load_codes(&rows[word % 2], 8, 2 * step + word / 2, 4 * c, 8);
+                lanes[0][word] = (uint32_t)both, lanes[1][word] = (uint32_t)(both >> 32);
+            }
+            moe4_store_piece(unit->codes[step][4 * r + c], lanes[0]);
+            moe4_store_piece(unit->codes[step][4 * r + c + 1], lanes[1]);
+        }
+    if (r >= 2 && packed->unit_bytes == MOE4_W8A8_BLOCKS_BYTES)
+        return;
+    for (int half = 0; half < 2; half++) {
+        const moe4_stored_matrix *matrix = rows[half].matrix;
+        unit->scales[r][half] =
+            matrix->scales ? moe4_load_scale(&rows[half], matrix->scales, matrix->scale_dtype, 0)
+                           : 1;
+    }
+}
+
+MOE4_INLINE const uint8_t *moe4_scales_of_row(const moe4_unit_row *at) {
+    return at->matrix->scales + at->row * at->matrix->scale_stride;
+}
+
+MOE4_INLINE int moe4_load_drop(const moe4_unit_row *at, int step) {
+    if (2 * step >= at->steps)
+        return 0;
+    return moe4_fold_drop(at->top_scale,
+                          moe4_scales_of_row(at)[at->first_column / MOE4_MXFP4_BLOCK + step]);
+}
+
+MOE4_INLINE void moe4_pack_w4a8(const moe4_unit_row *rows, int r, const moe4_packed *packed,
+                                void *to) {
+    moe4_w4a8_unit *unit = (moe4_w4a8_unit *)to;
+    for (int piece = 0; piece < MOE4_UNIT_STEPS / 2; piece++) {
+        uint32_t words[4][4]; /* [c][word] */
+        for (int word = 0; word < 4; word++) {
+            int run = 4 * piece + word / 2 * 2;
+            uint64_t low = moe4_load_codes(&rows[word % 2], 4, run, 0, MOE4_TILE_DEPTH);
+            uint64_t high = moe4_load_codes(&rows[word % 2], 4, run + 1, 0, MOE4_TILE_DEPTH);
+            for (int c = 0; c < 4; c++)
+                words[c][word] = moe4_pack_w4a8_codes((uint16_t)(low >> 16 * c) |
+                                                      (uint32_t)(high >> 16 * c) << 16);
+        }
+        for (int c = 0; c < 4; c++)
+            moe4_store_piece(unit->codes[piece][4 * r + c], words[c]);
+    }
+    for (int half = 0; half < 2; half++) {
+        uint32_t drops = moe4_pack_top_scale(rows[half].top_scale);
+        for (int step = 0; step < MOE4_UNIT_STEPS; step++)
+            drops |= (uint32_t)moe4_load_drop(&rows[half], step) << (8 * step + 3);
+        unit->drops[r][half] = drops;
+    }
+    (void)packed;
+}
+
 /* ---- Any codec ---- */
 
-MOE4_INLINE moe4_unit_row moe4_find_unit_row(const moe4_pack_params *params, int tile, int r,
-                                             int half, int unit) {
-    moe4_unit_row at = {&params->halves[half], moe4_stored_row(params->gated, tile, r, half),
-                        (int64_t)unit * MOE4_UNIT_COLUMNS, 0};
-    int steps = (params->packed.columns - (int)at.first_column) / MOE4_TILE_DEPTH;
-    if (at.row < params->packed.rows >> params->gated)
-        at.steps = steps < MOE4_UNIT_STEPS ? steps : MOE4_UNIT_STEPS;
+/* Gives a row that is at no unit yet. */
+MOE4_INLINE moe4_unit_row moe4_find_row(const moe4_pack_params *params, int tile, int r, int half) {
+    moe4_unit_row at = {&params->halves[half], moe4_stored_row(params->gated, tile, r, half), 0, 0,
+                        0};
+    if (params->packed.codec == MOE4_CODEC_W4A8 && at.row < params->packed.rows >> params->gated)
+        at.top_scale = moe4_mxfp4_top_scale(at.matrix->weights + at.row * at.matrix->weight_stride,
+                                            moe4_scales_of_row(&at), params->packed.columns);
     return at;
 }
 
-/* `tile` counts through the expert, and `panel` is where the tile's panel begins. */
-MOE4_INLINE void moe4_pack_unit_rows(const moe4_pack_params *params, int tile, int r, int unit,
-                                     uint8_t *panel) {
-    const moe4_unit_row rows[2] = {moe4_find_unit_row(params, tile, r, 0, unit),
-                                   moe4_find_unit_row(params, tile, r, 1, unit)};
+MOE4_INLINE void moe4_move_to_unit(const moe4_pack_params *params, moe4_unit_row *at, int unit) {
+    int unit_columns = moe4_unit_columns(params->packed.codec);
+    int left = params->packed.columns - unit * unit_columns;
+    at->first_column = (int64_t)unit * unit_columns;
+    if (at->row < params->packed.rows >> params->gated)
+        at->steps = (left < unit_columns ? left : unit_columns) / MOE4_TILE_DEPTH;
+}
+
+/* `rows` are r and r + 8, and are left at the unit. `tile` counts through the expert, and `panel`
+ * is where the tile's panel begins. */
+MOE4_INLINE void moe4_pack_unit_rows(const moe4_pack_params *params, moe4_unit_row *rows, int tile,
+                                     int r, int unit, uint8_t *panel) {
+    moe4_move_to_unit(params, &rows[0], unit);
+    moe4_move_to_unit(params, &rows[1], unit);
     uint8_t *to = panel + (size_t)(unit * MOE4_PANEL_TILES + tile % MOE4_PANEL_TILES) *
                               (size_t)params->packed.unit_bytes;
 #define MOE4_PACK_CASE(codec, name, decoder, packer)                                               \

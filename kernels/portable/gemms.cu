@@ -11,4 +11,5 @@
      MOE4_DECODE_KERNEL("portable_" #name "_decode_32", Decode<Decoder, 2, 4, 1, 3>)},
 // clang-format on
 
-const moe4_kernel moe4_portable_gemms[MOE4_CODEC_COUNT][MOE4_PORTABLE_KINDS] = {MOE4_CODECS(GEMMS)};
+const moe4_kernel moe4_portable_gemms[MOE4_BF16_CODEC_COUNT][MOE4_PORTABLE_KINDS] = {
+    MOE4_BF16_CODECS(GEMMS)};

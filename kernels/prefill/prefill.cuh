@@ -17,6 +17,7 @@
 #include "kernels/formats/decoders.cuh"
 #include "kernels/prefill/prefill_epilogue.cuh"
 #include "kernels/prefill/prefill_producers.cuh"
+#include "kernels/prefill/prefill_promoted.cuh"
 #include "kernels/prefill/prefill_scheduler.cuh"
 
 namespace prefill {
@@ -30,10 +31,14 @@ struct Consumer {
     static constexpr uint32_t MAX_PANEL_BYTES = MOE4_PANEL_TILES * Decoder::MAX_UNIT_BYTES;
 
     /* The largest chunk that leaves registers for the decoders, and room for three stages. */
-    static constexpr __host__ __device__ int
-    max_routes(int routes = sizeof(Decoder) <= 32 ? MAX_ROUTES : 144) {
-        return Cta::stages_that_fit(routes, MAX_PANEL_BYTES) >= 3 ? routes
-                                                                  : max_routes(routes - GRANULE);
+    static constexpr __host__ __device__ int max_routes(int routes = PROMOTES<Decoder>
+                                                                         ? MAX_PROMOTED_ROUTES
+                                                                     : sizeof(Decoder) <= 32
+                                                                         ? MAX_ROUTES
+                                                                         : 144) {
+        return Cta::stages_that_fit(routes, MAX_PANEL_BYTES, PROMOTES<Decoder>) >= 3
+                   ? routes
+                   : max_routes(routes - GRANULE);
     }
 
     const Cta cta;
@@ -142,7 +147,11 @@ struct Consumer {
     template <int N, int TILES>
     MOE4_DEVICE void multiply(const Job &job) {
         float acc[TILES][N / 2] = {};
-        mainloop<N, TILES>(acc, uniform(cta.gemm(job).packed.units));
+        int units = uniform(cta.gemm(job).packed.units);
+        if constexpr (PROMOTES<Decoder>)
+            promoted_mainloop<Decoder, N>(cta, pipeline, acc, first_tile<TILES>(), units);
+        else
+            mainloop<N, TILES>(acc, units);
 
         const moe4_gemm &gemm = cta.gemm(job);
         TileScaling scaling[TILES]; /* only now are there registers for it */
@@ -154,7 +163,7 @@ struct Consumer {
             for (int tile = 0; tile < TILES; tile++)
                 scaling[tile].load(gemm.packed, job.expert,
                                    job.panel * MOE4_PANEL_TILES + first_tile<TILES>() + tile);
-        bool rounds_acc = gemm.rounds_acc;
+        bool rounds_acc = !PROMOTES<Decoder> && gemm.rounds_acc;
         /* The epilogue frees consumer 1's staging only after panel 0, so it may write there too. */
         cta.control().staging_empty[consumer].wait(staging_phase ^ 1);
         if (rounds_acc)
@@ -193,24 +202,27 @@ __global__ void __launch_bounds__(THREADS, 1)
         control_in(memory).init_barriers();
     if (threadIdx.x / 32 == 1 && params.most_experts_used)
         prefetch_weights(params, panel_bytes);
+    if constexpr (PROMOTES<Decoder>)
+        if (Decoder::FOLDS)
+            control_in(memory).fold_table.fill();
     __syncthreads();
     pdl_wait_and_launch_dependents();
 
     /* Making a Cta waits for a global load, which must not hold up the scheduler warp. */
-    auto cta = [&] { return Cta(memory, params, panel_bytes); };
+    auto cta = [&] { return Cta(memory, params, panel_bytes, PROMOTES<Decoder>); };
     int warpgroup = uniform(threadIdx.x / 128);
     if (warpgroup == 0) {
         setmaxnreg_dec<OTHER_WARP_REGISTERS>();
         int warp = uniform(threadIdx.x / 32);
         if (warp < GATHER_THREADS / 32)
-            gather_jobs(cta());
+            gather_jobs<Consumer<Decoder>::max_routes(), PROMOTES<Decoder>>(cta());
         else if (warp == GATHER_THREADS / 32)
             schedule_jobs(params, control_in(memory));
         else
             produce_jobs(cta());
     } else if (warpgroup == 1) {
         setmaxnreg_dec<OTHER_WARP_REGISTERS>();
-        run_epilogues(cta());
+        run_epilogues<PROMOTES<Decoder>>(cta());
     } else {
         setmaxnreg_inc<CONSUMER_REGISTERS>();
         Consumer<Decoder>{cta(), warpgroup - 2}.consume_jobs();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/layer/epilogue.cuh"
+#include "kernels/layer/segment.cuh"
 #include "kernels/prefill/prefill_pipeline.cuh"
 
 namespace prefill {
@@ -30,6 +31,43 @@ MOE4_DEVICE void store_tile_of_h(const Cta &cta, const Job &job, int panel,
     });
 }
 
+/* A job's two panels give a segment of h, which is quantized for down. A staged row past the count
+ * is computed, since the whole warp shuffles, but not stored. */
+MOE4_DEVICE void store_segment_of_h(const Cta &cta, const Job &job) {
+    const moe4_gemm &gemm = cta.params.gemms[0], &down = cta.params.gemms[1];
+    const moe4_e4m3_rows &to = down.quantized_in;
+    uint32_t thread = threadIdx.x % EPILOGUE_THREADS, tile = thread % SEGMENT_LANES;
+    uint32_t segment = job.panel / CONSUMERS;
+    int columns = down.packed.columns - segment * MOE4_SEGMENT_COLUMNS;
+    float static_scale = to.static_scales ? __ldg(to.static_scales + job.expert) : 0;
+#pragma unroll 1
+    for (int row = thread / SEGMENT_LANES; row / 4 * 4 < job.count;
+         row += EPILOGUE_THREADS / SEGMENT_LANES) {
+        SegmentShare share = {};
+#pragma unroll 1
+        for (int panel = 0; panel < CONSUMERS; panel++) {
+            const uint4 *staged = &cta.staged(panel)[row][2 * tile];
+            share.halves[0] = share.halves[1];
+            share.halves[1] = {};
+            if (SegmentShare::first_column(panel) < columns)
+                share.halves[1] =
+                    gated(gemm.activation, gemm.activation_limit, staged[0], staged[1]);
+        }
+        float scale =
+            moe4_segment_scale(to.scaling, largest_of_lanes(share.magnitudes()), static_scale);
+        if (row >= job.count)
+            continue;
+        uint32_t sector = (job.routes[row] * down.packed.units + segment) * SEGMENT_SECTORS;
+        if (tile == 0)
+            *reinterpret_cast<float *>(reinterpret_cast<uint8_t *>(to.scales) + sector) = scale;
+        uint8_t *codes = after_sectors(to.codes, sector);
+#pragma unroll
+        for (int half = 0; half < 2; half++)
+            *reinterpret_cast<uint2 *>(codes + SegmentShare::first_column(half)) =
+                share.codes(half, 1.0f / scale, columns);
+    }
+}
+
 MOE4_DEVICE void store_panel(const Cta &cta, const Job &job, int panel, const StagedRow *staged) {
     const moe4_gemm &gemm = cta.gemm(job);
     int thread = threadIdx.x % EPILOGUE_THREADS;
@@ -56,20 +94,33 @@ MOE4_DEVICE void store_panel(const Cta &cta, const Job &job, int panel, const St
     }
 }
 
-MOE4_DEVICE void run_epilogues(const Cta &cta) {
+MOE4_DEVICE void store_panels(const Cta &cta, const Job &job, uint32_t phase) {
     static_assert(CONSUMERS == 2);
     Control &control = cta.control();
-    for (uint32_t turn = 0; const Job *job = cta.await_job(turn); cta.leave_job(turn++)) {
-        bool shares_panel = job->panels == 1;
+    bool shares_panel = job.panels == 1;
 #pragma unroll 1
-        for (int panel = 0; panel < job->panels; panel++) {
-            control.staging_full[panel].wait_idly(turn % 2);
-            if (shares_panel)
-                control.staging_full[1].wait_idly(turn % 2);
-            store_panel(cta, *job, job->panel + panel, cta.staged(panel));
-            control.staging_empty[panel].arrive();
-            if (shares_panel)
-                control.staging_empty[1].arrive();
+    for (int panel = 0; panel < job.panels; panel++) {
+        control.staging_full[panel].wait_idly(phase);
+        if (shares_panel)
+            control.staging_full[1].wait_idly(phase);
+        store_panel(cta, job, job.panel + panel, cta.staged(panel));
+        control.staging_empty[panel].arrive();
+        if (shares_panel)
+            control.staging_empty[1].arrive();
+    }
+}
+
+template <bool PROMOTES>
+MOE4_DEVICE void run_epilogues(const Cta &cta) {
+    for (uint32_t turn = 0; const Job *job = cta.await_job(turn); cta.leave_job(turn++)) {
+        if (PROMOTES && job->gemm + 1 < cta.params.gemm_count) {
+            for (Mbarrier &full : cta.control().staging_full)
+                full.wait_idly(turn % 2);
+            store_segment_of_h(cta, *job);
+            for (Mbarrier &empty : cta.control().staging_empty)
+                empty.arrive();
+        } else {
+            store_panels(cta, *job, turn % 2);
         }
         __syncwarp(); /* one lane releases the whole warp's stores */
         if (job->gemm + 1 < cta.params.gemm_count && threadIdx.x % 32 == 0)

@@ -2,7 +2,7 @@
  * outputs. */
 #pragma once
 
-#include "kernels/formats/packing.h"
+#include "kernels/formats/segment_decoders.cuh"
 #include "kernels/kernels.h"
 #include "kernels/ptx/sectors.cuh"
 #include "kernels/ptx/wgmma.cuh"
@@ -43,6 +43,13 @@ MOE4_DEVICE uint32_t jobs_per_chunk(const moe4_gemm &gemm) {
     return (gemm.packed.panels + CONSUMERS - 1) / CONSUMERS;
 }
 
+constexpr int SEGMENT_SECTORS = MOE4_SEGMENT_COLUMNS / 32;
+
+MOE4_DEVICE uint32_t sectors_of_input(const moe4_gemm &gemm) {
+    return gemm.quantized_in.codes ? gemm.packed.units * SEGMENT_SECTORS
+                                   : sectors_of(gemm.packed.columns);
+}
+
 struct Job {
     int gemm, chunk, expert; /* indices */
     int first, count;        /* of the chunk; a count of 0 ends the kernel */
@@ -60,6 +67,7 @@ struct Control {
         Mbarrier full, empty;
     } stages[MAX_STAGES];
     Mbarrier staging_full[CONSUMERS], staging_empty[CONSUMERS];
+    FoldTable fold_table;
 
     /* Each thread that touches the data arrives at its mbarrier itself. One lane could stand for
      * its warp, but racecheck cannot follow that. */
@@ -95,8 +103,15 @@ struct StageCursor {
     uint32_t stage = 0, barriers = 0, phase = 0;
 };
 
-/* Shared memory runs [stages][staging][control], and a stage [inputs][a unit of each panel].
- * Smaller chunks leave room for more stages, which a short K needs to hide DRAM's latency. */
+/* Where a route's scale lies among a stage's, so that one load gives a lane those of two fragments.
+ */
+MOE4_DEVICE uint32_t place_of_scale(uint32_t route) {
+    return route / GRANULE * GRANULE + route % 8 / 2 * 4 + route / 8 % 2 * 2 + route % 2;
+}
+
+/* Shared memory runs [stages][staging][control], and a stage [inputs][a unit of each panel], with
+ * the inputs' scales last in promoted sums. Smaller chunks leave room for more stages, which a
+ * short K needs to hide DRAM's latency. */
 struct Cta {
     uint8_t *memory;
     const moe4_prefill_params &params;
@@ -104,23 +119,28 @@ struct Cta {
     uint32_t largest_chunk, stage_bytes, pipeline_bytes;
 
     static constexpr __host__ __device__ uint32_t bytes_of_stage(uint32_t routes,
-                                                                 uint32_t panel_bytes) {
-        return (routes * SwizzledRows::ROW_BYTES + CONSUMERS * panel_bytes + 1023) / 1024 * 1024;
+                                                                 uint32_t panel_bytes,
+                                                                 bool promotes) {
+        uint32_t route_bytes = SwizzledRows::ROW_BYTES + (promotes ? sizeof(float) : 0);
+        return (routes * route_bytes + CONSUMERS * panel_bytes + 1023) / 1024 * 1024;
     }
 
     static constexpr __host__ __device__ uint32_t stages_that_fit(uint32_t routes,
-                                                                  uint32_t panel_bytes) {
+                                                                  uint32_t panel_bytes,
+                                                                  bool promotes) {
         return (CONTROL_AT - CONSUMERS * routes * sizeof(StagedRow)) /
-               bytes_of_stage(routes, panel_bytes);
+               bytes_of_stage(routes, panel_bytes, promotes);
     }
 
     /* It reads what bucketing wrote, so make one only after the PDL wait. */
-    MOE4_DEVICE Cta(uint8_t *memory, const moe4_prefill_params &params, uint32_t panel_bytes)
+    MOE4_DEVICE Cta(uint8_t *memory, const moe4_prefill_params &params, uint32_t panel_bytes,
+                    bool promotes)
         : memory(memory), params(params), panel_bytes(panel_bytes),
           largest_chunk(uniform(__ldcg(&params.routes.counters->largest_chunk))),
-          stage_bytes(bytes_of_stage(largest_chunk, panel_bytes)),
-          pipeline_bytes(stage_bytes *
-                         uniform(min(stages_that_fit(largest_chunk, panel_bytes), MAX_STAGES))) {}
+          stage_bytes(bytes_of_stage(largest_chunk, panel_bytes, promotes)),
+          pipeline_bytes(
+              stage_bytes *
+              uniform(min(stages_that_fit(largest_chunk, panel_bytes, promotes), MAX_STAGES))) {}
 
     MOE4_DEVICE Control &control() const {
         return control_in(memory);
@@ -144,6 +164,10 @@ struct Cta {
     /* The offset of the weights in a stage. */
     MOE4_DEVICE uint32_t weights_at() const {
         return largest_chunk * SwizzledRows::ROW_BYTES;
+    }
+
+    MOE4_DEVICE uint32_t input_scales_at() const {
+        return weights_at() + CONSUMERS * panel_bytes;
     }
 
     MOE4_DEVICE StagedRow *staged(int panel) const {

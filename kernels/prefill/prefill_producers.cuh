@@ -61,15 +61,33 @@ MOE4_DEVICE void produce_jobs(const Cta &cta) {
         produce_job(cta, *job, pipeline);
 }
 
+/* A row's scales take a byte for each sector of its codes. */
+template <int ROUTES>
+MOE4_DEVICE void gather_scales(const Cta &cta, const Job &job, StageCursor pipeline,
+                               uint32_t segment) {
+    static_assert(SEGMENT_SECTORS == sizeof(float));
+    const uint8_t *from = reinterpret_cast<const uint8_t *>(cta.gemm(job).quantized_in.scales);
+    float *to = reinterpret_cast<float *>(cta.memory + pipeline.stage + cta.input_scales_at());
+#pragma unroll
+    for (int first = 0; first < ROUTES; first += GATHER_THREADS) {
+        uint32_t route = first + threadIdx.x % GATHER_THREADS;
+        if (route < ROUTES)
+            cp_async_4(to + place_of_scale(route),
+                       from + (job.input_sectors[route / 32][route % 8][route / 8 % 4] +
+                               segment * SEGMENT_SECTORS));
+    }
+}
+
 /* Gathers a job's input rows by cp.async. To have no branch for a row, it is built for each number
  * of granules. Columns past K are zero-filled, and so are the rows past the count. */
-template <int GRANULES>
+template <int GRANULES, bool PROMOTES>
 MOE4_DEVICE void gather_job(const Cta &cta, const Job &job, StageCursor &pipeline) {
     constexpr int ROWS = GRANULES * GRANULE / 8, SURE_ROWS = ROWS - GRANULE / 8;
     const moe4_gemm &gemm = cta.gemm(job);
     int piece = threadIdx.x % 8, row = threadIdx.x / 8, rows_left = job.count - row;
     uint32_t row_bytes = 2 * gemm.packed.columns;
-    const uint8_t *in = reinterpret_cast<const uint8_t *>(gemm.in);
+    const uint8_t *in =
+        PROMOTES ? gemm.quantized_in.codes : reinterpret_cast<const uint8_t *>(gemm.in);
     uint32_t in_slot = SwizzledRows::offset(row, piece), byte = 16 * piece;
 #pragma unroll 1
     for (int left = uniform(gemm.packed.units); left > 0; left--, cta.advance(pipeline)) {
@@ -79,7 +97,7 @@ MOE4_DEVICE void gather_job(const Cta &cta, const Job &job, StageCursor &pipelin
         for (int i = 0; i < (ROWS + 3) / 4; i++)
             input_sectors[i] = *reinterpret_cast<const uint4 *>(job.input_sectors[i][row]);
         cta.empty(pipeline).wait(pipeline.phase ^ 1);
-        bool padding = byte >= row_bytes;
+        bool padding = !PROMOTES && byte >= row_bytes;
         const uint8_t *from = in + (padding ? 0 : byte);
         uint8_t *to = cta.memory + pipeline.stage + in_slot;
 #pragma unroll
@@ -87,6 +105,8 @@ MOE4_DEVICE void gather_job(const Cta &cta, const Job &job, StageCursor &pipelin
             cp_async_16(to + 8 * i * SwizzledRows::ROW_BYTES,
                         after_sectors(from, word_of(input_sectors[i / 4], i % 4)),
                         padding || (i >= SURE_ROWS && 8 * i >= rows_left));
+        if (PROMOTES)
+            gather_scales<GRANULES * GRANULE>(cta, job, pipeline, byte / SwizzledRows::ROW_BYTES);
         cta.full(pipeline).cp_async_arrive_noinc();
         byte += SwizzledRows::ROW_BYTES;
     }
@@ -94,12 +114,13 @@ MOE4_DEVICE void gather_job(const Cta &cta, const Job &job, StageCursor &pipelin
 
 /* Once a job reads tiles of h all later ones do, so these warps need not keep their place in the
  * pipeline. */
+template <int MOST_ROUTES, bool PROMOTES>
 MOE4_DEVICE void gather_jobs(const Cta &cta) {
     StageCursor pipeline;
     for (uint32_t turn = 0; const Job *job = cta.await_job(turn); cta.leave_job(turn++))
         if (!uniform(cta.reads_tiles(*job)))
-            with_granules<1, MAX_ROUTES / GRANULE>(uniform(job->count), [&](auto granules) {
-                gather_job<granules.value>(cta, *job, pipeline);
+            with_granules<1, MOST_ROUTES / GRANULE>(uniform(job->count), [&](auto granules) {
+                gather_job<granules.value, PROMOTES>(cta, *job, pipeline);
             });
 }
 

@@ -18,7 +18,7 @@ MOE4_DEVICE void look_up_routes(const moe4_prefill_params &params, Job &job, moe
     for (int i = 0; i < ROUTE_WORDS; i++) {
         job.routes[32 * i + lane] = routes[i];
         job.input_sectors[i][lane % 8][lane / 8] =
-            routes[i] / gemm.routes_per_input * sectors_of(gemm.packed.columns);
+            routes[i] / gemm.routes_per_input * sectors_of_input(gemm);
     }
 }
 

@@ -171,6 +171,12 @@ MOE4_DEVICE void cp_async_16(void *to, const void *from, bool zeros) {
                  : "memory");
 }
 
+/* So few bytes can only go through L1, so a wait or an acquire must come after their writing. */
+MOE4_DEVICE void cp_async_4(void *to, const void *from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(smem_address(to)), "l"(from)
+                 : "memory");
+}
+
 /* An L2 cache hint for bytes that are read once, and should not push others out. */
 MOE4_DEVICE uint64_t evict_first_policy() {
     uint64_t policy;
@@ -301,6 +307,26 @@ MOE4_DEVICE uint32_t round_pair(float low, float high) {
 MOE4_DEVICE uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t set) {
     asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(set));
     return word;
+}
+
+/* The bytes of `table` that the four lowest nibbles name. Each must be below 8. */
+MOE4_DEVICE uint32_t look_up_bytes(uint2 table, uint32_t nibbles) {
+    asm("prmt.b32 %0, %1, %2, %0;" : "+r"(nibbles) : "r"(table.x), "r"(table.y));
+    return nibbles;
+}
+
+/* Gives moe4_f32_to_e4m3 of the four values. It needs sm_89. */
+MOE4_DEVICE uint32_t round_to_e4m3(float4 values) {
+    uint32_t codes;
+    asm("{\n"
+        ".reg .b16 low, high;\n"
+        "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
+        "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
+        "mov.b32 %0, {low, high};\n"
+        "}"
+        : "=r"(codes)
+        : "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w));
+    return codes;
 }
 
 MOE4_DEVICE float low_of(uint32_t pair) {

@@ -4,6 +4,14 @@
 
 #include "kernels/ptx/wgmma.cuh"
 
+#include <type_traits>
+
+/* Its chains are short, and are then promoted: see segment_decoders.cuh. */
+struct E4m3Step {};
+
+template <class Decoder>
+constexpr bool PROMOTES = std::is_same_v<typename Decoder::Step, E4m3Step>;
+
 struct Bf16Step {
     static MOE4_DEVICE void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
         mma_bf16(d, a, b0, b1);

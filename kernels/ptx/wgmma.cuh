@@ -43,7 +43,7 @@ MOE4_DEVICE void setmaxnreg_inc() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
-/* wgmma's B operand: rows of 64 values in shared memory, starting on a multiple of 1024 bytes. They
+/* wgmma's B operand: rows of 128 bytes in shared memory, starting on a multiple of 1024 bytes. They
  * have the 128-byte swizzle, so that 8 rows of one 16-byte piece cover all the banks. */
 struct SwizzledRows {
     static constexpr int ROW_BYTES = 128;
@@ -52,7 +52,7 @@ struct SwizzledRows {
         return row * ROW_BYTES + (piece ^ row % 8) * 16;
     }
 
-    /* The descriptor from column 16 * step on, of the rows at a shared address below 2^18. */
+    /* The descriptor from byte 32 * step on, of the rows at a shared address below 2^18. */
     static MOE4_DEVICE uint64_t descriptor_at(uint32_t address, int step) {
         constexpr uint64_t swizzle_128 = 1ull << 62, eight_rows = 8ull * ROW_BYTES / 16 << 32;
         return (swizzle_128 | eight_rows | address / 16) + 2 * step;
@@ -65,19 +65,19 @@ struct SwizzledRows {
 
 /* An asm statement needs its operands spelled out, for each width. */
 // clang-format off
-#define MOE4_ACC_AT(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define MOE4_ACC_8 MOE4_ACC_AT(0)
-#define MOE4_ACC_16 MOE4_ACC_8, MOE4_ACC_AT(4)
-#define MOE4_ACC_32 MOE4_ACC_16, MOE4_ACC_AT(8), MOE4_ACC_AT(12)
-#define MOE4_ACC_48 MOE4_ACC_32, MOE4_ACC_AT(16), MOE4_ACC_AT(20)
-#define MOE4_ACC_64 MOE4_ACC_48, MOE4_ACC_AT(24), MOE4_ACC_AT(28)
-#define MOE4_ACC_80 MOE4_ACC_64, MOE4_ACC_AT(32), MOE4_ACC_AT(36)
-#define MOE4_ACC_96 MOE4_ACC_80, MOE4_ACC_AT(40), MOE4_ACC_AT(44)
-#define MOE4_ACC_112 MOE4_ACC_96, MOE4_ACC_AT(48), MOE4_ACC_AT(52)
-#define MOE4_ACC_128 MOE4_ACC_112, MOE4_ACC_AT(56), MOE4_ACC_AT(60)
-#define MOE4_ACC_144 MOE4_ACC_128, MOE4_ACC_AT(64), MOE4_ACC_AT(68)
-#define MOE4_ACC_160 MOE4_ACC_144, MOE4_ACC_AT(72), MOE4_ACC_AT(76)
-#define MOE4_ACC_176 MOE4_ACC_160, MOE4_ACC_AT(80), MOE4_ACC_AT(84)
+#define MOE4_ACC_AT(as, i) as(d[i]), as(d[i + 1]), as(d[i + 2]), as(d[i + 3])
+#define MOE4_ACC_8(as) MOE4_ACC_AT(as, 0)
+#define MOE4_ACC_16(as) MOE4_ACC_8(as), MOE4_ACC_AT(as, 4)
+#define MOE4_ACC_32(as) MOE4_ACC_16(as), MOE4_ACC_AT(as, 8), MOE4_ACC_AT(as, 12)
+#define MOE4_ACC_48(as) MOE4_ACC_32(as), MOE4_ACC_AT(as, 16), MOE4_ACC_AT(as, 20)
+#define MOE4_ACC_64(as) MOE4_ACC_48(as), MOE4_ACC_AT(as, 24), MOE4_ACC_AT(as, 28)
+#define MOE4_ACC_80(as) MOE4_ACC_64(as), MOE4_ACC_AT(as, 32), MOE4_ACC_AT(as, 36)
+#define MOE4_ACC_96(as) MOE4_ACC_80(as), MOE4_ACC_AT(as, 40), MOE4_ACC_AT(as, 44)
+#define MOE4_ACC_112(as) MOE4_ACC_96(as), MOE4_ACC_AT(as, 48), MOE4_ACC_AT(as, 52)
+#define MOE4_ACC_128(as) MOE4_ACC_112(as), MOE4_ACC_AT(as, 56), MOE4_ACC_AT(as, 60)
+#define MOE4_ACC_144(as) MOE4_ACC_128(as), MOE4_ACC_AT(as, 64), MOE4_ACC_AT(as, 68)
+#define MOE4_ACC_160(as) MOE4_ACC_144(as), MOE4_ACC_AT(as, 72), MOE4_ACC_AT(as, 76)
+#define MOE4_ACC_176(as) MOE4_ACC_160(as), MOE4_ACC_AT(as, 80), MOE4_ACC_AT(as, 84)
 
 #define MOE4_LIST_8 "%0, %1, %2, %3"
 #define MOE4_LIST_16 MOE4_LIST_8 ", %4, %5, %6, %7"
@@ -92,26 +92,30 @@ struct SwizzledRows {
 #define MOE4_LIST_160 MOE4_LIST_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
 #define MOE4_LIST_176 MOE4_LIST_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
 
-/* d += a * b for 64 rows of a, 16 in each warp, and N rows of b. */
-#define MOE4_DEFINE_WGMMA(type, N, inputs)                                                         \
-    MOE4_DEVICE void wgmma_##type(float (&d)[N / 2], const uint32_t (&a)[4], uint64_t b) {         \
-        asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." #type "." #type             \
-                     " {" MOE4_LIST_##N "}, " inputs ", 1, 1, 1, 0;"                               \
-                     : MOE4_ACC_##N                                                                \
+/* d += a * b, or d = a * b, for 64 rows of a, 16 in each warp, and N rows of b. */
+#define MOE4_DEFINE_WGMMA(name, N, kind, acc_as, operands)                                         \
+    MOE4_DEVICE void name(float (&d)[N / 2], const uint32_t (&a)[4], uint64_t b) {                 \
+        asm volatile("wgmma.mma_async.sync.aligned.m64n" #N kind " {" MOE4_LIST_##N "}, " operands \
+                     : MOE4_ACC_##N(acc_as)                                                        \
                      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                        \
     }
 
-MOE4_DEFINE_WGMMA(f16, 8, "{%4, %5, %6, %7}, %8")
-MOE4_DEFINE_WGMMA(bf16, 8, "{%4, %5, %6, %7}, %8")
-MOE4_DEFINE_WGMMA(bf16, 16, "{%8, %9, %10, %11}, %12")
-MOE4_DEFINE_WGMMA(bf16, 32, "{%16, %17, %18, %19}, %20")
-MOE4_DEFINE_WGMMA(bf16, 48, "{%24, %25, %26, %27}, %28")
-MOE4_DEFINE_WGMMA(bf16, 64, "{%32, %33, %34, %35}, %36")
-MOE4_DEFINE_WGMMA(bf16, 80, "{%40, %41, %42, %43}, %44")
-MOE4_DEFINE_WGMMA(bf16, 96, "{%48, %49, %50, %51}, %52")
-MOE4_DEFINE_WGMMA(bf16, 112, "{%56, %57, %58, %59}, %60")
-MOE4_DEFINE_WGMMA(bf16, 128, "{%64, %65, %66, %67}, %68")
-MOE4_DEFINE_WGMMA(bf16, 144, "{%72, %73, %74, %75}, %76")
-MOE4_DEFINE_WGMMA(bf16, 160, "{%80, %81, %82, %83}, %84")
-MOE4_DEFINE_WGMMA(bf16, 176, "{%88, %89, %90, %91}, %92")
+#define MOE4_DEFINE_WIDTH(N, inputs)                                                               \
+    MOE4_DEFINE_WGMMA(wgmma_bf16, N, "k16.f32.bf16.bf16", "+f", inputs ", 1, 1, 1, 0;")            \
+    MOE4_DEFINE_WGMMA(wgmma_e4m3, N, "k32.f32.e4m3.e4m3", "+f", inputs ", 1, 1, 1;")               \
+    MOE4_DEFINE_WGMMA(wgmma_e4m3_from_zero, N, "k32.f32.e4m3.e4m3", "=f", inputs ", 0, 1, 1;")
+
+MOE4_DEFINE_WGMMA(wgmma_f16, 8, "k16.f32.f16.f16", "+f", "{%4, %5, %6, %7}, %8, 1, 1, 1, 0;")
+MOE4_DEFINE_WIDTH(8, "{%4, %5, %6, %7}, %8")
+MOE4_DEFINE_WIDTH(16, "{%8, %9, %10, %11}, %12")
+MOE4_DEFINE_WIDTH(32, "{%16, %17, %18, %19}, %20")
+MOE4_DEFINE_WIDTH(48, "{%24, %25, %26, %27}, %28")
+MOE4_DEFINE_WIDTH(64, "{%32, %33, %34, %35}, %36")
+MOE4_DEFINE_WIDTH(80, "{%40, %41, %42, %43}, %44")
+MOE4_DEFINE_WIDTH(96, "{%48, %49, %50, %51}, %52")
+MOE4_DEFINE_WIDTH(112, "{%56, %57, %58, %59}, %60")
+MOE4_DEFINE_WIDTH(128, "{%64, %65, %66, %67}, %68")
+MOE4_DEFINE_WIDTH(144, "{%72, %73, %74, %75}, %76")
+MOE4_DEFINE_WIDTH(160, "{%80, %81, %82, %83}, %84")
+MOE4_DEFINE_WIDTH(176, "{%88, %89, %90, %91}, %92")
 // clang-format on
