@@ -90,7 +90,7 @@ static void add_e4m3_variant(moe4_case_spec plain) {
         spec.hidden = spec.intermediate = 144;
         spec.input_scaling = spec.down_scaling = (moe4_input_scaling)(turn / 2);
         spec.fp8_scales = (moe4_fp8_scale_kind)(turn % MOE4_FP8_SCALE_KIND_COUNT);
-        spec.gate = turn % 5 == 2 ? MOE4_GATE_NONE : MOE4_GATE_LIKE_UP;
+        spec.gate = turn % 3 == 2 ? MOE4_GATE_NONE : MOE4_GATE_LIKE_UP;
         spec.bias = turn % 3 == 1;
         spec.weights_scale_input = turn == 3 || turn == 4;
         add(spec, turn % 2 ? MOE4_SCHEDULE_PREFILL : MOE4_SCHEDULE_DECODE, turn % 3 == 0);

@@ -50,6 +50,25 @@ moe4_device *test_faulty_device(fault_fn *fault) {
     return &faulty->base;
 }
 
+static moe4_status refuse_step(moe4_device *device, const moe4_call *call) {
+    return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED, "%s lacks %s", device->name,
+                     moe4_operators[call->op]->name);
+}
+
+static moe4_status refuse_e4m3_inputs(moe4_layer *layer) {
+    if (moe4_layer_traits(layer, MOE4_DOWN).has_segments)
+        return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED, "%s lacks %s", layer->device->name,
+                         layer->variant->name);
+    return MOE4_OK;
+}
+
+moe4_device *test_device_without_fp8(void) {
+    faulty_device *faulty = (faulty_device *)test_faulty_device(NULL);
+    faulty->table.operators[MOE4_OP_STEP_E4M3] = refuse_step;
+    faulty->table.measure_layer = refuse_e4m3_inputs;
+    return &faulty->base;
+}
+
 moe4_status flip_if(const faulty_call *c, bool condition) {
     c->y[0] ^= condition;
     return MOE4_OK;

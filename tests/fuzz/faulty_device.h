@@ -17,6 +17,9 @@ typedef moe4_status fault_fn(const faulty_call *c);
 /* Lasts until the test ends. With NULL the device is sound. */
 moe4_device *test_faulty_device(fault_fn *fault);
 
+/* A sound one that refuses E4M3 inputs, as the portable kernels do. */
+moe4_device *test_device_without_fp8(void);
+
 /* Flips the lowest bit of y[0] if `condition` holds. */
 moe4_status flip_if(const faulty_call *c, bool condition);
 

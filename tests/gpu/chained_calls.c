@@ -115,7 +115,20 @@ static void check_quantized_chains(moe4_device *device) {
     check_chains(device, spec, 2);
 }
 
+/* Kernels that quantize to E4M3 start while the last call's are still running. */
+static void check_e4m3_chains(moe4_device *device) {
+    require_kind(device, first_e4m3_kind());
+    for (int kind = first_e4m3_kind(); kind < kind_count(); kind++) {
+        moe4_case_spec spec = of_kind((moe4_case_spec){0}, kind);
+        spec.activation = MOE4_ACTIVATION_SILU;
+        spec.activation_limit = 0;
+        spec.bias = true; /* or static scales would soon leave only zeros */
+        check_chains(device, spec, 4);
+    }
+}
+
 TEST(chained_calls, on_the_cpu) {
+    check_e4m3_chains(test_cpu());
     check_long_chains(test_cpu());
     check_quantized_chains(test_cpu());
 }
@@ -127,4 +140,8 @@ TEST(chained_calls, gpu_directly_and_as_one_graph) {
 
 TEST(chained_calls, gpu_with_quantized_inputs) {
     check_quantized_chains(test_gpu());
+}
+
+TEST(chained_calls, gpu_with_e4m3_inputs) {
+    check_e4m3_chains(test_gpu());
 }

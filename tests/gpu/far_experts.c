@@ -4,48 +4,52 @@
 #include "tests/dense/support.h"
 #include "tests/layer/harness.h"
 
-enum { EXPERTS = 920, HIDDEN = 4096, INTERMEDIATE = 1024 };
+enum { FP4_EXPERTS = 920, FP8_EXPERTS = 516, HIDDEN = 4096, INTERMEDIATE = 1024 };
 
-_Static_assert((EXPERTS - 2LL) * 2 * INTERMEDIATE * HIDDEN * 9 / 16 > 1LL << 32,
+_Static_assert((FP4_EXPERTS - 2LL) * 2 * INTERMEDIATE * HIDDEN * 9 / 16 > 1LL << 32 &&
+                   (FP8_EXPERTS - 2LL) * 2 * INTERMEDIATE * HIDDEN > 1LL << 32,
                "the packed gate and up of the last two experts begin past 2^32 bytes");
 
 /* From the entries of two experts: the first for all but the last. */
-static const void *spread(const void *two, size_t entry_bytes) {
+static const void *spread(size_t experts, const void *two, size_t entry_bytes) {
     if (!two)
         return NULL;
-    uint8_t *entries = test_alloc(EXPERTS * entry_bytes);
-    for (size_t expert = 0; expert < EXPERTS; expert++)
+    uint8_t *entries = test_alloc(experts * entry_bytes);
+    for (size_t expert = 0; expert < experts; expert++)
         memcpy(entries + expert * entry_bytes,
-               (const uint8_t *)two + (expert == EXPERTS - 1 ? entry_bytes : 0), entry_bytes);
+               (const uint8_t *)two + (expert == experts - 1 ? entry_bytes : 0), entry_bytes);
     return entries;
 }
 
-static const moe4_bank *spread_bank(const moe4_bank *two) {
+static const moe4_bank *spread_bank(const moe4_bank *two, int32_t experts) {
     moe4_bank *bank = test_alloc(sizeof *bank);
     *bank = *two;
-    bank->experts = EXPERTS;
-    bank->weights = (const void *const *)spread((const void *)two->weights, sizeof(void *));
-    bank->scales = (const void *const *)spread((const void *)two->scales, sizeof(void *));
-    bank->global_scales = spread(two->global_scales, sizeof(float));
-    bank->input_scales = spread(two->input_scales, sizeof(float));
+    bank->experts = experts;
+    bank->weights =
+        (const void *const *)spread((size_t)experts, (const void *)two->weights, sizeof(void *));
+    bank->scales =
+        (const void *const *)spread((size_t)experts, (const void *)two->scales, sizeof(void *));
+    bank->global_scales = spread((size_t)experts, two->global_scales, sizeof(float));
+    bank->input_scales = spread((size_t)experts, two->input_scales, sizeof(float));
     return bank;
 }
 
-static void check_far_experts(moe4_device *device, const char *variant) {
+static void check_far_experts(moe4_device *device, const char *variant, int32_t experts) {
     moe4_case_spec spec = {.experts = 2,
-                           .first_expert = EXPERTS - 2,
+                           .first_expert = experts - 2,
                            .hidden = HIDDEN,
                            .intermediate = INTERMEDIATE,
                            .tokens = 2,
                            .top_k = 2};
     CHECK_OK(moe4_find_variant(variant, &spec.variant));
+    moe4_spec_set_variant(&spec, spec.variant);
     const moe4_case *near = generate(spec);
     moe4_case far = *near;
-    far.dims[MOE4_DIM_EXPERTS] = EXPERTS;
+    far.dims[MOE4_DIM_EXPERTS] = experts;
     far.desc.first_expert = 0;
-    far.desc.gate = spread_bank(near->desc.gate);
-    far.desc.up = spread_bank(near->desc.up);
-    far.desc.down = spread_bank(near->desc.down);
+    far.desc.gate = spread_bank(near->desc.gate, experts);
+    far.desc.up = spread_bank(near->desc.up, experts);
+    far.desc.down = spread_bank(near->desc.down, experts);
 
     const moe4_result *expected = predict((target){.device = device}, near);
     moe4_runner *runner = load_runner(device, &far);
@@ -56,11 +60,16 @@ static void check_far_experts(moe4_device *device, const char *variant) {
 }
 
 TEST(gpu_far_experts, on_the_tensor_cores) {
-    check_far_experts(test_gpu(), "w4a16");
+    check_far_experts(test_gpu(), "w4a16", FP4_EXPERTS);
 }
 
 TEST(gpu_far_experts, summed_by_lanes) {
-    check_far_experts(test_gpu(), "direct");
+    check_far_experts(test_gpu(), "direct", FP4_EXPERTS);
+}
+
+TEST(gpu_far_experts, on_the_fp8_tensor_cores) {
+    require_kind(test_gpu(), first_e4m3_kind());
+    check_far_experts(test_gpu(), "w8a8", FP8_EXPERTS);
 }
 
 static void check_far_matrix(moe4_device *gpu) {

@@ -64,11 +64,14 @@ static const moe4_case_spec ragged = {
 TEST_ROWS(gpu_packing, gives_the_hosts_bytes, kind_count(), kind_name) {
     static const moe4_value_kind values[] = {MOE4_VALUES_ORDINARY, MOE4_VALUES_SCALES,
                                              MOE4_VALUES_ANY_BITS};
+    require_kind(test_gpu(), row);
     for (int turn = 0; turn < 6; turn++) {
         moe4_case_spec spec = of_kind(ragged, row);
         spec.values = values[turn / 2];
         spec.strided = turn % 2;
-        check_packing(turn % 3 ? test_gpu() : test_portable_gpu(), spec);
+        bool has_e4m3_inputs = moe4_spec_has_e4m3_inputs(&spec);
+        spec.mixes_fp8_scales = has_e4m3_inputs && turn % 3 == 0;
+        check_packing(turn % 3 || has_e4m3_inputs ? test_gpu() : test_portable_gpu(), spec);
     }
 }
 
@@ -81,6 +84,20 @@ TEST(gpu_sample, the_packing_kernel) {
         spec.down_format = i == 3 ? MOE4_FORMAT_AFFINE8 : formats[i];
         check_packing(i % 2 ? test_gpu() : test_portable_gpu(), spec);
     }
+}
+
+static moe4_case_spec ragged_in(const char *variant) {
+    moe4_case_spec spec = ragged;
+    require_kind(test_gpu(), first_e4m3_kind());
+    CHECK_OK(moe4_find_variant(variant, &spec.variant));
+    moe4_spec_set_variant(&spec, spec.variant);
+    moe4_spec_fit(&spec);
+    return spec;
+}
+
+TEST(gpu_sample, the_packing_kernel_for_e4m3_inputs) {
+    check_packing(test_gpu(), ragged_in("w8a8"));
+    check_packing(test_gpu(), ragged_in("w4a8"));
 }
 
 TEST(gpu_packing, takes_an_f32_router) {
@@ -142,4 +159,42 @@ TEST(gpu_packing, refuses_a_nan_among_fp8_codes_or_scales) {
     CHECK_OK(moe4_device_fill(gpu, scale, 0xff, sizeof(uint16_t)));
     CHECK_FAILS(moe4_layer_create(gpu, &desc, &layer), MOE4_ERROR_ARGUMENT,
                 "up: expert 0: the scale at [2, 10] is not finite");
+}
+
+TEST(gpu_packing, refuses_a_nan_in_the_second_half_of_a_segment) {
+    moe4_device *gpu = test_gpu();
+    moe4_layer_desc desc = desc_on(gpu, generate(ragged_in("w8a8"))->desc);
+    moe4_layer *layer;
+    uint8_t *code = (uint8_t *)desc.up->weights[1] + 79 * desc.up->weight_stride + 255;
+    CHECK_OK(moe4_device_fill(gpu, code, 0xff, 1));
+    CHECK_FAILS(moe4_layer_create(gpu, &desc, &layer), MOE4_ERROR_ARGUMENT,
+                "up: expert 1: the weight at [79, 255] is not finite");
+}
+
+/* The row's blocks are all 6 under one scale, but for one, which has a single 0.5. That is 2^-9 in
+ * E4M3 where its scale is 14 binades lower, and nothing holds half of it. */
+TEST(gpu_packing, refuses_an_mxfp4_weight_that_does_not_fold) {
+    enum { ROW = 77, BLOCK = 7, BLOCK_BYTES = 16, TOP = 130 };
+    moe4_device *gpu = test_gpu();
+    const moe4_case *c = generate(ragged_in("w4a8"));
+    size_t blocks = (size_t)c->desc.up->columns / 32;
+    uint8_t *codes = (uint8_t *)c->desc.up->weights[1] + ROW * blocks * BLOCK_BYTES;
+    uint8_t *scales = (uint8_t *)c->desc.up->scales[1] + ROW * blocks;
+    memset(codes, 0x77, blocks * BLOCK_BYTES);
+    memset(codes + BLOCK * BLOCK_BYTES, 0, BLOCK_BYTES);
+    memset(scales, TOP, blocks);
+    codes[BLOCK * BLOCK_BYTES + 10] = 0x10;
+    scales[BLOCK] = TOP - 14;
+    moe4_layer_desc desc = desc_on(gpu, c->desc);
+    moe4_layer *layer = build_layer(gpu, &desc), *refused;
+    check_same_bytes(layer, build_layer(gpu, &c->desc));
+
+    const char *message = "up: expert 1: the weight at [77, 245] cannot be held in E4M3";
+    scales[BLOCK]--;
+    desc = desc_on(gpu, c->desc);
+    CHECK_FAILS(moe4_layer_create(gpu, &c->desc, &refused), MOE4_ERROR_UNSUPPORTED, message);
+    CHECK_FAILS(moe4_layer_create(gpu, &desc, &refused), MOE4_ERROR_UNSUPPORTED, message);
+    CHECK_FAILS(moe4_layer_replace(layer, &desc), MOE4_ERROR_UNSUPPORTED, message);
+    desc.variant = "w4a16";
+    build_layer(gpu, &desc);
 }

@@ -20,7 +20,7 @@ static int calls_that_launch(const moe4_kernel *kernel, bool portable) {
     int count = 0;
     for (int i = 0; moe4_fuzz_sample(i); i++) {
         const moe4_trial *trial = &moe4_fuzz_sample(i)->trial;
-        if (trial->spec.op != MOE4_OP_FORWARD)
+        if (trial->spec.op != MOE4_OP_FORWARD || (portable && moe4_spec_needs_fp8(&trial->spec)))
             continue;
         moe4_launch_plan plan = plan_case(generate(trial->spec), trial->schedule, portable);
         count += plan.kernels[MOE4_UP] == kernel || plan.kernels[MOE4_DOWN] == kernel;
@@ -46,11 +46,12 @@ TEST(plan, refuses_rules_that_no_kernel_has) {
 /* So that a change of the plan shows before a GPU is spent on it. */
 TEST(sample, has_a_call_for_every_product_kernel) {
     for (moe4_codec codec = 0; codec < MOE4_CODEC_COUNT; codec++) {
-        for (moe4_gemm_kind kind = 0; kind < MOE4_GEMM_KINDS; kind++) {
+        bool is_bf16 = (int)codec < MOE4_BF16_CODEC_COUNT;
+        for (moe4_gemm_kind kind = 0; kind < (is_bf16 ? MOE4_GEMM_KINDS : MOE4_DECODE_8); kind++) {
             const moe4_kernel *kernel = moe4_gemm_kernel_of(codec, kind);
             CHECK_THAT(calls_that_launch(kernel, false) > 0, "none launches %s", kernel->name);
         }
-        for (int kind = 0; kind < MOE4_PORTABLE_KINDS; kind++) {
+        for (int kind = 0; is_bf16 && kind < MOE4_PORTABLE_KINDS; kind++) {
             const moe4_kernel *kernel = &moe4_portable_gemms[codec][kind];
             CHECK_THAT(calls_that_launch(kernel, true) > 0, "none launches %s", kernel->name);
         }
@@ -75,6 +76,20 @@ TEST(plan, leaves_tensors_of_over_128_gib_to_decode) {
         CHECK(plan_of(16, wide, most, schedules[i]).prefill);
         CHECK(!plan_of(wide, 16, most + 1, schedules[i]).prefill);
         CHECK(!plan_of(16, wide, most + 1, schedules[i]).prefill);
+    }
+}
+
+TEST(plan, streams_e4m3_inputs_up_to_128_routes_unless_prefill_is_asked_for) {
+    const moe4_case_spec spec = {
+        .experts = 4, .hidden = 32, .intermediate = 32, .tokens = 1, .top_k = 1};
+    for (int kind = first_e4m3_kind(); kind < kind_count(); kind++) {
+        moe4_case c = *generate(of_kind(spec, kind));
+        CHECK(plan_case(&c, MOE4_SCHEDULE_AUTO, false).streams);
+        CHECK(plan_case(&c, MOE4_SCHEDULE_PREFILL, false).prefill);
+        c.dims[MOE4_DIM_TOKENS] = 128;
+        CHECK(plan_case(&c, MOE4_SCHEDULE_DECODE, false).streams);
+        c.dims[MOE4_DIM_TOKENS]++;
+        CHECK(plan_case(&c, MOE4_SCHEDULE_DECODE, false).prefill);
     }
 }
 

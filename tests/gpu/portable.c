@@ -28,7 +28,7 @@ TEST(portable, kernels_are_those_named_so) {
 }
 
 TEST(portable, gemms_are_listed_in_the_order_of_the_codecs) {
-    for (moe4_codec codec = 0; codec < MOE4_CODEC_COUNT; codec++) {
+    for (moe4_codec codec = 0; (int)codec < MOE4_BF16_CODEC_COUNT; codec++) {
         CHECK_TEXT(moe4_portable_gemms[codec][MOE4_PORTABLE_8].name,
                    test_format("portable_%s", moe4_gemm_kernel_of(codec, MOE4_DECODE_8)->name));
         CHECK_TEXT(moe4_portable_gemms[codec][MOE4_PORTABLE_32].name,
@@ -45,13 +45,38 @@ TEST(gpu_portable, no_operator_launches_a_kernel_of_hopper) {
             moe4_case_spec spec = {
                 .op = op, .experts = 4, .hidden = 64, .intermediate = 64, .tokens = 70, .top_k = 2};
             uint64_t before = launches_of(true);
-            if (!moe4_op_takes_schedule(op, schedule))
+            if (!moe4_op_takes_schedule(op, schedule) || moe4_spec_needs_fp8(&spec))
                 continue;
             moe4_spec_fit(&spec);
             check_spec((target){gpu, schedule}, spec);
             CHECK_THAT(launches_of(true) > before && launches_of(false) == of_hopper, "%s, %s",
                        moe4_operators[op]->name, moe4_schedule_names[schedule]);
         }
+}
+
+TEST(gpu_portable, refuse_e4m3_inputs_by_name) {
+    moe4_device *gpu = test_portable_gpu();
+    const moe4_case_spec spec = {.experts = 2, .hidden = 32, .intermediate = 32, .top_k = 1};
+    for (int kind = first_e4m3_kind(); kind < kind_count(); kind++) {
+        const moe4_case *c = generate(of_kind(spec, kind));
+        moe4_layer *layer = NULL;
+        size_t bytes;
+        CHECK_FAILS(moe4_layer_create(gpu, &c->desc, &layer), MOE4_ERROR_UNSUPPORTED,
+                    c->desc.variant);
+        CHECK(layer == NULL);
+        CHECK_FAILS(moe4_layer_memory_size(gpu, &c->desc, &bytes), MOE4_ERROR_UNSUPPORTED,
+                    c->desc.variant);
+    }
+    const moe4_case *step = generate((moe4_case_spec){.op = MOE4_OP_STEP_E4M3, .tokens = 1});
+    moe4_result result;
+    CHECK_FAILS(moe4_runner_run(load_runner(gpu, step), step, (moe4_run_options){0}, &result),
+                MOE4_ERROR_UNSUPPORTED, "step_e4m3");
+}
+
+/* Or every check of them would be skipped. */
+TEST(gpu_portable, alone_lack_fp8) {
+    CHECK(moe4_device_lacks_fp8(test_portable_gpu()));
+    CHECK_EQUAL(moe4_device_lacks_fp8(test_gpu()), moe4_is_portable(test_gpu()));
 }
 
 TEST(gpu_portable, the_environment_can_ask_for_them) {

@@ -31,13 +31,14 @@ typedef struct traffic {
     const uint8_t *expected;
 } traffic;
 
-static traffic make_traffic(target on, int64_t tokens) {
-    const moe4_case *all = generate((moe4_case_spec){.experts = 16,
-                                                     .hidden = HIDDEN,
-                                                     .intermediate = 64,
-                                                     .tokens = BATCHES * tokens,
-                                                     .top_k = TOP_K,
-                                                     .routes = MOE4_ROUTES_SKIPPED});
+static traffic make_traffic_of(target on, int64_t tokens, int kind) {
+    const moe4_case *all = generate(of_kind((moe4_case_spec){.experts = 16,
+                                                             .hidden = HIDDEN,
+                                                             .intermediate = 64,
+                                                             .tokens = BATCHES * tokens,
+                                                             .top_k = TOP_K,
+                                                             .routes = MOE4_ROUTES_SKIPPED},
+                                            kind));
     size_t rows = (size_t)tokens * HIDDEN * sizeof(uint16_t);
     size_t ids = (size_t)tokens * TOP_K * sizeof(int32_t), bytes = rows + 2 * ids;
     uint8_t *batches = test_alloc(BATCHES * bytes);
@@ -54,6 +55,10 @@ static traffic make_traffic(target on, int64_t tokens) {
                      .batch_bytes = bytes,
                      .batches = to_device(on.device, batches, BATCHES * bytes),
                      .expected = predict(on, all)->outputs[MOE4_LAYER_Y]};
+}
+
+static traffic make_traffic(target on, int64_t tokens) {
+    return make_traffic_of(on, tokens, 0);
 }
 
 /* ---- A server: one stream, and the buffers of one call ---- */
@@ -187,6 +192,16 @@ TEST(gpu_serving, four_streams_share_one_layer) {
 
 TEST(gpu_serving, four_streams_share_one_layer_with_portable_kernels) {
     check_four_streams(test_portable_gpu());
+}
+
+/* Of so few routes, the decode schedule streams the weights. */
+TEST(gpu_serving, four_streams_share_one_layer_with_e4m3_inputs) {
+    require_kind(test_gpu(), first_e4m3_kind());
+    for (int kind = first_e4m3_kind(); kind < first_e4m3_kind() + 2; kind++) {
+        server *servers[STREAMS];
+        start_servers(make_traffic_of((target){.device = test_gpu()}, 8, kind), servers);
+        check_serving(servers, STREAMS, 2000);
+    }
 }
 
 /* ---- Running out of memory, at each allocation in turn ---- */

@@ -175,3 +175,21 @@ TEST_ON_DEVICES(replace, a_refusal_leaves_the_layer_as_it_was) {
                 MOE4_ERROR_ARGUMENT, "not finite");
     check_replay(on, recorded, first, "after the refusals");
 }
+
+/* The new layer has other scales of weights and of inputs, and the larger batch takes prefill. */
+TEST_ON_FP8_DEVICES(replace, gives_the_new_bits_with_e4m3_inputs) {
+    for (int kind = first_e4m3_kind(); kind < kind_count(); kind++) {
+        moe4_case_spec spec = whole_block(MOE4_FORMAT_BF16, 1);
+        spec.tokens = on.device->is_gpu && kind % 2 ? 70 : 5;
+        spec = of_kind(spec, kind);
+        const moe4_case *first = generate(spec);
+        spec.seed++;
+        const moe4_case *second = generate(spec);
+        recording *recorded = record(on, first);
+        check_replay(on, recorded, first, kind_name(kind));
+        CHECK_OK(moe4_layer_replace((moe4_layer *)recorded->call.layer, &second->desc));
+        spec.down_scaling = (moe4_input_scaling)((spec.down_scaling + 1) % MOE4_SCALING_COUNT);
+        check_refused(recorded, spec, "down: input_scaling is not");
+        check_replay(on, recorded, second, kind_name(kind));
+    }
+}

@@ -28,6 +28,15 @@ const char *gpu_target_name(int row);
 #define TEST_ON_DEVICES(suite, name) TEST_ON(suite, name, 0, target_name)
 #define TEST_ON_GPU(suite, name) TEST_ON(suite, name, 1, gpu_target_name)
 
+/* For recipes with E4M3 inputs: every row but that of the portable kernels. */
+#define TEST_ON_FP8_DEVICES(suite, name)                                                           \
+    static void on_##suite##_##name(target on);                                                    \
+    TEST_ROWS(suite, name, TARGET_COUNT - 1, target_name) {                                        \
+        require_kind(target_at(row).device, first_e4m3_kind());                                    \
+        on_##suite##_##name(target_at(row));                                                       \
+    }                                                                                              \
+    static void on_##suite##_##name(target on)
+
 /* ---- Seeded cases, between guard bytes ---- */
 
 const moe4_case *generate(moe4_case_spec spec);
@@ -54,6 +63,12 @@ const char *kind_name(int kind);
 /* How many the device computes. Those with E4M3 inputs come last, and portable kernels lack them.
  */
 int kinds_on(target on);
+
+/* Those are the kinds from this one on. */
+int first_e4m3_kind(void);
+
+/* Skips the test on a device that does not compute the kind. */
+void require_kind(moe4_device *device, int kind);
 
 /* With its widths raised to whole blocks or groups. */
 moe4_case_spec of_kind(moe4_case_spec spec, int kind);

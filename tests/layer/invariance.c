@@ -17,17 +17,12 @@ static const moe4_case_spec common_spec = {.experts = EXPERTS,
                                            .routes = MOE4_ROUTES_SKIPPED,
                                            .seed = 4};
 
-TEST_ON_DEVICES(layer_invariance, a_token_alone_and_in_a_batch_of_8192) {
-    moe4_case_spec spec = common_spec;
+static void check_alone_and_among_8192(target on, moe4_case_spec spec, bool taps) {
     spec.tokens = 8192;
     spec.routes = MOE4_ROUTES_SKEWED;
-    if (on.device->is_gpu) {
-        spec.hidden = 2816;
-        spec.intermediate = 704;
-    }
     const moe4_case *whole = generate(spec);
     moe4_runner *runner = load_runner(on.device, whole);
-    moe4_run_options options = {.schedule = on.schedule, .taps = true};
+    moe4_run_options options = {.schedule = on.schedule, .taps = taps};
     const moe4_result *in_batch = run_case(runner, whole, options);
     int64_t tokens[32];
     int64_t count = moe4_sample_tokens(spec.tokens, MOE4_COUNT_OF(tokens), tokens);
@@ -35,6 +30,25 @@ TEST_ON_DEVICES(layer_invariance, a_token_alone_and_in_a_batch_of_8192) {
         check_same(test_format("token %d", (int)tokens[i]),
                    run_case(runner, select_tokens(whole, &tokens[i], 1), options), in_batch,
                    &tokens[i]);
+}
+
+TEST_ON_DEVICES(layer_invariance, a_token_alone_and_in_a_batch_of_8192) {
+    moe4_case_spec spec = common_spec;
+    if (on.device->is_gpu) {
+        spec.hidden = 2816;
+        spec.intermediate = 704;
+    }
+    check_alone_and_among_8192(on, spec, true);
+}
+
+/* Only without taps does the GPU quantize h as it makes it. */
+TEST_ON_FP8_DEVICES(layer_invariance, e4m3_inputs_alone_and_in_a_batch_of_8192) {
+    moe4_case_spec spec = common_spec;
+    spec.hidden = on.device->is_gpu ? 1040 : 32;
+    spec.intermediate = on.device->is_gpu ? 336 : 16;
+    spec.top_k = on.device->is_gpu ? TOP_K : 1;
+    for (int kind = first_e4m3_kind(); kind < kind_count(); kind++)
+        check_alone_and_among_8192(on, of_kind(spec, kind), false);
 }
 
 /* In every schedule, with taps and without, and for the last token alone. */
@@ -61,6 +75,7 @@ TEST_ROWS(layer_invariance, gpu_no_batch_changes_a_token_of_a_model, kind_count(
     spec.hidden = 2816;
     spec.intermediate = 704;
     spec.tokens = 400;
+    require_kind(test_gpu(), row);
     crosscheck(test_gpu(), of_kind(spec, row), 16);
 }
 

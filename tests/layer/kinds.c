@@ -66,16 +66,23 @@ static const moe4_variant *variant_of(int kind) {
     return &moe4_variants[kind - FIRST_VARIANT + 1];
 }
 
+int first_e4m3_kind(void) {
+    int first = FIRST_VARIANT;
+    while (!moe4_variant_has_e4m3_inputs(variant_of(first)))
+        first++;
+    for (int kind = first; kind < first_scaling(); kind++)
+        CHECK_THAT(moe4_variant_has_e4m3_inputs(variant_of(kind)), "%s is out of order",
+                   variant_of(kind)->name);
+    return first;
+}
+
 int kinds_on(target on) {
-    int kinds = FIRST_VARIANT;
-    if (!moe4_device_lacks_fp8(on.device))
-        return kind_count();
-    while (!moe4_variant_has_e4m3_inputs(variant_of(kinds)))
-        kinds++;
-    for (int kind = kinds; kind < first_scaling(); kind++)
-        CHECK_THAT(moe4_variant_has_e4m3_inputs(variant_of(kind)), "%s would be left out",
-                   kind_name(kind));
-    return kinds;
+    return moe4_device_lacks_fp8(on.device) ? first_e4m3_kind() : kind_count();
+}
+
+void require_kind(moe4_device *device, int kind) {
+    if (kind >= first_e4m3_kind() && moe4_device_lacks_fp8(device))
+        test_skip(MOE4_LACKS_FP8);
 }
 
 const char *kind_name(int kind) {

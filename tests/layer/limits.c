@@ -117,6 +117,16 @@ TEST_ON_GPU(layer_limits, h_has_more_than_2_to_the_31_values) {
     check_long_batch(on, sized(52430, 10, 16, 4096));
 }
 
+/* Each route has its own quantized x, and the codes of x, and then those of h, pass 2^31 bytes. */
+TEST(gpu_layer_limits, e4m3_inputs_have_more_than_2_to_the_31_codes) {
+    target on = {test_gpu(), MOE4_SCHEDULE_AUTO};
+    moe4_case_spec wide_x = of_kind(sized(52430, 10, 4096, 16), first_e4m3_kind());
+    wide_x.weights_scale_input = true;
+    require_kind(on.device, first_e4m3_kind());
+    check_long_batch(on, wide_x);
+    check_long_batch(on, of_kind(sized(52430, 10, 16, 4096), first_e4m3_kind()));
+}
+
 TEST_ON_GPU(layer_limits, x_has_more_than_2_to_the_31_values) {
     check_long_batch(on, sized(524300, 1, 4096, 16));
 }

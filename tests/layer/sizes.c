@@ -126,7 +126,7 @@ TEST(gpu_buckets, many_routes_to_many_experts) {
 /* Only where I is whole units, and without taps, does prefill keep h in tiles. */
 TEST(gpu_tiles_of_h, at_every_tile_edge) {
     target on = {test_gpu(), MOE4_SCHEDULE_PREFILL};
-    for (int kind = 0; kind < kind_count(); kind++) {
+    for (int kind = 0, kinds = kinds_on(on); kind < kinds; kind++) {
         moe4_case_spec spec = edge_spec(on);
         spec.intermediate = 64 * (1 + (kind + 2) % 4);
         spec.routes = kind % 2 ? MOE4_ROUTES_SKEWED : MOE4_ROUTES_ONE_EXPERT;

@@ -2,6 +2,7 @@
 #include "cli/bench/layers.h"
 #include "cli/bench/operators.h"
 #include "cli/bench/workload.h"
+#include "tests/fuzz/faulty_device.h"
 #include "tests/support/test.h"
 
 #include <math.h>
@@ -28,6 +29,9 @@ TEST(bench, names_a_wrong_option_before_it_looks_for_a_gpu) {
     check_refused(RUN_MOE4("bench", "--variant", "w4a4,"), "variant");
     check_refused(RUN_MOE4("bench", "--group-size", "48"), "--group-size is 48");
     check_refused(RUN_MOE4("bench", "--variant", "fused", "--format", "bf16"), "--format nvfp4");
+    check_refused(RUN_MOE4("bench", "--variant", "w4a8", "--format", "fp8"), "--format mxfp4");
+    check_refused(RUN_MOE4("bench", "--input-scaling", "token"), "needs --variant w8a8");
+    check_refused(RUN_MOE4("bench", "--variant", "w4a8", "--fp8-scales", "rows"), "--format fp8");
     check_refused(RUN_MOE4("bench", "--operators", "--tokens", "1"), "--operators");
     check_refused(RUN_MOE4("bench", "--operators", "--burst"), "no other option");
     check_refused(RUN_MOE4("bench", "--shape", "mixtral,llama"), "gpt-oss-20b");
@@ -47,6 +51,15 @@ TEST(bench, combines_the_formats_groups_and_variants_that_exist) {
     CHECK_EQUAL(bench.contenders[1].group_size, 0);
     CHECK_EQUAL(bench.contenders[3].format, MOE4_FORMAT_AFFINE4);
     CHECK_EQUAL(bench.contenders[3].group_size, 128);
+}
+
+TEST(bench, gives_recipes_with_e4m3_inputs_their_own_format) {
+    moe4_layer_bench bench = {.shape_format = MOE4_FORMAT_NVFP4};
+    CHECK_OK(moe4_choose_contenders(&bench, NULL, &(moe4_integer_list){1, {64}}, "all"));
+    CHECK_EQUAL(bench.contender_count, moe4_variant_count);
+    CHECK_OK(moe4_choose_contenders(&bench, NULL, &(moe4_integer_list){1, {64}}, "w8a8"));
+    CHECK_EQUAL(bench.contender_count, 1);
+    CHECK_EQUAL(bench.contenders[0].format, MOE4_FORMAT_FP8);
 }
 
 /* A table and a report, which last until the test ends. */
@@ -76,19 +89,32 @@ static const json_t *detail(const sink *out, size_t check, const char *key) {
     return json_object_get(json_array_get(out->report.checks, check), key);
 }
 
-static sink *bench_small_layers(const char *formats, const char *variants) {
+static sink *bench_small(moe4_layer_bench bench, const char *formats, const char *variants) {
     const moe4_shape shape = {"small",
                               {.experts = 4, .hidden = 64, .intermediate = 32, .top_k = 2}};
     sink *out = open_sink();
-    moe4_layer_bench bench = {.device = test_cpu(),
-                              .tokens = {2, {1, 5}},
-                              .routes = 1 << MOE4_BENCH_UNIFORM,
-                              .table = out->table,
-                              .report = &out->report};
+    bench.tokens = (moe4_integer_list){2, {1, 5}};
+    bench.routes = 1 << MOE4_BENCH_UNIFORM;
+    bench.table = out->table;
+    bench.report = &out->report;
     CHECK_OK(moe4_choose_contenders(&bench, formats, &(moe4_integer_list){1, {32}}, variants));
     CHECK_OK(moe4_bench_shape(&bench, &shape));
-    CHECK_EQUAL(out->report.counts[MOE4_PASSED], 2 * bench.contender_count);
+    CHECK_EQUAL(out->report.counts[MOE4_FAILED], 0);
     return out;
+}
+
+static sink *bench_small_layers(const char *formats, const char *variants) {
+    return bench_small((moe4_layer_bench){.device = test_cpu()}, formats, variants);
+}
+
+TEST(bench, names_the_scales_and_leaves_out_what_the_device_lacks) {
+    moe4_layer_bench bench = {test_cpu(), .fp8_scales = MOE4_FP8_ROWS,
+                              .input_scaling = MOE4_SCALING_STATIC};
+    CHECK_CONTAINS(bench_small(bench, "fp8", "w8a8")->text, "fp8,rows/w8a8,static, routes");
+    bench.device = test_device_without_fp8();
+    sink *out = bench_small(bench, "fp8", "w4a16,w8a8");
+    CHECK_EQUAL(out->report.counts[MOE4_PASSED], 2);
+    CHECK(!strstr(out->text, "w8a8"));
 }
 
 TEST(bench, shows_one_layer_by_tokens) {

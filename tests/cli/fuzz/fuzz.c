@@ -5,8 +5,7 @@
 
 #include <stdlib.h>
 
-static test_output execute(const moe4_fuzz_request *request, fault_fn *fault) {
-    moe4_device *device = test_faulty_device(fault);
+static test_output execute_on(const moe4_fuzz_request *request, moe4_device *device) {
     char *text = NULL;
     size_t bytes = 0;
     FILE *out = open_memstream(&text, &bytes);
@@ -15,6 +14,10 @@ static test_output execute(const moe4_fuzz_request *request, fault_fn *fault) {
     fclose(out);
     test_defer(free, text);
     return (test_output){code, text, ""};
+}
+
+static test_output execute(const moe4_fuzz_request *request, fault_fn *fault) {
+    return execute_on(request, test_faulty_device(fault));
 }
 
 static void free_json(void *json) {
@@ -95,6 +98,30 @@ TEST(fuzz_command, samples_with_a_sound_device_and_a_faulty_one) {
         CHECK_CONTAINS(output.out, test_format("ok    %s/", moe4_operators[op]->name));
     CHECK_CONTAINS(output.out, "skip  kernels: no GPU");
     CHECK_EXIT(execute(&request, fault_from_a_size), 1);
+}
+
+TEST(fuzz_command, skips_e4m3_inputs_on_a_device_that_lacks_them) {
+    moe4_device *device = test_device_without_fp8();
+    test_output output = execute_on(&(moe4_fuzz_request){.mode = MOE4_FUZZ_SAMPLE}, device);
+    CHECK_EXIT(output, 0);
+    CHECK_CONTAINS(output.out, "skip  forward/w8a8/");
+    CHECK_CONTAINS(output.out, "skip  step_e4m3/");
+    CHECK(!strstr(output.out, "ok    forward/w4a8/"));
+
+    moe4_fuzz_request request = campaign_in(test_folder());
+    request.json = true;
+    output = execute_on(&request, device);
+    CHECK_EXIT(output, 0);
+    const json_t *report = parse(output.out);
+    CHECK_TEXT(text_at(check_named(report, "variant/w4a4"), "verdict"), "passed");
+    CHECK_TEXT(text_at(check_named(report, "variant/w4a8"), "verdict"), "skipped");
+    CHECK_TEXT(text_at(check_named(report, "operator/step_e4m3"), "verdict"), "skipped");
+
+    CHECK_OK(moe4_fuzz_filter_add(&request.campaign.filter, "combination=forward:w8a8:*"));
+    CHECK_EXIT(execute_on(&request, device), MOE4_EXIT_BAD_INPUT);
+    request = (moe4_fuzz_request){MOE4_FUZZ_KEY, .key = (uint64_t)moe4_combination_count() - 1};
+    CHECK_EQUAL(moe4_fuzz_draw(request.key).trial.spec.op, MOE4_OP_STEP_E4M3);
+    CHECK_EXIT(execute_on(&request, device), MOE4_EXIT_BAD_INPUT);
 }
 
 TEST(fuzz_command, says_what_it_did_not_test_without_a_gpu) {

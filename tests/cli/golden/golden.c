@@ -1,4 +1,5 @@
 /* `moe4 golden`, with the CPU device recording in the GPU's place. */
+#include "tests/fuzz/faulty_device.h"
 #include "tests/golden/support.h"
 
 #include <fcntl.h>
@@ -54,6 +55,20 @@ TEST(golden_command, checks_and_lists_what_was_recorded) {
     CHECK_CONTAINS(out.out, "tensors\n" DIGESTS "\tsm90\tCPU");
     out = RUN_MOE4("golden", "list", "--set", folder, "--only", "T33", "--json");
     CHECK_EQUAL(json_array_size(json_object_get(test_parse_json(out.out), "goldens")), 1);
+}
+
+TEST(golden_command, skips_e4m3_inputs_on_a_device_that_lacks_them) {
+    const char *folder = test_format("%s/set", test_folder()), *only = "mlp/w";
+    moe4_device *device = test_device_without_fp8();
+    moe4_report *report = test_record_goldens(device, folder, only);
+    size_t others = report->counts[MOE4_PASSED];
+    CHECK_EQUAL(report->counts[MOE4_SKIPPED], 2);
+    CHECK_EQUAL(test_record_goldens(test_cpu(), folder, only)->counts[MOE4_PASSED], others + 2);
+    report = check_on(device, folder, only);
+    CHECK(moe4_report_ok(report));
+    CHECK_EQUAL(report->counts[MOE4_PASSED], others);
+    CHECK_EQUAL(report->counts[MOE4_SKIPPED], 2);
+    CHECK(!moe4_report_ok(check_on(device, folder, "mlp/w8a8")));
 }
 
 TEST(golden_command, a_failure_names_the_case_and_the_first_stage) {

@@ -14,7 +14,7 @@ TEST(variants_command, has_a_line_for_each) {
     for (int i = 0; i < moe4_variant_count; i++)
         CHECK_CONTAINS(output.out, test_format("\n%s ", moe4_variants[i].name));
     CHECK_CONTAINS(output.out, "\nhybrid      * hybrid       auto     nvfp4    "
-                               "nvfp4 lanes16 after_sum      bf16  nvfp4 chain   after_sum ");
+                               "nvfp4 lanes16  after_sum      bf16  nvfp4 chain    after_sum ");
     CHECK_CONTAINS(output.out, "\ndirect        direct ");
     CHECK_CONTAINS(output.out, "reference is also called selected");
     CHECK_CONTAINS(output.out, "Blackwell's FP4 unit");

@@ -1,5 +1,6 @@
 #include "cli/verify/verify.h"
 
+#include "tests/fuzz/faulty_device.h"
 #include "tests/golden/support.h"
 
 #include <stdlib.h>
@@ -57,6 +58,23 @@ TEST(verify, one_wrong_bit_is_counted_in_its_stage_and_schedule) {
     report = test_new_report();
     verify_on(device, plan, report);
     CHECK(moe4_report_ok(report) && report->counts[MOE4_PASSED] == PROBE + 3);
+}
+
+TEST(verify, has_the_stages_of_e4m3_inputs_unless_the_device_refuses_them) {
+    moe4_verify_plan plan = small_plan();
+    CHECK_OK(moe4_find_variant("w8a8", &plan.spec.variant));
+    moe4_spec_set_variant(&plan.spec, plan.spec.variant);
+    plan.spec.down_scaling = MOE4_SCALING_TOKEN;
+    moe4_report *report = test_new_report();
+    const char *text = verify_on(test_cpu(), plan, report);
+    CHECK(moe4_report_ok(report));
+    CHECK_CONTAINS(text, "fp8+fp8, silu, w8a8, input scaling group+token");
+    CHECK_CONTAINS(text, "  down_input ");
+    /* E4M3 keeps three bits of fraction, of x and then of h. */
+    double error = error_of_y(json_array_get(report->checks, PROBE + 8));
+    CHECK_THAT(error > 0.02 && error < 0.07, "%g", error);
+    CHECK_FAILS(moe4_verify_device(test_device_without_fp8(), &plan, test_new_report()),
+                MOE4_ERROR_UNSUPPORTED, "w8a8");
 }
 
 static void close_checkpoint(void *checkpoint) {
@@ -159,6 +177,10 @@ TEST(verify, bad_usage_names_its_cause) {
         {"--format=fp6", "--json", "fp6"},
         {"--schedule=fast", "--json", "fast"},
         {"--hidden=24", "--json", "multiple of 16"},
+        {"--input-scaling=token", "--json", "needs --variant w8a8 or w4a8"},
+        {"--input-scaling=row", "--variant=w8a8", "known: group, power_of_two"},
+        {"--fp8-scales=rows", "--variant=w4a8", "needs --format fp8"},
+        {"model", "--input-scaling=token", "has its own shape"},
         {"--tokens=1,-1", "--json", "tokens"},
         {"--layer=0", "--json", "need a CHECKPOINT"},
         {"model", "--shape=qwen3", "has its own shape"},
@@ -180,6 +202,22 @@ TEST(gpu_verify, passes_on_a_small_layer) {
     CHECK(json_is_true(json_object_get(root, "gpu")));
     CHECK_EQUAL(json_integer_value(json_object_get(root, "passed")),
                 PROBE + 3 * MOE4_SCHEDULE_COUNT);
+}
+
+static test_output verify_small_layer(const char *variant, const char *option) {
+    return RUN_MOE4("verify", "--experts=9", "--hidden=288", "--intermediate=160",
+                    "--tokens=0,1,300", "--variant", variant, option);
+}
+
+TEST(gpu_verify, takes_e4m3_inputs_but_not_with_the_portable_kernels) {
+    if (moe4_device_lacks_fp8(test_gpu()))
+        test_skip(MOE4_LACKS_FP8);
+    CHECK_EXIT(verify_small_layer("w8a8", "--fp8-scales=rows"), 0);
+    CHECK_EXIT(verify_small_layer("w4a8", "--input-scaling=static"), 0);
+    test_setenv("MOE4_PORTABLE", "1");
+    test_output out = verify_small_layer("w8a8", "--json");
+    CHECK_EXIT(out, MOE4_EXIT_BAD_INPUT);
+    CHECK_CONTAINS(out.err, "w8a8");
 }
 
 TEST(gpu_verify, probes_the_tensor_core_with_each_set_of_kernels) {
