@@ -34,9 +34,12 @@ typedef struct moe4_probe {
     moe4_profile nearest;                 /* of those with the fewest, the device's own first */
 } moe4_probe;
 
-/* Finds which profile a device's tensor core follows, by running single instructions on it. It
+/* Finds which profile a device's tensor core follows, by running 16-bit instructions on it. It
  * allocates and waits, so it cannot run during a graph's capture. */
 moe4_status moe4_probe_profile(moe4_device *device, moe4_probe *probe);
+
+/* The same for its FP8 step. A device without one gives MOE4_ERROR_UNSUPPORTED. */
+moe4_status moe4_probe_fp8_profile(moe4_device *device, moe4_probe *probe);
 
 /* Profiles with the same arithmetic give the same bits, and no probe tells them apart. */
 bool moe4_profiles_agree(moe4_profile a, moe4_profile b);

@@ -27,8 +27,9 @@ typedef struct moe4_verify_plan {
 moe4_status moe4_verify_device(moe4_device *device, const moe4_verify_plan *plan,
                                moe4_report *report);
 
-/* Adds the check "tensor_core", which fails unless the device follows the profile that it reports,
- * and prints a line to `text`, which may be NULL. */
+/* Adds the checks "tensor_core" and "fp8_tensor_core", which fail unless the device follows the
+ * profile that it reports. A device without FP8 steps skips the second. Each prints a line to
+ * `text`, which may be NULL. */
 moe4_status moe4_verify_profile(moe4_device *device, FILE *text, moe4_report *report);
 
 /* Compares the oracle with the built-in goldens, and details the one of `shape`. */
