@@ -15,6 +15,7 @@ typedef struct moe4_product {
     float weight, input;                            /* the operands */
     float source;                                   /* the input before it was quantized */
     double exact_weight;                            /* the operand before it was rounded */
+    double factor; /* of its chain, where that is promoted; else 1 */
 } moe4_product;
 
 typedef struct moe4_sum_step {
@@ -31,6 +32,7 @@ typedef struct moe4_sum {
     moe4_product *products;
     moe4_sum_step *steps;
     int64_t largest; /* the column of the largest product */
+    float row_scale; /* 0 unless the weights are folded */
 } moe4_sum;
 
 typedef struct moe4_operation {

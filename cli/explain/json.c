@@ -27,14 +27,17 @@ static json_t *describe_product(const moe4_sum *sum, const moe4_product *p) {
         moe4_json_number(p->input));
 }
 
-static json_t *describe_step(const moe4_sum_step *step) {
-    return json_pack(
-        "{so sI so so so ss so so}", "first_column",
-        index_or_null(step->taken.columns ? step->taken.first_column : MOE4_NO_INDEX), "columns",
-        (json_int_t)step->taken.columns, "lane", index_or_null(step->taken.lane), "added_lane",
-        index_or_null(step->taken.added_lane), "value", moe4_json_number(step->taken.value), "bits",
-        moe4_format_bits(MOE4_F32, moe4_f32_bits(step->taken.value)).text, "exact",
-        moe4_json_number(step->exact), "rounding", moe4_json_number(step->rounding));
+static json_t *describe_step(const moe4_sum *sum, const moe4_sum_step *step) {
+    bool promotes = sum->traits.has_segments && step->taken.columns == 0;
+    return json_pack("{so sI so so so so ss so so}", "first_column",
+                     index_or_null(step->taken.columns ? step->taken.first_column : MOE4_NO_INDEX),
+                     "columns", (json_int_t)step->taken.columns, "lane",
+                     index_or_null(step->taken.lane), "added_lane",
+                     index_or_null(step->taken.added_lane), "factor",
+                     number_if(promotes, sum->products[step->taken.first_column].factor), "value",
+                     moe4_json_number(step->taken.value), "bits",
+                     moe4_format_bits(MOE4_F32, moe4_f32_bits(step->taken.value)).text, "exact",
+                     moe4_json_number(step->exact), "rounding", moe4_json_number(step->rounding));
 }
 
 static json_t *describe_sum(const moe4_sum *sum, moe4_detail detail) {
@@ -43,7 +46,7 @@ static json_t *describe_sum(const moe4_sum *sum, moe4_detail detail) {
     json_t *steps = json_array();
     json_t *products = detail == MOE4_ALL_PRODUCTS ? json_array() : json_null();
     for (int64_t i = 0; i < sum->step_count; i++)
-        steps = moe4_json_append(steps, describe_step(&sum->steps[i]));
+        steps = moe4_json_append(steps, describe_step(sum, &sum->steps[i]));
     for (int64_t k = 0; k < sum->columns && detail == MOE4_ALL_PRODUCTS; k++)
         products = moe4_json_append(products, describe_product(sum, &sum->products[k]));
     return json_pack("{ss ss sI so so}", "rule", sum->traits.sum_name, "format",

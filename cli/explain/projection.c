@@ -3,7 +3,6 @@
 #include "common/core/bank.h"
 #include "common/numeric/affine.h"
 #include "common/numeric/lanes.h"
-#include "common/numeric/nvfp4_quantize.h"
 #include "common/numeric/split.h"
 #include "cpu/device.h"
 
@@ -23,66 +22,6 @@ static moe4_rule_traits traits_of(const moe4_projected_row *row) {
     return moe4_traits_of(recipe_of(row));
 }
 
-/* ---- Inputs ---- */
-
-static uint16_t source_at(const moe4_projected_row *row, int64_t column) {
-    uint16_t source = row->source[column];
-    return row->route_weight ? moe4_f32_to_bf16(*row->route_weight * moe4_bf16_to_f32(source))
-                             : source;
-}
-
-static void read_inputs(const moe4_projected_row *row, int64_t column, moe4_product *products,
-                        uint16_t *inputs) {
-    for (int i = 0; i < RUN; i++) {
-        inputs[i] = source_at(row, column + i);
-        products[i].source = moe4_bf16_to_f32(inputs[i]);
-        products[i].input_code = MOE4_NO_INDEX;
-    }
-    switch (recipe_of(row)->input) {
-    case MOE4_INPUT_BF16:
-    case MOE4_INPUT_E4M3:
-        break;
-    case MOE4_INPUT_NVFP4: {
-        float input_scale = bank_of(row)->input_scales[row->expert];
-        uint8_t codes[RUN / 2];
-        uint8_t scale = moe4_nvfp4_quantize_block(inputs, input_scale, codes);
-        moe4_nvfp4_round_block(inputs, input_scale, inputs);
-        for (int i = 0; i < RUN; i++) {
-            products[i].input_code = moe4_nvfp4_code(codes, i);
-            products[i].input_scale = moe4_e4m3_to_f32(scale);
-        }
-    }
-    }
-    for (int i = 0; i < RUN; i++)
-        products[i].input = moe4_bf16_to_f32(inputs[i]);
-}
-
-void moe4_replay_quantization(const moe4_projected_row *row, moe4_part *part) {
-    float input_scale = bank_of(row)->input_scales[row->expert];
-    uint16_t largest = 0;
-    for (int64_t k = row->row / RUN * RUN; k < (row->row / RUN + 1) * RUN; k++)
-        if ((source_at(row, k) & MOE4_BF16_MAGNITUDE) > largest)
-            largest = source_at(row, k) & MOE4_BF16_MAGNITUDE;
-    float x = moe4_bf16_to_f32(row->source[row->row]);
-    moe4_add_operand(part, "source", x);
-    moe4_add_operand(part, "largest_of_block", moe4_bf16_to_f32(largest));
-    moe4_add_operand(part, "input_scale", input_scale);
-    if (row->route_weight) {
-        moe4_add_operand(part, "weight", *row->route_weight);
-        x = moe4_add_operation(part, MOE4_BF16, *row->route_weight * x,
-                               (double)*row->route_weight * x, "source = bf16(weight * source)");
-    }
-    double ideal = largest ? moe4_bf16_to_f32(largest) / (6.0 * input_scale) : 1;
-    float scale = moe4_add_operation(
-        part, MOE4_F8_E4M3, moe4_nvfp4_ideal_scale(largest, input_scale), ideal, "scale = e4m3(%s)",
-        largest ? "largest_of_block / (6 * input_scale)" : "1");
-    float code = moe4_add_operation(part, MOE4_F4, x / (scale * input_scale),
-                                    x / ((double)scale * input_scale),
-                                    "code = e2m1(source / (scale * input_scale))");
-    moe4_add_operation(part, MOE4_BF16, code * scale, (double)x / input_scale, "%s = code * scale",
-                       part->stage);
-}
-
 /* ---- Weights ---- */
 
 static void read_weights(const moe4_projected_row *row, int64_t column, moe4_product *products) {
@@ -97,6 +36,7 @@ static void read_weights(const moe4_projected_row *row, int64_t column, moe4_pro
         format->to_operands(&run, operands);
     for (int i = 0; i < RUN; i++) {
         moe4_product *product = &products[i];
+        product->factor = 1;
         product->weight_code = MOE4_NO_INDEX;
         if (format->weight_bits <= 8) {
             product->weight_code = (int)moe4_affine_code(run.codes, format->weight_bits, i);
@@ -109,6 +49,21 @@ static void read_weights(const moe4_projected_row *row, int64_t column, moe4_pro
         } else {
             product->weight = format->to_operands ? moe4_bf16_to_f32(operands[i]) : (float)exact[i];
             product->exact_weight = exact[i] / format->alpha_factor;
+        }
+    }
+}
+
+/* Gives the products the E4M3 operands of a promoted sum, and the sum its row's scale. */
+static void read_segments(const moe4_projected_row *row, moe4_sum *sum) {
+    moe4_weight_row weights = moe4_open_weight_row(bank_of(row), row->expert, row->row);
+    sum->row_scale = weights.is_folded ? weights.scale : 0;
+    for (int64_t first = 0; first < sum->columns; first += MOE4_SEGMENT_COLUMNS) {
+        moe4_segment segment;
+        moe4_weight_segment(&weights, first, &segment);
+        for (int k = 0; k < moe4_segment_width(sum->columns, first); k++) {
+            moe4_product *product = &sum->products[first + k];
+            product->exact_weight = product->weight = moe4_e4m3_to_f32(segment.codes[k]);
+            product->factor = (double)product->input_scale * segment.scale;
         }
     }
 }
@@ -139,8 +94,9 @@ static void record(void *context, moe4_rounding step) {
         to->exact += (long double)(is_split ? weight : product->exact_weight) * product->input;
     }
     if (step.added_lane != MOE4_NO_LANE) {
-        unrounded += f->lanes[step.added_lane].value;
-        to->exact += f->lanes[step.added_lane].exact;
+        long double factor = f->sum->products[step.first_column].factor;
+        unrounded += f->lanes[step.added_lane].value * factor;
+        to->exact += f->lanes[step.added_lane].exact * factor;
         f->lanes[step.added_lane] = (accumulator){0};
     }
     to->value = step.value;
@@ -150,7 +106,7 @@ static void record(void *context, moe4_rounding step) {
 
 /* Records the steps on the plain path, and returns the sum of the device's own path to check them
  * by. No stage holds the f32 sum, and bf16 would hide a wrong last bit. */
-static float follow_sum(const moe4_projected_row *row, const uint16_t *inputs, moe4_sum *sum) {
+static float follow_sum(const moe4_projected_row *row, moe4_inputs inputs, moe4_sum *sum) {
     const moe4_cpu_device *cpu = moe4_as_cpu(row->layer->device);
     const moe4_profile_row *profile = &moe4_profiles[cpu->device.profile];
     int64_t first = row->row / RUN * RUN, rest = bank_of(row)->rows - first;
@@ -158,10 +114,10 @@ static float follow_sum(const moe4_projected_row *row, const uint16_t *inputs, m
     moe4_row_block block = {bank_of(row), row->expert, first, rest < RUN ? (int)rest : RUN};
     moe4_observer observer = {record, &(follower){.sum = sum}};
     float sums[MOE4_BLOCK_INPUTS][MOE4_BLOCK_ROWS];
-    moe4_cpu_sum(&moe4_cpu_paths[MOE4_CPU_PLAIN], sum->rule, profile, &alone,
-                 &(moe4_inputs){1, {inputs}, {NULL}, &observer}, sums);
-    moe4_cpu_sum(cpu->path, sum->rule, profile, &block, &(moe4_inputs){1, {inputs}, {NULL}, NULL},
-                 sums);
+    moe4_inputs observed = inputs;
+    observed.observer = &observer;
+    moe4_cpu_sum(&moe4_cpu_paths[MOE4_CPU_PLAIN], sum->rule, profile, &alone, &observed, sums);
+    moe4_cpu_sum(cpu->path, sum->rule, profile, &block, &inputs, sums);
     return sums[0][row->row - first];
 }
 
@@ -169,8 +125,12 @@ static float follow_sum(const moe4_projected_row *row, const uint16_t *inputs, m
 static int64_t largest_product(const moe4_sum *sum) {
     int64_t largest = 0;
     double most = 0;
+    for (int64_t k = 0; k < sum->columns && sum->traits.has_segments; k++)
+        if (!isfinite(sum->products[k].source)) /* it made NaN of all that share its scale */
+            return k;
     for (int64_t k = 0; k < sum->columns && !isnan(most); k++) {
-        double size = fabs((double)sum->products[k].weight * sum->products[k].input);
+        const moe4_product *product = &sum->products[k];
+        double size = fabs(product->factor * product->weight * product->input);
         if (isnan(size) || size > most) {
             most = size;
             largest = k;
@@ -182,15 +142,15 @@ static int64_t largest_product(const moe4_sum *sum) {
 static float add_alpha(const moe4_projected_row *row, moe4_part *part, double *exact) {
     const moe4_bank *bank = bank_of(row);
     float factor = moe4_formats[bank->format].alpha_factor;
-    bool quantizes = traits_of(row).quantizes_input;
+    bool has_input_scale = traits_of(row).input_scale_in_alpha;
     *exact = (double)bank->global_scales[row->expert] * factor;
-    if (quantizes) {
+    if (has_input_scale) {
         moe4_add_operand(part, "input_scale", bank->input_scales[row->expert]);
         *exact *= bank->input_scales[row->expert];
     }
     return moe4_add_operation(part, MOE4_F32,
                               moe4_layer_alpha(row->layer, row->projection, row->expert), *exact,
-                              "alpha = global_scale%s%s", quantizes ? " * input_scale" : "",
+                              "alpha = global_scale%s%s", has_input_scale ? " * input_scale" : "",
                               factor == 1 ? "" : MOE4_TEXT(" * %g", (double)factor).text);
 }
 
@@ -215,6 +175,31 @@ static float scale_sum(const moe4_projected_row *row, moe4_part *part, float sum
     return moe4_add_operation(part, MOE4_F32, sum * alpha, exact * exact_alpha, "v = sum * alpha");
 }
 
+/* `inputs` and `segments` are room for the row's input. */
+static moe4_status replay_in(const moe4_replay *replay, const moe4_projected_row *row,
+                             uint16_t *inputs, moe4_segment *segments, moe4_part *part,
+                             float *value) {
+    moe4_sum *sum = &part->sum;
+    moe4_read_inputs(row, sum->products, inputs, segments);
+    for (int64_t k = 0; k < sum->columns; k += RUN)
+        read_weights(row, k, sum->products + k);
+    if (sum->traits.has_segments)
+        read_segments(row, sum);
+    float expected = follow_sum(row, (moe4_inputs){1, {inputs}, {segments}, NULL}, sum);
+    sum->largest = largest_product(sum);
+    const moe4_sum_step *last = &sum->steps[sum->step_count - 1];
+    float total = last->taken.value;
+    double exact = last->exact;
+    if (sum->row_scale != 0) {
+        moe4_add_operand(part, "row_scale", sum->row_scale);
+        exact *= sum->row_scale;
+        total = moe4_add_operation(part, MOE4_F32, total * sum->row_scale, exact,
+                                   "sum = sum * row_scale");
+    }
+    *value = scale_sum(row, part, total, exact);
+    return moe4_check_replay(replay, part, total, expected);
+}
+
 moe4_status moe4_replay_projection(const moe4_replay *replay, const moe4_projected_row *row,
                                    moe4_part *part, float *value) {
     moe4_sum *sum = &part->sum;
@@ -222,18 +207,14 @@ moe4_status moe4_replay_projection(const moe4_replay *replay, const moe4_project
                       .columns = bank_of(row)->columns};
     sum->products = calloc((size_t)sum->columns, sizeof *sum->products);
     sum->steps = calloc((size_t)sum->columns + MOE4_LANES, sizeof *sum->steps);
-    uint16_t *inputs =
-        sum->products && sum->steps ? calloc((size_t)sum->columns, sizeof *inputs) : NULL;
-    if (!inputs)
-        return MOE4_FAIL(MOE4_ERROR_MEMORY, "out of memory for the sum of %s", part->stage);
-    for (int64_t k = 0; k < sum->columns; k += RUN) {
-        read_inputs(row, k, sum->products + k, inputs + k);
-        read_weights(row, k, sum->products + k);
-    }
-    float expected = follow_sum(row, inputs, sum);
+    uint16_t *inputs = calloc((size_t)sum->columns, sizeof *inputs);
+    moe4_segment *segments = calloc((size_t)moe4_segment_count(sum->columns), sizeof *segments);
+    moe4_status status;
+    if (sum->products && sum->steps && inputs && segments)
+        status = replay_in(replay, row, inputs, segments, part, value);
+    else
+        status = MOE4_FAIL(MOE4_ERROR_MEMORY, "out of memory for the sum of %s", part->stage);
     free(inputs);
-    sum->largest = largest_product(sum);
-    const moe4_sum_step *last = &sum->steps[sum->step_count - 1];
-    *value = scale_sum(row, part, last->taken.value, last->exact);
-    return moe4_check_replay(replay, part, last->taken.value, expected);
+    free(segments);
+    return status;
 }

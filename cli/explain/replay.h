@@ -44,6 +44,11 @@ typedef struct moe4_projected_row {
 moe4_status moe4_replay_projection(const moe4_replay *replay, const moe4_projected_row *row,
                                    moe4_part *part, float *value);
 
+/* Fills in the inputs of a product for each column, and the operands of the recipe's sum: bf16
+ * `inputs`, or else `segments`. */
+void moe4_read_inputs(const moe4_projected_row *row, moe4_product *products, uint16_t *inputs,
+                      moe4_segment *segments);
+
 /* Gives the part the quantization of the input in `row->row`, which is a column here. */
 void moe4_replay_quantization(const moe4_projected_row *row, moe4_part *part);
 

@@ -41,12 +41,16 @@ static void print_row(const char *label, moe4_dtype dtype, uint32_t bits, double
 static void print_codes(const moe4_sum *sum, const moe4_sum_step *step, bool of_inputs) {
     const moe4_product *first = sum->products + step->taken.first_column;
     const moe4_format_row *format = &moe4_formats[sum->format];
-    printf(of_inputs ? "; input codes " : "      weight codes ");
+    bool are_bytes = of_inputs ? sum->traits.has_segments : format->weight_bits > 4;
+    printf(!of_inputs  ? "      weight codes "
+           : are_bytes ? "\n      input codes  "
+                       : "; input codes ");
     for (const moe4_product *product = first; product < first + step->taken.columns; product++) {
-        if (of_inputs || format->weight_bits <= 4)
-            printf("%x", (unsigned)(of_inputs ? product->input_code : product->weight_code));
+        unsigned code = (unsigned)(of_inputs ? product->input_code : product->weight_code);
+        if (are_bytes)
+            printf("%s%02x", product == first ? "" : " ", code);
         else
-            printf("%s%02x", product == first ? "" : " ", (unsigned)product->weight_code);
+            printf("%x", code);
     }
     printf(", scale %.9g", shown(of_inputs ? first->input_scale : first->weight_scale));
     if (format->is_affine)
@@ -70,22 +74,44 @@ static bool has_largest(const moe4_sum *sum, const moe4_sum_step *step) {
            sum->largest < step->taken.first_column + step->taken.columns;
 }
 
+static moe4_text label_of(const moe4_sum *sum, int64_t number) {
+    moe4_rounding step = sum->steps[number].taken;
+    int64_t segment = step.first_column / MOE4_SEGMENT_COLUMNS;
+    moe4_text label = MOE4_TEXT("step %" PRId64 ": ", number);
+    if (sum->traits.has_segments && step.columns == 0) {
+        moe4_append(&label, "sum += chain %" PRId64 " * factor", segment);
+        return label;
+    }
+    if (sum->traits.has_segments)
+        moe4_append(&label, "chain %" PRId64 " += ", segment);
+    else if (step.lane != MOE4_NO_INDEX)
+        moe4_append(&label, "lane %d += ", step.lane);
+    if (step.columns == 0)
+        moe4_append(&label, "lane %d", step.added_lane);
+    else if (step.columns == 1)
+        moe4_append(&label, "column %" PRId64, step.first_column);
+    else
+        moe4_append(&label, "columns %" PRId64 "-%" PRId64, step.first_column,
+                    step.first_column + step.columns - 1);
+    if (sum->rule == MOE4_SUM_SPLIT_CHAINS && step.columns)
+        moe4_append(&label, ", term %d", step.term);
+    return label;
+}
+
+static void print_factor(const moe4_sum *sum, const moe4_product *product) {
+    printf("      factor = input scale %.9g", shown(product->input_scale));
+    if (sum->row_scale == 0)
+        printf(" * weight scale %.9g", shown(product->weight_scale));
+    putchar('\n');
+}
+
 static void print_step(const moe4_sum *sum, int64_t number, bool rounds_most, moe4_detail detail) {
     const moe4_sum_step *step = &sum->steps[number];
-    moe4_text label = MOE4_TEXT("step %" PRId64 ": ", number);
-    if (step->taken.lane != MOE4_NO_INDEX)
-        moe4_append(&label, "lane %d += ", step->taken.lane);
-    if (step->taken.columns == 0)
-        moe4_append(&label, "lane %d", step->taken.added_lane);
-    else if (step->taken.columns == 1)
-        moe4_append(&label, "column %" PRId64, step->taken.first_column);
-    else
-        moe4_append(&label, "columns %" PRId64 "-%" PRId64, step->taken.first_column,
-                    step->taken.first_column + step->taken.columns - 1);
-    if (sum->rule == MOE4_SUM_SPLIT_CHAINS && step->taken.columns)
-        moe4_append(&label, ", term %d", step->taken.term);
+    moe4_text label = label_of(sum, number);
     moe4_append(&label, "%s", rounds_most ? " (rounds most)" : "");
     print_row(label.text, MOE4_F32, moe4_f32_bits(step->taken.value), step->exact);
+    if (sum->traits.has_segments && step->taken.columns == 0)
+        print_factor(sum, &sum->products[step->taken.first_column]);
     if (step->taken.columns && sum->products->weight_code != MOE4_NO_INDEX) {
         print_codes(sum, step, false);
         if (sum->products->input_code != MOE4_NO_INDEX)
@@ -103,8 +129,10 @@ static int64_t print_sum(const moe4_sum *sum, moe4_detail detail) {
     int64_t roughest = MOE4_NO_INDEX, hidden = 0;
     double most = 0;
     for (int64_t i = 0; i < sum->step_count; i++) {
-        if (fabs(sum->steps[i].rounding) > most) {
-            most = fabs(sum->steps[i].rounding);
+        const moe4_rounding *taken = &sum->steps[i].taken;
+        double factor = taken->columns ? sum->products[taken->first_column].factor : 1;
+        if (fabs(sum->steps[i].rounding * factor) > most) {
+            most = fabs(sum->steps[i].rounding * factor);
             roughest = i;
         }
     }
@@ -154,6 +182,10 @@ static void print_title(const moe4_part *part) {
     double factor = moe4_formats[part->sum.format].alpha_factor;
     if (part->sum.columns && part->sum.traits.alpha_in_weights)
         printf("\n  a weight is code * (scale * global_scale)");
+    else if (part->sum.row_scale != 0)
+        printf("\n  a weight is code * scale / row_scale, and an input is its code");
+    else if (part->sum.traits.has_segments)
+        printf("\n  a weight and an input are their codes");
     else if (part->sum.columns && factor != 1)
         printf("\n  a weight is code * scale / %g", factor);
     for (int i = 0; i < part->operand_count; i++)

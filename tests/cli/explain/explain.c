@@ -81,6 +81,50 @@ TEST(explain, follows_a_nan_to_its_column_of_x) {
     CHECK(test_parse_json(EXPLAIN_BASE(NAN, "--token", "0", "--channel", "7", "--json").out));
 }
 
+/* Every weight is the code 1 times 0.5. */
+static const char *write_fp8_model(void) {
+    static const char *const projections[] = {"gate_proj", "up_proj", "down_proj"};
+    test_model *model = test_model_empty();
+    test_model_configure(model, "'quantization_config': {'quant_method': 'fp8', "
+                                "'activation_scheme': 'dynamic', 'weight_block_size': [128, 128]}");
+    for (int i = 0; i < 3 * TEST_MODEL_EXPERTS; i++) {
+        const char *name = test_format(QWEN_EXPERTS "%d.%s.weight", i / 3, projections[i % 3]);
+        test_model_set(model, name, MOE4_F8_E4M3, 2,
+                       (int64_t[]){TEST_MODEL_WIDTH, TEST_MODEL_WIDTH}, 0x38);
+        *(float *)test_model_set(model, test_format("%s_scale_inv", name), MOE4_F32, 2,
+                                 (int64_t[]){1, 1}, 0) = 0.5f;
+    }
+    test_model_write(model);
+    return model->folder;
+}
+
+#define EXPLAIN_FP8(third_of_x, ...)                                                               \
+    RUN_MOE4("explain", write_fp8_model(), "--layer=3", "--input", write_input(third_of_x),        \
+             "--variant=w8a8", "--token=0", "--stage=u", "--slot=0", "--channel=7", __VA_ARGS__)
+
+/* The largest of x is 1.75, so its scale is 2^-8, and its codes are 448 and 63 times 256. */
+TEST(explain, shows_a_segments_steps_and_scales) {
+    test_output output = EXPLAIN_FP8(1.75f, "--steps");
+    CHECK_EXIT(output, 0);
+    const char *lines[] = {"promoted chains over 64 fp8 weights, in 3 steps",
+                           "step 0: chain 0 += columns 0-31 8384 ",
+                           "input codes 78 78 7e 78 ",
+                           "column 2: weight 1 * input 448 = 448; the input is quantized from 1.75",
+                           "step 1: chain 0 += columns 32-63 16576 ",
+                           "step 2: sum += chain 0 * factor 32.375 ",
+                           "factor = input scale 0.00390625 * weight scale 0.5\n",
+                           "scale = largest_of_segment / 448 0.00390625 ",
+                           "code = e4m3(source * (1 / scale)) 448 0x7e 448 0\n"};
+    for (size_t i = 0; i < MOE4_COUNT_OF(lines); i++)
+        CHECK_CONTAINS(with_single_spaces(output.out), lines[i]);
+    CHECK_CONTAINS(EXPLAIN_FP8(1.75f, "--json").out, "\"factor\": 0.001953125");
+
+    output = EXPLAIN_FP8(INFINITY, "--steps");
+    CHECK_CONTAINS(output.out,
+                   "column 2: weight 1 * input nan = nan; the input is quantized from inf");
+    CHECK_CONTAINS(output.out, "scale = NaN, since the largest is not finite");
+}
+
 TEST(explain, names_what_is_out_of_range) {
     const char *cases[][5] = {
         {"--token=1", "--stage=y", "--channel=0", NULL, "has 1 token"},

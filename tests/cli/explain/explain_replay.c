@@ -1,6 +1,7 @@
 /* What moe4 explain replays, against the oracle's trace, on seeded layers of every kind. */
 #include "cli/explain/explanation.h"
 #include "cli/io/elements.h"
+#include "cpu/weights.h"
 #include "tests/cli/support/traces.h"
 #include "tests/layer/harness.h"
 
@@ -96,6 +97,43 @@ TEST_ROWS(explain, replays_the_oracles_bits, kind_count(), kind_name) {
     }
 }
 
+static const char *scaling_name(int row) {
+    return test_format("%s_%s", row % 2 ? "w4a8" : "w8a8", moe4_input_scaling_names[row / 2]);
+}
+
+static moe4_case_spec with_scaling(int row) {
+    moe4_case_spec spec = ROUTED;
+    const moe4_variant *variant = NULL;
+    CHECK_OK(moe4_find_variant(row % 2 ? "w4a8" : "w8a8", &variant));
+    moe4_spec_set_variant(&spec, variant);
+    spec.hidden = 272;
+    spec.input_scaling = spec.down_scaling = (moe4_input_scaling)(row / 2);
+    spec.input_scales = MOE4_INPUT_SCALES_DISTINCT;
+    moe4_spec_fit(&spec);
+    return spec;
+}
+
+TEST_ROWS(explain, replays_segments, 2 * MOE4_SCALING_COUNT, scaling_name) {
+    for (int values = 0; values < MOE4_VALUE_KIND_COUNT; values++) {
+        moe4_case_spec spec = with_scaling(row);
+        spec.values = (moe4_value_kind)values;
+        spec.seed = (uint64_t)row + (uint64_t)values;
+        spec.weights_scale_input = spec.bias = spec.seed % 2;
+        check_every_stage(spec, (moe4_profile)(spec.seed % MOE4_PROFILE_COUNT));
+    }
+}
+
+TEST_ROWS(explain, the_exact_value_has_every_scale, 2 * MOE4_SCALING_COUNT, scaling_name) {
+    subject s = subject_of(with_scaling(row), MOE4_PROFILE_SM90);
+    const moe4_part *part = check_element(&s, MOE4_BLOCK_G + MOE4_STAGE_U, 5)->parts;
+    double *weights = test_alloc((size_t)part->sum.columns * sizeof *weights), expected = 0;
+    moe4_bank_dequantize_row(&s.layer->banks[MOE4_UP], part->expert, 5, weights);
+    for (int64_t k = 0; k < part->sum.columns; k++)
+        expected += weights[k] * part->sum.products[k].input * part->sum.products[k].input_scale;
+    double exact = part->operations[part->operation_count - 1].exact;
+    CHECK_THAT(fabs(exact - expected) < 1e-11 * fabs(exact), "%.17g, not %.17g", exact, expected);
+}
+
 static const char *router_name(int row) {
     return moe4_router_kind_names[row];
 }
@@ -126,7 +164,8 @@ TEST(explain, replays_an_f32_router) {
 TEST_ROWS(explain, replays_a_whole_block, MOE4_ROUTER_KIND_COUNT, router_name) {
     for (int number = 0; number < 2 * MOE4_SHARED_KIND_COUNT; number++) {
         moe4_case_spec spec = block_spec((moe4_router_kind)row, number);
-        spec.variant = &moe4_variants[(row + number) % moe4_variant_count];
+        moe4_spec_set_variant(&spec, &moe4_variants[(row + number) % moe4_variant_count]);
+        moe4_spec_fit(&spec);
         check_every_stage(spec, MOE4_PROFILE_SM90);
     }
 }
