@@ -8,7 +8,7 @@ report=$1/report
 # A path that this processor cannot run would count against the thresholds.
 unreachable='^$'
 if ! grep -qw avx512bw /proc/cpuinfo; then
-    unreachable=cpu/simd/chains_avx512.c
+    unreachable='cpu/simd/.*_avx512.c'
     echo "This processor has no AVX-512, so $unreachable is not counted."
 fi
 

@@ -12,26 +12,12 @@ typedef struct trial {
     uint16_t inputs[INPUTS][COLUMNS];
 } trial;
 
-/* A test has a row for each vector path and profile. */
-enum { SETUPS = (MOE4_CPU_PATH_COUNT - MOE4_CPU_AVX2) * MOE4_PROFILE_COUNT };
-
-static moe4_cpu_path path_of(int setup) {
-    return (moe4_cpu_path)(MOE4_CPU_AVX2 + setup / MOE4_PROFILE_COUNT);
-}
-
-static const char *setup_name(int setup) {
-    return test_format("%s_%s", moe4_cpu_paths[path_of(setup)].name,
-                       cpu_profile_name(setup % MOE4_PROFILE_COUNT));
-}
-
 static void check_block(int setup, const moe4_row_block *block, const moe4_inputs *inputs,
                         int number) {
-    const moe4_cpu_path_row *path = &moe4_cpu_paths[path_of(setup)];
-    const moe4_step_row *step = &moe4_profiles[setup % MOE4_PROFILE_COUNT].step16;
+    const moe4_cpu_path_row *path = cpu_setup_path(setup);
+    const moe4_step_row *step = &cpu_setup_profile(setup)->step16;
     float plain[MOE4_BLOCK_INPUTS][MOE4_BLOCK_ROWS];
     float vector[MOE4_BLOCK_INPUTS][MOE4_BLOCK_ROWS];
-    if (!moe4_has_cpu_path(path_of(setup)))
-        test_skip("this processor lacks %s", path->name);
     memset(vector, 0xff, (size_t)inputs->count * sizeof vector[0]);
     moe4_chains_ref(step, block, inputs, plain);
     path->chains(step, block, inputs, vector);
@@ -90,7 +76,7 @@ static int draw_exponent(moe4_stream *stream) {
     }
 }
 
-TEST_ROWS(chains, bf16_over_the_whole_range, SETUPS, setup_name) {
+TEST_ROWS(chains, bf16_over_the_whole_range, CPU_SETUPS, cpu_setup_name) {
     for (int number = 0; number < TRIALS; number++) {
         trial t = {.format = MOE4_FORMAT_BF16};
         moe4_stream stream = moe4_stream_at(1, (uint64_t)number);
@@ -108,7 +94,7 @@ static uint8_t finite_scale(int number) {
     return (uint8_t)(number % 127 + number / 127 % 2 * 0x80);
 }
 
-TEST_ROWS(chains, nvfp4_over_the_whole_range, SETUPS, setup_name) {
+TEST_ROWS(chains, nvfp4_over_the_whole_range, CPU_SETUPS, cpu_setup_name) {
     for (int number = 0; number < TRIALS; number++) {
         trial t = {.format = MOE4_FORMAT_NVFP4};
         moe4_stream stream = moe4_stream_at(2, (uint64_t)number);
@@ -132,7 +118,7 @@ static void set_widest_inputs(trial *t) {
     }
 }
 
-TEST_ROWS(chains, every_scale_with_every_code, SETUPS, setup_name) {
+TEST_ROWS(chains, every_scale_with_every_code, CPU_SETUPS, cpu_setup_name) {
     trial t = {.format = MOE4_FORMAT_NVFP4};
     set_widest_inputs(&t);
     for (int i = 0; i < ROWS * COLUMNS; i++)
@@ -144,7 +130,7 @@ TEST_ROWS(chains, every_scale_with_every_code, SETUPS, setup_name) {
 }
 
 /* One product makes c almost 2, and then 16 of almost 4 each pass 2^31 units. */
-TEST_ROWS(chains, sums_that_pass_32_bits, SETUPS, setup_name) {
+TEST_ROWS(chains, sums_that_pass_32_bits, CPU_SETUPS, cpu_setup_name) {
     trial t = {.format = MOE4_FORMAT_BF16};
     set_widest_inputs(&t);
     for (int number = 0; number < 128; number++) {
@@ -158,7 +144,7 @@ TEST_ROWS(chains, sums_that_pass_32_bits, SETUPS, setup_name) {
 }
 
 /* Rows that fill no vector go to a narrower path, and inputs are taken several at a time. */
-TEST_ROWS(chains, every_count_of_rows_and_of_inputs, SETUPS, setup_name) {
+TEST_ROWS(chains, every_count_of_rows_and_of_inputs, CPU_SETUPS, cpu_setup_name) {
     uint16_t values[MOE4_BLOCK_ROWS + 1 + MOE4_BLOCK_INPUTS][32];
     moe4_stream stream = moe4_stream_at(3, 0);
     for (size_t i = 0; i < sizeof values / sizeof values[0]; i++)

@@ -83,7 +83,7 @@ TEST(linear, is_close_to_float64) {
 }
 
 TEST_ROWS(mlp, is_the_d_of_its_one_expert, moe4_variant_count, cpu_variant_name) {
-    moe4_case *c = cpu_with_variant(cpu_case(one_expert), cpu_variant_name(row));
+    moe4_case *c = cpu_variant_case(one_expert, cpu_variant_name(row));
     const moe4_layer *layer = cpu_layer(test_cpu(), c);
     moe4_forward_args routed = cpu_forward(test_cpu(), c);
     uint16_t d[COUNT * WIDTH];

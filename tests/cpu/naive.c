@@ -8,7 +8,7 @@
 
 #include <mpfr.h>
 
-typedef enum method { W4A16, L2, L16, TC, TC2 } method;
+typedef enum method { W4A16, L2, L16, TC, TC2, FP8 } method;
 
 static const struct {
     const char *variant;
@@ -16,7 +16,7 @@ static const struct {
 } methods[] = {
     {"w4a16", W4A16, W4A16}, {"w4a4", TC, TC},     {"reference", L2, L2}, {"tensor_core", TC2, TC2},
     {"grouped", TC, TC},     {"fused", TC, TC},    {"direct", L16, L16},  {"direct_down", TC, L16},
-    {"hybrid", L16, TC},     {"bucketed", TC, TC},
+    {"hybrid", L16, TC},     {"bucketed", TC, TC}, {"w8a8", FP8, FP8},    {"w4a8", FP8, FP8},
 };
 
 static method method_of(const moe4_layer *layer, moe4_projection projection) {
@@ -138,6 +138,35 @@ static input quantize(const uint16_t *x, int64_t width, float gx) {
     return in;
 }
 
+static float segment_scale(const uint16_t *x, int64_t count, moe4_input_scaling scaling, float gx) {
+    float m = 0x1p-100f;
+    for (int64_t k = 0; k < count; k++) {
+        if (!isfinite(moe4_bf16_to_f32(x[k])))
+            return NAN;
+        m = fmaxf(m, fabsf(moe4_bf16_to_f32(x[k])));
+    }
+    if (scaling == MOE4_SCALING_POWER_OF_TWO)
+        return (float)exp2(ceil(log2(m / 448)));
+    return scaling == MOE4_SCALING_STATIC ? gx : m / 448;
+}
+
+static input quantize_e4m3(const uint16_t *x, int64_t width, moe4_input_scaling scaling, float gx) {
+    size_t bytes = (size_t)width * sizeof(float);
+    input in = {test_alloc(bytes), test_alloc(bytes), test_alloc(bytes)};
+    for (int64_t first = 0; first < width; first += 128) {
+        int64_t end = first + 128 < width ? first + 128 : width;
+        float s = scaling == MOE4_SCALING_TOKEN
+                      ? segment_scale(x, width, scaling, gx)
+                      : segment_scale(x + first, end - first, scaling, gx);
+        in.scales[first / 128] = s;
+        for (int64_t k = first; k < end; k++) {
+            in.codes[k] = moe4_e4m3_to_f32(moe4_f32_to_e4m3(moe4_bf16_to_f32(x[k]) * (1 / s)));
+            in.values[k] = moe4_f32_to_bf16(in.codes[k] * s);
+        }
+    }
+    return in;
+}
+
 static float chain(moe4_profile profile, matrix_row at, const uint16_t *x) {
     int products = moe4_profiles[profile].step16.products;
     uint32_t c = 0;
@@ -176,15 +205,47 @@ static float lanes_of_16(matrix_row at, input x) {
     return tree(s, 0, 1);
 }
 
+/* An MXFP4 row's largest scale among its weights that are not zero, over 64. */
+static double row_scale_of(matrix_row at) {
+    double top = 0x1p-127;
+    for (int64_t c = 0; c < at.bank->columns; c++)
+        top = code_of(at, c) != 0 ? fmax(top, scale_of(at, c)) : top;
+    return top / 64;
+}
+
+static float promoted(moe4_profile profile, matrix_row at, input x) {
+    const moe4_step_row *step = &moe4_profiles[profile].step8;
+    bool folds = at.bank->format == MOE4_FORMAT_MXFP4;
+    double row_scale = folds ? row_scale_of(at) : 1;
+    float sum = 0;
+    for (int64_t first = 0; first < at.bank->columns; first += 128) {
+        uint8_t a[128] = {0}, b[128] = {0};
+        for (int64_t c = first; c < first + 128 && c < at.bank->columns; c++) {
+            double w = code_of(at, c) * (folds ? scale_of(at, c) / row_scale : 1);
+            a[c - first] = moe4_f32_to_e4m3((float)w);
+            b[c - first] = moe4_f32_to_e4m3(x.codes[c]);
+            CHECK(moe4_e4m3_to_f32(a[c - first]) == w);
+        }
+        uint32_t p = 0;
+        for (int k = 0; k < 128; k += step->products)
+            p = moe4_step(step, MOE4_F8_E4M3, a + k, b + k, p);
+        float sw = folds ? 1 : scale_of(at, first);
+        sum = fmaf(moe4_f32_from_bits(p), x.scales[first / 128] * sw, sum);
+    }
+    return sum * (float)row_scale;
+}
+
 static float output(moe4_profile profile, method how, matrix_row at, input x) {
     const moe4_bank *bank = at.bank;
     const float *bias = bank->biases ? &bank->biases[at.expert][at.row] : NULL;
     float gw = bank->global_scales[at.expert];
     if (how == L2)
         return bias ? lanes_of_2(at, x.values, gw) + *bias : lanes_of_2(at, x.values, gw);
-    float alpha = how == W4A16 ? gw : bank->input_scales[at.expert] * gw;
+    float alpha = how == W4A16 || how == FP8 ? gw : bank->input_scales[at.expert] * gw;
     alpha *= bank->format == MOE4_FORMAT_NVFP4 ? 128 : 1;
-    float sum = how == L16 ? lanes_of_16(at, x) : chain(profile, at, x.values);
+    float sum = how == L16   ? lanes_of_16(at, x)
+                : how == FP8 ? promoted(profile, at, x)
+                             : chain(profile, at, x.values);
     sum = how == TC2 ? bf(sum) : sum;
     return bias ? fmaf(sum, alpha, *bias) : sum * alpha;
 }
@@ -206,13 +267,23 @@ static uint16_t *tap_row(const visit *at, int stage, int64_t width) {
     return (uint16_t *)at->args->taps[stage] + at->route * width;
 }
 
+static float static_scale(const moe4_layer *layer, moe4_projection projection, int32_t expert) {
+    float scale = 0;
+    for (moe4_projection p = 0; p < MOE4_PROJECTION_COUNT; p++)
+        if ((p == MOE4_DOWN) == (projection == MOE4_DOWN) && layer->banks[p].input_scales)
+            scale = fmaxf(scale, layer->banks[p].input_scales[expert]);
+    return scale;
+}
+
 static float *project(const visit *at, moe4_projection projection, uint16_t *x) {
     const moe4_bank *bank = &at->layer->banks[projection];
     int32_t expert = at->args->ids[at->route] - at->layer->first_expert;
     method how = method_of(at->layer, projection);
     input in = {.values = x};
     if (how != W4A16 && how != L2) {
-        in = quantize(x, bank->columns, bank->input_scales[expert]);
+        in = how == FP8 ? quantize_e4m3(x, bank->columns, bank->input_scaling,
+                                        static_scale(at->layer, projection, expert))
+                        : quantize(x, bank->columns, bank->input_scales[expert]);
         memcpy(tap_row(at, MOE4_STAGE_GATE_INPUT + (int)projection, bank->columns), in.values,
                (size_t)bank->columns * sizeof *x);
     }

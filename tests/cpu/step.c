@@ -4,6 +4,7 @@
 
 #include <math.h>
 
+/* In E4M3, a and b hold twice as many. */
 typedef struct record {
     uint16_t a[MOE4_STEP_DEPTH];
     uint16_t b[MOE4_STEP_DEPTH];
@@ -14,11 +15,12 @@ typedef struct record {
 static const struct {
     const char *name;
     moe4_profile profile;
-} gpus[] = {{"h100", MOE4_PROFILE_SM90},
-            {"h200", MOE4_PROFILE_SM90},
-            {"b200", MOE4_PROFILE_SM100},
-            {"a100", MOE4_PROFILE_SM80},
-            {"l40s", MOE4_PROFILE_SM80}};
+    bool has_e4m3;
+} gpus[] = {{"h100", MOE4_PROFILE_SM90, true},
+            {"h200", MOE4_PROFILE_SM90, true},
+            {"b200", MOE4_PROFILE_SM100, false},
+            {"a100", MOE4_PROFILE_SM80, false},
+            {"l40s", MOE4_PROFILE_SM80, true}};
 
 enum { GPUS = sizeof gpus / sizeof gpus[0], RECORDS = 5000 };
 
@@ -55,6 +57,8 @@ static void check_records(int gpu, moe4_op op, const char *type) {
 TEST_ROWS(step, reproduces_the_published_vectors, GPUS, gpu_name) {
     check_records(row, MOE4_OP_STEP_BF16, "bf16");
     check_records(row, MOE4_OP_STEP_F16, "f16");
+    if (gpus[row].has_e4m3)
+        check_records(row, MOE4_OP_STEP_E4M3, "e4m3");
 }
 
 /* The bits of c + `count` times a * b. */
@@ -110,4 +114,29 @@ TEST(step, with_values_that_are_not_finite) {
     CHECK_EQUAL(SM90(1, 1, 0, INFINITY), MOE4_F32_NAN);
     CHECK_EQUAL(SM90(1, 1, 0, NAN), MOE4_F32_NAN);
     CHECK_EQUAL(SM90(-NAN, 0, 0, 0), MOE4_F32_NAN);
+}
+
+/* The bits of c + `count` times a * b, in E4M3. */
+static uint32_t repeat_e4m3(moe4_profile profile, float c, size_t count, float a, float b) {
+    uint8_t as[MOE4_STEP_E4M3_DEPTH] = {0}, bs[MOE4_STEP_E4M3_DEPTH] = {0};
+    memset(as, moe4_f32_to_e4m3(a), count);
+    memset(bs, moe4_f32_to_e4m3(b), count);
+    return moe4_instruction(&moe4_profiles[profile].step8, MOE4_F8_E4M3, as, bs, moe4_f32_bits(c));
+}
+
+#define FP8(profile, ...) repeat_e4m3(MOE4_PROFILE_##profile, __VA_ARGS__)
+
+TEST(step, in_e4m3_keeps_13_bits_of_each_term_and_of_the_sum) {
+    CHECK_EQUAL(FP8(SM90, 1, 32, 0x1p-7f, 0x1p-6f), moe4_f32_bits(1 + 0x1p-8f));
+    CHECK_EQUAL(FP8(SM90, 1, 32, -0x1p-7f, 0x1p-7f), moe4_f32_bits(1));
+    CHECK_EQUAL(FP8(SM100, 1, 32, -0x1p-7f, 0x1p-7f), moe4_f32_bits(1 - 0x1p-9f));
+    CHECK_EQUAL(FP8(SM90, -1 - 0x1.8p-13f, 0, 0, 0), moe4_f32_bits(-1 - 0x1p-13f));
+    CHECK_EQUAL(FP8(SM90, 1 + 0x1p-13f, 1, 1, 1), moe4_f32_bits(2));
+}
+
+TEST(step, in_e4m3_has_nan_but_no_inf) {
+    CHECK_EQUAL(FP8(SM90, 0, 32, 448, -256), moe4_f32_bits(-32 * 448 * 256));
+    CHECK_EQUAL(FP8(SM90, 0, 1, 0x1p-9f, 0x1p-9f), moe4_f32_bits(0x1p-18f));
+    CHECK_EQUAL(FP8(SM90, 1, 1, 0, NAN), MOE4_F32_NAN);
+    CHECK_EQUAL(FP8(SM90, -INFINITY, 32, 448, 448), moe4_f32_bits(-INFINITY));
 }

@@ -144,13 +144,16 @@ static const void *const *draw_part(moe4_stream *stream, const moe4_bank *bank, 
     return entries;
 }
 
-static const moe4_bank *recoded(const moe4_bank *like, moe4_format format, uint64_t seed) {
+static moe4_bank *recoded(const moe4_bank *like, moe4_format format, uint64_t seed,
+                          bool for_segments) {
     moe4_stream stream = moe4_stream_at(7, seed);
     moe4_bank *bank = copy_of(like, sizeof *like);
     bank->format = format;
     bank->scale_dtype = (moe4_dtype)(seed % 3);
     for (bank->group_size = 32 << seed / 3 % 3; bank->columns % bank->group_size;)
         bank->group_size /= 2;
+    if (for_segments)
+        bank->group_size = MOE4_SEGMENT_COLUMNS << seed / 3 % 2;
     bank->weight_stride = moe4_bank_weight_row_bytes(bank) + 1;
     bank->scale_stride =
         moe4_bank_scale_row_bytes(bank) + moe4_dtypes[moe4_bank_scale_block(bank).dtype].bits / 8;
@@ -171,7 +174,32 @@ moe4_case *cpu_case_in(moe4_case_spec spec, const moe4_format formats[MOE4_PROJE
         if (formats[p] == MOE4_FORMAT_BF16)
             *bank = *bank_of(in_bf16, p);
         else if (formats[p] != MOE4_FORMAT_NVFP4)
-            *bank = recoded(*bank, formats[p], spec.seed * 4 + (uint64_t)p);
+            *bank = recoded(*bank, formats[p], spec.seed * 4 + (uint64_t)p, false);
+    }
+    return made;
+}
+
+moe4_case *cpu_variant_case(moe4_case_spec spec, const char *variant) {
+    const moe4_variant *row = NULL;
+    CHECK_OK(moe4_find_variant(variant, &row));
+    if (moe4_variant_takes_format(row, MOE4_FORMAT_NVFP4))
+        return cpu_with_variant(cpu_case(spec), variant);
+    moe4_format format = (moe4_format)(row->recipe->only_format - moe4_formats);
+    if (format == MOE4_FORMAT_MXFP4) {
+        spec.hidden += spec.hidden % MOE4_MXFP4_BLOCK;
+        spec.intermediate += spec.intermediate % MOE4_MXFP4_BLOCK;
+    }
+    moe4_case *made = cpu_with_variant(cpu_case(spec), variant);
+    for (int p = 0; p < MOE4_PROJECTION_COUNT; p++) {
+        const moe4_bank **bank = bank_of(made, p);
+        moe4_bank *coded = recoded(*bank, format, spec.seed * 4 + (uint64_t)p, true);
+        coded->input_scaling =
+            (moe4_input_scaling)((spec.seed + (p == MOE4_DOWN)) % MOE4_SCALING_COUNT);
+        float *scales = test_alloc((size_t)coded->experts * sizeof *scales);
+        for (int expert = 0; expert < coded->experts; expert++)
+            scales[expert] = 0.6f + 0.1f * (float)((expert + p) % 7);
+        coded->global_scales = scales;
+        *bank = coded;
     }
     return made;
 }
@@ -191,6 +219,25 @@ double cpu_relative_error(const void *actual, const double *exact, size_t count)
         norm = hypot(norm, exact[i]);
     }
     return error / norm;
+}
+
+static moe4_cpu_path path_of(int setup) {
+    return (moe4_cpu_path)(MOE4_CPU_AVX2 + setup / MOE4_PROFILE_COUNT);
+}
+
+const moe4_cpu_path_row *cpu_setup_path(int setup) {
+    if (!moe4_has_cpu_path(path_of(setup)))
+        test_skip("this processor lacks %s", moe4_cpu_paths[path_of(setup)].name);
+    return &moe4_cpu_paths[path_of(setup)];
+}
+
+const moe4_profile_row *cpu_setup_profile(int setup) {
+    return &moe4_profiles[setup % MOE4_PROFILE_COUNT];
+}
+
+const char *cpu_setup_name(int setup) {
+    return test_format("%s_%s", moe4_cpu_paths[path_of(setup)].name,
+                       cpu_setup_profile(setup)->name);
 }
 
 const char *cpu_variant_name(int row) {

@@ -16,8 +16,8 @@ TEST_ROWS(variants, follow_their_recipes, moe4_variant_count, cpu_variant_name) 
         spec.activation = (moe4_activation)(i % MOE4_ACTIVATION_COUNT);
         spec.bias = spec.strided = i % 3 == 1;
         spec.first_expert = i;
-        spec.seed = (uint64_t)row;
-        const moe4_case *c = cpu_with_variant(cpu_case(spec), cpu_variant_name(row));
+        spec.seed = (uint64_t)(row + i);
+        const moe4_case *c = cpu_variant_case(spec, cpu_variant_name(row));
         moe4_profile profile = (moe4_profile)(i % MOE4_PROFILE_COUNT);
         check_against_naive(cpu_open(profile, i % 2 ? MOE4_CPU_PLAIN : MOE4_CPU_AUTO, 1), c);
     }
@@ -31,13 +31,13 @@ TEST_ROWS(variants, follow_them_on_long_rows, moe4_variant_count, cpu_variant_na
                                .intermediate = i ? 1104 : 16,
                                .tokens = 2,
                                .top_k = 1};
-        check_against_naive(test_cpu(), cpu_with_variant(cpu_case(spec), cpu_variant_name(row)));
+        check_against_naive(test_cpu(), cpu_variant_case(spec, cpu_variant_name(row)));
     }
 }
 
 TEST_ROWS(variants, take_no_gate_and_weighted_inputs, moe4_variant_count, cpu_variant_name) {
     for (int options = 1; options < 4; options++) {
-        moe4_case *c = cpu_with_variant(cpu_case(small), cpu_variant_name(row));
+        moe4_case *c = cpu_variant_case(small, cpu_variant_name(row));
         c->desc.activation = (moe4_activation)(options - 1);
         c->desc.gate = options & 1 ? NULL : c->desc.gate;
         c->desc.weights_scale_input = options & 2;
@@ -64,9 +64,9 @@ TEST(variants, four_are_one_recipe) {
 /* The call passes one batch of the oracle's. Most routes are skipped, to keep it quick. */
 TEST_ROWS(variants, are_batch_invariant, moe4_variant_count, cpu_variant_name) {
     enum { TOKENS = 6000, TOP_K = MOE4_MAX_TOP_K, WIDTH = 32, EVERY = 37 };
-    moe4_case_spec spec = {.experts = 2, .hidden = WIDTH, .intermediate = 16, .top_k = TOP_K};
+    moe4_case_spec spec = {.experts = 2, .hidden = WIDTH, .intermediate = 32, .top_k = TOP_K};
     spec.tokens = TOKENS;
-    moe4_case *c = cpu_with_variant(cpu_case(spec), cpu_variant_name(row));
+    moe4_case *c = cpu_variant_case(spec, cpu_variant_name(row));
     c->desc.weights_scale_input = row % 2;
     int32_t *ids = c->inputs[MOE4_LAYER_IDS];
     for (int route = 0; route < TOKENS * TOP_K; route++)
@@ -127,6 +127,8 @@ TEST(variants, are_close_to_float64_at_full_size) {
     }
     const double *exact = exact_y(base);
     for (const moe4_variant *v = moe4_variants; v < moe4_variants + moe4_variant_count; v++) {
+        if (!moe4_variant_takes_format(v, MOE4_FORMAT_NVFP4))
+            continue; /* fp8_recipes.c has those */
         moe4_forward_args args = cpu_forward(test_cpu(), cpu_with_variant(base, v->name));
         double error = cpu_relative_error(args.y, exact, HIDDEN);
         bool quantizes = moe4_variant_uses_input_scales(v);

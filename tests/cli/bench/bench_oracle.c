@@ -36,6 +36,17 @@ TEST(bench_oracle, prints_a_table_for_the_path_named) {
     CHECK_CONTAINS(out.out, "\nnvfp4    plain ");
 }
 
+TEST(bench_oracle, times_a_variant_in_its_own_format) {
+    static const char *const cases[][2] = {{"w8a8", "\nfp8 "}, {"w4a8", "\nmxfp4 "}};
+    for (size_t i = 0; i < MOE4_COUNT_OF(cases); i++) {
+        test_output out = RUN_MOE4("bench", "oracle", "--shape=qwen3", "--experts=1", "--routes=1",
+                                   "--repeats=1", "--variant", cases[i][0]);
+        CHECK_EXIT(out, MOE4_EXIT_OK);
+        CHECK_CONTAINS(out.out, test_format("qwen3, %s: ", cases[i][0]));
+        CHECK_CONTAINS(out.out, cases[i][1]);
+    }
+}
+
 TEST(bench_oracle, names_a_wrong_option) {
     static const char *const cases[][2] = {{"--path=sse", "avx512"},
                                            {"--format=affine7", "affine7"},

@@ -168,6 +168,14 @@ TEST_ROWS(layer_create, checks_input_scales_only_where_used, moe4_variant_count,
     const char *name = f->desc.variant = variant_name(row);
     bool is_w4a16 = !strcmp(name, "w4a16") || !strcmp(name, "reference");
     calibrate(f, scales);
+    for (int p = 0; p < MOE4_PROJECTION_COUNT; p++) {
+        moe4_bank *bank = &f->banks[p];
+        while (!moe4_variant_takes_format(&moe4_variants[row], bank->format))
+            bank->format++;
+        bank->rows = bank->columns = HIDDEN; /* a whole block of MXFP4 */
+        bank->input_scaling = MOE4_SCALING_STATIC;
+        bank->scales = bank->weights; /* zeros, and enough of them */
+    }
     for (size_t i = 0; i < MOE4_PROJECTION_COUNT * MOE4_COUNT_OF(wrong); i++) {
         size_t p = i % MOE4_PROJECTION_COUNT;
         scales[p][1] = wrong[i / MOE4_PROJECTION_COUNT];
