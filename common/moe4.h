@@ -156,7 +156,8 @@ typedef enum moe4_format {
     MOE4_FORMAT_F32 = 32
 } moe4_format;
 
-/* Which of a projection's inputs share a scale, in the recipes with E4M3 activations. */
+/* Which of a projection's inputs share a scale in "w8a8" and "w4a8", whose activations are E4M3.
+ * Gate and up read one quantized input, which takes the larger of their static scales. */
 typedef enum moe4_input_scaling {
     MOE4_SCALING_GROUP = 0,        /* each 128 columns of a token */
     MOE4_SCALING_POWER_OF_TWO = 1, /* the same, with scales rounded up to powers of two */
@@ -178,7 +179,7 @@ typedef struct moe4_bank {
     int64_t scale_stride;
     const float *global_scales; /* factors, ModelOpt's weight_scale_2; NULL: all 1 */
     const float *const *biases; /* f32 [rows]; NULL: none */
-    const float *input_scales;  /* factors, for the recipes that quantize their input */
+    const float *input_scales;  /* factors, for NVFP4 inputs and MOE4_SCALING_STATIC */
     const void *const *offsets; /* affine: laid out like the scales */
     /* The columns of a scale. Affine: 32, 64 or 128. FP8: a power of two from 32; 0: all. */
     int32_t group_size;
@@ -273,7 +274,8 @@ typedef struct moe4_layer_info {
 /* The GPU takes a packed copy of the weights. The CPU reads them in place, so what the entries of
  * `weights`, `scales`, `offsets` and `biases` point to must outlive its layer, unchanged; the
  * structs and the arrays of entries need not. A scale or an offset that is not finite is refused;
- * an input scale only by a variant that uses it. */
+ * an input scale only where it is used. "w8a8" takes FP8 whose scales span 128 columns or more, and
+ * "w4a8" MXFP4 whose weights E4M3 can hold; of GPUs, only Hopper computes them. */
 MOE4_API moe4_status moe4_layer_create(moe4_device *device, const moe4_layer_desc *desc,
                                        moe4_layer **layer);
 /* The bytes that `desc.memory` needs; 0 on the CPU. */
@@ -303,7 +305,7 @@ typedef enum moe4_stage {
     MOE4_STAGE_U = 1, /* [T, k, I], the up projection */
     MOE4_STAGE_H = 2, /* [T, k, I], act(g) * u */
     MOE4_STAGE_D = 3, /* [T, k, H], the down projection */
-    /* Only in recipes that quantize a projection's input: its codes times their block scales. */
+    /* Only in recipes that quantize a projection's input: its codes times their scales. */
     MOE4_STAGE_GATE_INPUT = 4, /* [T, k, H] */
     MOE4_STAGE_UP_INPUT = 5,   /* [T, k, H] */
     MOE4_STAGE_DOWN_INPUT = 6, /* [T, k, I] */
