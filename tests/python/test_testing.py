@@ -89,7 +89,7 @@ def test_the_judges_bad_arguments_are_named():
         ((x[1:], layer, x), {}, r"y has shape \[15, 48\], but must be \[16, 48\]"),
         ((x, "model", x), {}, "layer is of type str"),
         ((x, layer, x, x), {}, "ids has dtype torch.bfloat16, but must be integers"),
-        ((x, layer, x), {"activation_bits": 8}, "activation_bits is 8"),
+        ((x, layer, x), {"activation_bits": 6}, "activation_bits is 6"),
         ((x[:0], layer, x[:0]), {}, "tokens is 0"),
     ]:
         with pytest.raises(moe4.ArgumentError, match=message):
@@ -115,6 +115,22 @@ def test_four_bit_activations_pass_only_if_they_are_declared(tmp_path):
     fuzz(kernel, cases=4, activation_bits=4, exact=True, folder=tmp_path, **NARROW)
     with pytest.raises(Mismatch):
         fuzz(kernel, cases=4, folder=tmp_path, **NARROW)
+
+
+@pytest.mark.parametrize("scaling", _abi.INPUT_SCALINGS)
+@pytest.mark.parametrize("format, variant", [("fp8", "w8a8"), ("mxfp4", "w4a8")])
+def test_eight_bit_activations_pass_only_if_they_are_declared(format, variant, scaling, tmp_path):
+    def kernel(case):
+        assert case.down.input_scaling == scaling
+        return in_moe4(case, variant=variant)
+
+    options = SMALL | dict(cases=3, hidden=256, intermediate=(128, 256), folder=tmp_path)
+    options |= dict(format=format, input_scaling=scaling)
+    fuzz(kernel, activation_bits=8, exact=True, **options)
+    with pytest.raises(Mismatch) as caught:
+        fuzz(kernel, exact=True, group_size=128, **options)
+    assert caught.value.judgement
+    assert Case.load(caught.value.path).up.input_scaling == scaling
 
 
 def test_a_noisy_four_bit_kernel_fails_unless_any_quantizer_is_allowed(tmp_path):

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from moe4._errors import UnsupportedError
-from moe4._weights import Activation, Format
+from moe4._weights import Activation, Format, InputScaling
 from moe4.testing._judge import widen
 from moe4.testing._plan import Plan, Ranges, plans
 from moe4.testing._sample import PROJECTIONS, Sample
@@ -17,13 +17,15 @@ E2M1_RMS = 2.93
 E4M3_BYTES = range(0x68, 0x7F)  # 64 to 448
 E4M3_RMS = 230.0
 FP8_CODE_RMS = 100.0
-NVFP4_LARGEST = 6 * 448.0
+E4M3_LARGEST = 448.0
+NVFP4_LARGEST = 6 * E4M3_LARGEST
 
 
 @dataclass(frozen=True)
 class Space:
     format: Format
     activation: Activation
+    input_scaling: InputScaling
     group_size: int
     fused_gate_up: bool
     sizes: Ranges
@@ -94,9 +96,10 @@ def _calibrate(random: np.random.Generator, sample: Sample) -> None:
     """Adds input scales, which differ by expert, and under which nothing saturates."""
     x, ids, weights = (sample.arrays[name] for name in ("x", "ids", "weights"))
     h = sample.layer().trace(x, ids, weights, stages=["h"])["h"]
+    top = NVFP4_LARGEST if sample.format == "nvfp4" else E4M3_LARGEST
     for values, projections in ((x, ("gate", "up")), (h, ("down",))):
         largest = max(float(np.abs(widen(values)).max()), 1e-6)
-        scales = largest / NVFP4_LARGEST * random.uniform(1, 2, sample.sizes["experts"])
+        scales = largest / top * random.uniform(1, 2, sample.sizes["experts"])
         for projection in projections:
             sample.arrays[f"{projection}.input_scales"] = scales.astype(np.float32)
 
@@ -113,10 +116,10 @@ def _draw(random: np.random.Generator, space: Space, plan: Plan) -> Sample:
         rows, columns = reversed(widths) if projection == "down" else widths
         for piece, array in _draw_bank(random, space, plan.experts, rows, columns, spread).items():
             arrays[f"{projection}.{piece}"] = array
-    sample = Sample(space.format, space.activation, arrays)
-    if space.format == "nvfp4":
-        if space.fused_gate_up:
-            arrays["up.global_scales"] = arrays["gate.global_scales"]
+    sample = Sample(space.format, space.activation, arrays, space.input_scaling)
+    if space.format == "nvfp4" and space.fused_gate_up:
+        arrays["up.global_scales"] = arrays["gate.global_scales"]
+    if space.format == "nvfp4" or space.input_scaling == "static":
         _calibrate(random, sample)
     return sample
 

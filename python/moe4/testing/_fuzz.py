@@ -13,7 +13,7 @@ from moe4._arrays import AnyArray
 from moe4._device import DeviceLike
 from moe4._errors import ArgumentError, FileContentError
 from moe4._library import choice, flag, int32
-from moe4._weights import Activation, Format
+from moe4._weights import Activation, Format, InputScaling
 from moe4.testing._case import Case
 from moe4.testing._draw import Space, draw
 from moe4.testing._judge import Judgement, Mismatch, floats_on_host, judge, objection
@@ -45,7 +45,7 @@ class _Failure:
 class _Trial:
     fn: Kernel
     device: "DeviceLike | None"
-    activation_bits: Literal[4, 16]
+    activation_bits: Literal[4, 8, 16]
     exact: bool
     any_quantizer: bool
 
@@ -182,7 +182,7 @@ def fuzz(
     device: "DeviceLike | None" = None,
     format: Format = "nvfp4",
     activation: Activation = "silu",
-    activation_bits: Literal[4, 16] = 16,
+    activation_bits: Literal[4, 8, 16] = 16,
     exact: bool = False,
     any_quantizer: bool = False,
     tokens: Sizes | None = None,
@@ -190,7 +190,8 @@ def fuzz(
     experts: Sizes | None = None,
     hidden: Sizes | None = None,
     intermediate: Sizes | None = None,
-    group_size: int = 64,
+    group_size: int | None = None,
+    input_scaling: InputScaling = "group",
     fused_gate_up: bool = False,
     folder: str | os.PathLike[str] = "moe4-failures",
 ) -> None:
@@ -201,17 +202,22 @@ def fuzz(
     arrays. Each size is a number or the numbers to draw from, and shrinking keeps to them. By
     default there are up to 300 tokens and 512 experts, and widths up to 384; 100 cases then have
     each width, and an expert with each number of routes from 0 to 257. `group_size` is that of the
-    affine formats, and the side of fp8's blocks. With `fused_gate_up`, an expert's gate and up share their NVFP4 global scale.
+    affine formats, and the side of fp8's blocks: by default 64, or 128 with 8 `activation_bits`.
+    `input_scaling` is the banks', and "static" gives them input scales, as nvfp4 always has. With
+    `fused_gate_up`, an expert's gate and up share their NVFP4 global scale.
     `activation_bits`, `exact` and `any_quantizer` are as for `assert_matches`.
     """
     __tracebackhide__ = True  # for pytest
     choice("format", format, _abi.FORMATS)
     choice("activation", activation, _abi.ACTIVATIONS)
+    choice("input_scaling", input_scaling, _abi.INPUT_SCALINGS)
+    if group_size is None:
+        group_size = 128 if activation_bits == 8 else 64
     for name, value, is_valid, wanted in (
         ("fn", fn, callable(fn), "callable"),
         ("cases", cases, int32("cases", cases) >= 1, "1 or more"),
         ("seed", seed, isinstance(seed, int) and seed >= 0, "an integer from 0"),
-        ("activation_bits", activation_bits, activation_bits in (4, 16), "4 or 16"),
+        ("activation_bits", activation_bits, activation_bits in (4, 8, 16), "4, 8 or 16"),
         ("group_size", group_size, group_size in (32, 64, 128), "32, 64 or 128"),
     ):
         if not is_valid:
@@ -220,7 +226,8 @@ def fuzz(
     given: dict[str, Sizes | None] = dict(
         tokens=tokens, top_k=top_k, experts=experts, hidden=hidden, intermediate=intermediate
     )
-    space = Space(format, activation, group_size, fused_gate_up, *_ranges(given, multiple))
+    ranges = _ranges(given, multiple)
+    space = Space(format, activation, input_scaling, group_size, fused_gate_up, *ranges)
     trial = _Trial(fn, device, activation_bits, exact, flag("any_quantizer", any_quantizer))
     for number, sample in zip(range(cases), draw(space, seed), strict=False):
         if failure := trial.run(sample):

@@ -12,7 +12,7 @@ import numpy as np
 from moe4._device import DeviceLike
 from moe4._errors import Error, FileAccessError, FileContentError, UnsupportedError
 from moe4._layer import Layer
-from moe4._weights import Activation, Bank, Format
+from moe4._weights import Activation, Bank, Format, InputScaling
 
 FILE_VERSION = 1
 PROJECTIONS = ("gate", "up", "down")
@@ -23,6 +23,7 @@ class Sample:
     format: Format
     activation: Activation
     arrays: dict[str, Any]  # x, ids, weights, and a Bank's fields as "up.scales"; bf16 is uint16
+    input_scaling: InputScaling = "group"
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -35,7 +36,8 @@ class Sample:
 
     def __str__(self) -> str:
         sizes = ", ".join(f"{name} {size}" for name, size in self.sizes.items())
-        return f"{self.format}, {self.activation}, {sizes}"
+        scaling = "" if self.input_scaling == "group" else f", {self.input_scaling} scaling"
+        return f"{self.format}{scaling}, {self.activation}, {sizes}"
 
     def banks(self, arrays: dict[str, Any]) -> list[Bank]:
         """Gate, up and down, over the sample's arrays or converted ones."""
@@ -44,7 +46,8 @@ class Sample:
             projection, _, piece = name.partition(".")
             if projection in fields:
                 fields[projection][piece] = array
-        return [Bank(self.format, **pieces) for pieces in fields.values()]
+        scaling = self.input_scaling
+        return [Bank(self.format, **pieces, input_scaling=scaling) for pieces in fields.values()]
 
     def layer(self, device: DeviceLike = "cpu", variant: str = "w4a16") -> Layer:
         gate, up, down = self.banks(self.arrays)
@@ -102,7 +105,10 @@ class Sample:
 
 def save(path: Path, sample: Sample, **extras: Any) -> None:
     header: dict[str, Any] = dict(
-        moe4_case_version=FILE_VERSION, format=sample.format, activation=sample.activation
+        moe4_case_version=FILE_VERSION,
+        format=sample.format,
+        activation=sample.activation,
+        input_scaling=sample.input_scaling,
     )
     temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -134,7 +140,8 @@ def load(path: str | os.PathLike[str]) -> tuple[Sample, dict[str, Any]]:
             )
         names = ["x", "ids", "weights", *(name for name in stored if "." in name)]
         header: Any = (str(stored.pop("format")), str(stored.pop("activation")))
-        sample = Sample(header[0], header[1], {name: stored.pop(name) for name in names})
+        scaling: Any = str(stored.pop("input_scaling", "group"))
+        sample = Sample(header[0], header[1], {name: stored.pop(name) for name in names}, scaling)
         sample.layer().forward(*(sample.arrays[name] for name in names[:3]))
         stored["activation_bits"] = int(stored["activation_bits"])
         stored["exact"] = bool(stored["exact"])

@@ -222,6 +222,21 @@ TEST(run, a_variant_that_quantizes_traces_its_inputs) {
     CHECK_TEXT(moe4_safetensors_metadata(file, "variant"), "w4a4");
 }
 
+TEST(run, traces_e4m3_inputs_and_names_a_format_that_the_variant_lacks) {
+    const char *model = test_project_path("tests/data/layouts/gpt_oss/checkpoint");
+    const char *input = test_project_path("tests/data/layouts/gpt_oss/input.safetensors");
+    const char *trace = test_format("%s/trace.safetensors", test_folder());
+    test_output out = RUN_MOE4("run", model, "--layer=1", "--input", input, "--output", trace,
+                               "--device=cpu", "--trace", "--variant=w4a8");
+    CHECK_EXIT(out, 0);
+    CHECK_CONTAINS(out.out, "w4a8 on CPU");
+    CHECK_CONTAINS(RUN_MOE4("diff", trace, trace).out, "down_input ");
+    out = RUN_MOE4("run", model, "--layer=1", "--input", input, "--output", trace, "--device=cpu",
+                   "--variant=w8a8");
+    CHECK_EXIT(out, MOE4_EXIT_BAD_INPUT);
+    CHECK_CONTAINS(out.err, "variant w8a8 takes only fp8");
+}
+
 static void set_ones(test_model *model, const char *name, int64_t rows, int64_t columns) {
     uint16_t *values = test_model_set(model, name, MOE4_BF16, 2, (int64_t[]){rows, columns}, 0);
     for (int64_t i = 0; i < rows * columns; i++)

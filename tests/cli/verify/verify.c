@@ -204,6 +204,22 @@ TEST(gpu_verify, passes_on_a_small_layer) {
                 PROBE + 3 * MOE4_SCHEDULE_COUNT);
 }
 
+TEST(verify, takes_a_checkpoint_with_e4m3_inputs) {
+    moe4_verify_plan plan = small_plan();
+    moe4_checkpoint_info info;
+    CHECK_OK(moe4_checkpoint_open(test_project_path("tests/data/layouts/fp8_tensor/checkpoint"),
+                                  &plan.checkpoint));
+    test_defer(close_checkpoint, plan.checkpoint);
+    CHECK_OK(moe4_choose_layers(plan.checkpoint, NULL, NULL, &info));
+    plan.layers = info.layers;
+    plan.layer_count = 1;
+    CHECK_OK(moe4_find_variant("w8a8", &plan.spec.variant));
+    moe4_spec_set_variant(&plan.spec, plan.spec.variant);
+    moe4_report *report = test_new_report();
+    CHECK_CONTAINS(verify_on(test_cpu(), plan, report), "w8a8, input scaling ");
+    CHECK(moe4_report_ok(report));
+}
+
 static test_output verify_small_layer(const char *variant, const char *option) {
     return RUN_MOE4("verify", "--experts=9", "--hidden=288", "--intermediate=160",
                     "--tokens=0,1,300", "--variant", variant, option);
