@@ -5,7 +5,7 @@
 
 #include <stdlib.h>
 
-enum { PROBE = 1 }; /* the check that comes before the calls */
+enum { PROBE = 2 }; /* the checks that come before the calls */
 
 static moe4_verify_plan small_plan(void) {
     return (moe4_verify_plan){.name = "small",
@@ -201,7 +201,7 @@ TEST(gpu_verify, passes_on_a_small_layer) {
     const json_t *root = test_parse_json(out.out);
     CHECK(json_is_true(json_object_get(root, "gpu")));
     CHECK_EQUAL(json_integer_value(json_object_get(root, "passed")),
-                PROBE + 3 * MOE4_SCHEDULE_COUNT);
+                PROBE - moe4_device_lacks_fp8(test_gpu()) + 3 * MOE4_SCHEDULE_COUNT);
 }
 
 TEST(verify, takes_a_checkpoint_with_e4m3_inputs) {
