@@ -45,7 +45,7 @@ TEST_ROWS(fp8_recipes, follow_the_manual, SETUPS, setup_name) {
         moe4_case_spec spec = ragged;
         spec.values = (moe4_value_kind)i;
         spec.bias = i % 2;
-        spec.seed = (uint64_t)(i + row);
+        spec.seed = (uint64_t)i + (uint64_t)row;
         moe4_case *c = case_of(spec, row);
         bank_of(c, MOE4_DOWN)->input_scaling =
             (moe4_input_scaling)((row / 2 + i) % MOE4_SCALING_COUNT);

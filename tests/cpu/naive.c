@@ -146,7 +146,7 @@ static float segment_scale(const uint16_t *x, int64_t count, moe4_input_scaling 
         m = fmaxf(m, fabsf(moe4_bf16_to_f32(x[k])));
     }
     if (scaling == MOE4_SCALING_POWER_OF_TWO)
-        return (float)exp2(ceil(log2(m / 448)));
+        return (float)exp2(ceil(log2((double)(m / 448))));
     return scaling == MOE4_SCALING_STATIC ? gx : m / 448;
 }
 

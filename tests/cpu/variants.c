@@ -16,7 +16,7 @@ TEST_ROWS(variants, follow_their_recipes, moe4_variant_count, cpu_variant_name) 
         spec.activation = (moe4_activation)(i % MOE4_ACTIVATION_COUNT);
         spec.bias = spec.strided = i % 3 == 1;
         spec.first_expert = i;
-        spec.seed = (uint64_t)(row + i);
+        spec.seed = (uint64_t)row + (uint64_t)i;
         const moe4_case *c = cpu_variant_case(spec, cpu_variant_name(row));
         moe4_profile profile = (moe4_profile)(i % MOE4_PROFILE_COUNT);
         check_against_naive(cpu_open(profile, i % 2 ? MOE4_CPU_PLAIN : MOE4_CPU_AUTO, 1), c);
