@@ -87,8 +87,10 @@ static moe4_status load_floats(const moe4_matrix *matrices, moe4_arena *arena, m
         if (view.data)
             MOE4_TRY(to_floats(&view, arena, &biases[expert]));
     }
-    /* NVFP4's recipes name the input scale that they lack. Plain floats have no such recipe. */
-    calibrated |= bank->format == MOE4_FORMAT_NVFP4 && names[0][0];
+    /* A recipe names the input scale that it lacks. Plain floats have no such recipe. */
+    bank->input_scaling = bank->format == matrices->format ? matrices->input_scaling : 0;
+    calibrated |= names[0][0] &&
+                  (bank->format == MOE4_FORMAT_NVFP4 || bank->input_scaling == MOE4_SCALING_STATIC);
     calibrated &= bank->format != MOE4_FORMAT_BF16 && bank->format != MOE4_FORMAT_F32;
     bank->global_scales = global_scales;
     bank->input_scales = calibrated ? input_scales : NULL;

@@ -159,6 +159,16 @@ static moe4_stated_block set_block(moe4_matrix *matrix, moe4_stated_block block)
                                matrix->scale_columns};
 }
 
+/* If the config has several for such weights, a stored input scale tells a static one from the
+ * others, of which the first counts. */
+static void fit_scaling(unsigned stated, moe4_matrix *matrix) {
+    unsigned dynamic = stated & ~(1u << MOE4_SCALING_STATIC);
+    if (stated != dynamic && (!dynamic || matrix->tensors[MOE4_PIECE_INPUT_SCALE]))
+        matrix->input_scaling = MOE4_SCALING_STATIC;
+    else if (dynamic)
+        matrix->input_scaling = (moe4_input_scaling)__builtin_ctz(dynamic);
+}
+
 /* Shapes alone do not tell: 192 columns have two groups of 96, and also two of 128. */
 static moe4_status fit_groups(const moe4_stated *stated, moe4_matrix *matrix) {
     const moe4_stated_block *chosen = NULL;
@@ -185,6 +195,11 @@ static moe4_status fit_groups(const moe4_stated *stated, moe4_matrix *matrix) {
         return REFUSE(matrix, MOE4_PIECE_SCALES, "has scales, but the config states no %s",
                       is_fp8 ? "strategy or block size for them" : "group_size");
     set_block(matrix, matrix->by_tensor ? (moe4_stated_block){1, 0} : *chosen);
+    moe4_weight_kind kind = matrix->by_tensor               ? MOE4_WEIGHTS_BY_TENSOR
+                            : chosen->columns == MOE4_WHOLE ? MOE4_WEIGHTS_BY_ROW
+                                                            : MOE4_WEIGHTS_BY_BLOCK;
+    if (is_fp8)
+        fit_scaling(stated->scalings[kind], matrix);
     return MOE4_OK;
 }
 
@@ -197,6 +212,8 @@ moe4_status moe4_fit_layout(const moe4_quantization *quantization, const moe4_st
                                moe4_quantization_of_mlx(quantization, weights,
                                                         matrix->tensors[MOE4_PIECE_SCALES],
                                                         matrix));
+    if (matrix->format == MOE4_FORMAT_MXFP4)
+        fit_scaling(stated->scalings[MOE4_WEIGHTS_MXFP4], matrix);
     if (moe4_has_stated_groups(layout))
         MOE4_TRY(fit_groups(stated, matrix));
     if (!moe4_has_integers(layout))

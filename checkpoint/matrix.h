@@ -50,6 +50,7 @@ typedef struct moe4_matrix {
     bool needs_bias, needs_zero_points, needs_order;
     bool is_symmetric;   /* as the config has it, so each zero point must be the middle code */
     bool is_dequantized; /* as a whole, so its groups need not suit a bank */
+    moe4_input_scaling input_scaling;
     moe4_placement placement;
     moe4_shards *shards;
     moe4_tensor_name module;                      /* "model.layers.3.mlp.experts.7.up_proj" */

@@ -52,6 +52,58 @@ bool moe4_read_integer_scheme(const json_t *scheme, moe4_integer_scheme *integer
     return (width || symmetry || order) && integers->bits && integers->bits <= 8;
 }
 
+/* ---- Activations. A dynamic scale for the whole tensor would depend on other tokens, so it
+ * becomes one for each token. ---- */
+
+static void state_modelopts_scaling(const json_t *scheme, unsigned *scalings) {
+    static const struct {
+        const char *algorithm;
+        moe4_weight_kind weights;
+        moe4_input_scaling scaling;
+    } ROWS[] = {{"FP8", MOE4_WEIGHTS_BY_TENSOR, MOE4_SCALING_STATIC},
+                {"FP8_PER_CHANNEL*", MOE4_WEIGHTS_BY_ROW, MOE4_SCALING_TOKEN},
+                {"W4A8_MXFP4_FP8", MOE4_WEIGHTS_MXFP4, MOE4_SCALING_STATIC}};
+    for (size_t i = 0; i < sizeof ROWS / sizeof *ROWS; i++)
+        if (says(scheme, "quant_algo", ROWS[i].algorithm))
+            scalings[ROWS[i].weights] |= 1u << ROWS[i].scaling;
+}
+
+static void state_fp8s_scaling(const json_t *scheme, unsigned *scalings) {
+    bool is_static = says(scheme, "activation_scheme", "static");
+    moe4_input_scaling of_groups =
+        says(scheme, "scale_fmt", "ue8m0") ? MOE4_SCALING_POWER_OF_TWO : MOE4_SCALING_GROUP;
+    for (moe4_weight_kind kind = 0; kind < MOE4_WEIGHT_KINDS; kind++) {
+        moe4_input_scaling dynamic =
+            kind == MOE4_WEIGHTS_BY_TENSOR ? MOE4_SCALING_TOKEN : of_groups;
+        scalings[kind] |= 1u << (is_static ? MOE4_SCALING_STATIC : dynamic);
+    }
+}
+
+static moe4_weight_kind kind_of(const json_t *weights) {
+    if (size_of(moe4_json_member(weights, "num_bits")) != 8)
+        return MOE4_WEIGHTS_MXFP4;
+    if (says(weights, "strategy", "channel"))
+        return MOE4_WEIGHTS_BY_ROW;
+    return block_of(weights).columns ? MOE4_WEIGHTS_BY_BLOCK : MOE4_WEIGHTS_BY_TENSOR;
+}
+
+/* Of one of compressed-tensors' config_groups. ModelOpt writes them too, and tells MXFP8 only by
+ * its groups of 32. */
+static void state_groups_scaling(const json_t *scheme, unsigned *scalings) {
+    const json_t *weights = moe4_json_member(scheme, "weights");
+    const json_t *inputs = moe4_json_member(scheme, "input_activations");
+    if (!says(weights, "type", "float") || !says(inputs, "type", "float") ||
+        size_of(moe4_json_member(inputs, "num_bits")) != 8)
+        return;
+    int32_t group = size_of(moe4_json_member(inputs, "group_size"));
+    bool is_mx = group == 32 || says(inputs, "scale_dtype", "*uint8 *e8m0fnu");
+    moe4_input_scaling scaling = is_mx ? MOE4_SCALING_POWER_OF_TWO : MOE4_SCALING_GROUP;
+    if (group == 0 || group == MOE4_WHOLE)
+        scaling = json_is_true(moe4_json_member(inputs, "dynamic")) ? MOE4_SCALING_TOKEN
+                                                                    : MOE4_SCALING_STATIC;
+    scalings[kind_of(weights)] |= 1u << scaling;
+}
+
 moe4_status moe4_state_scheme(const json_t *scheme, const moe4_integer_scheme *integers,
                               moe4_stated *stated) {
     if (integers) {
@@ -60,6 +112,10 @@ moe4_status moe4_state_scheme(const json_t *scheme, const moe4_integer_scheme *i
         stated->of_width[integers->bits].asymmetric |= integers->asymmetric ? MOE4_ALL : MOE4_NONE;
         stated->of_width[integers->bits].reordered |= integers->reordered ? MOE4_ALL : MOE4_NONE;
     }
+    state_modelopts_scaling(scheme, stated->scalings);
+    state_groups_scaling(scheme, stated->scalings);
+    if (says(scheme, "quant_method", "fp8"))
+        state_fp8s_scaling(scheme, stated->scalings);
     stated->by_tensor |=
         says(scheme, "strategy", "tensor") || says(scheme, "quant_algo", "FP8 MIXED_PRECISION") ||
         (says(scheme, "quant_method", "fp8") && !moe4_json_member(scheme, "weight_block_size"));

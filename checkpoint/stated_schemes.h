@@ -1,5 +1,5 @@
-/* The widths and groups that a config's schemes have, at any depth. Which scheme a module has is
- * left to its tensors' shapes, since the config says that in Python's regular expressions. */
+/* The widths, groups and input scalings that a config's schemes have, at any depth. Which scheme a
+ * module has is left to its tensors, since the config says that in Python's regular expressions. */
 #ifndef MOE4_CHECKPOINT_STATED_SCHEMES_H
 #define MOE4_CHECKPOINT_STATED_SCHEMES_H
 
@@ -25,6 +25,15 @@ typedef struct moe4_integer_scheme {
     bool reordered;
 } moe4_integer_scheme;
 
+/* The weights that a scheme of E4M3 activations goes with. The first three are FP8. */
+typedef enum moe4_weight_kind {
+    MOE4_WEIGHTS_BY_TENSOR,
+    MOE4_WEIGHTS_BY_ROW,
+    MOE4_WEIGHTS_BY_BLOCK,
+    MOE4_WEIGHTS_MXFP4,
+    MOE4_WEIGHT_KINDS
+} moe4_weight_kind;
+
 /* Starts zeroed. */
 typedef struct moe4_stated {
     moe4_stated_block blocks[MOE4_MAX_STATED_BLOCKS];
@@ -34,6 +43,7 @@ typedef struct moe4_stated {
     struct {
         int symmetric, asymmetric, reordered;
     } of_width[9];
+    unsigned scalings[MOE4_WEIGHT_KINDS]; /* the bit 1 << s for each moe4_input_scaling s */
 } moe4_stated;
 
 /* Overrides `integers` with what one object of the settings states. False if that is nothing. */

@@ -16,11 +16,13 @@ typedef struct inspection {
 
 /* A layer that the folder lacks has a finding, and nothing to describe. */
 static moe4_status inspect_layer(inspection *in, int32_t layer) {
+    size_t earlier = in->findings.count;
     MOE4_TRY(moe4_check_health(in->checkpoint, layer, &in->findings));
     in->checked++;
     for (int32_t i = 0; i < in->info.layer_count; i++)
         if (in->info.layers[i] == layer)
-            return moe4_describe_layer(in->checkpoint, layer, in->layers);
+            return moe4_describe_layer(in->checkpoint, layer, in->findings.count == earlier,
+                                       in->layers);
     return MOE4_OK;
 }
 
@@ -104,10 +106,10 @@ int moe4_inspect_command(int argc, char **argv) {
     const moe4_syntax syntax = {
         .name = "inspect",
         .usage = "CHECKPOINT [OPTIONS]",
-        .about = "Shows a checkpoint's family, layers, formats and sizes, and checks its MoE\n"
-                 "blocks for missing layers and tensors, NaN and Inf, scales of zero,\n"
-                 "uncalibrated experts and shapes that contradict the config. Exits with 1\n"
-                 "on a finding.",
+        .about = "Shows a checkpoint's family, layers, formats, sizes and the variants that run\n"
+                 "it, and checks its MoE blocks for missing layers and tensors, NaN and Inf,\n"
+                 "scales of zero, uncalibrated experts and shapes that contradict the config.\n"
+                 "Exits with 1 on a finding.",
         .examples = "moe4 inspect tests/data/granite/checkpoint",
         MOE4_OPTIONS(options),
         .min_operands = 1,

@@ -38,15 +38,18 @@ static void count_matrix(kind *k, const moe4_matrix *matrix) {
 
 static json_t *kind_json(const kind *k) {
     const moe4_matrix *matrix = k->first;
-    return json_pack("{ss si sI sI ss ss si si si sI}", "role", moe4_role_names[matrix->role],
+    bool has_scaling = matrix->role <= MOE4_ROLE_DOWN &&
+                       (matrix->format == MOE4_FORMAT_FP8 || matrix->format == MOE4_FORMAT_MXFP4);
+    return json_pack("{ss si sI sI ss ss si si si ss? sI}", "role", moe4_role_names[matrix->role],
                      "count", k->count, "rows", (json_int_t)matrix->rows, "columns",
                      (json_int_t)matrix->columns, "format", format_name(matrix), "layout",
                      matrix->layout->name, "group_size", matrix->scale_columns, "group_rows",
-                     matrix->scale_rows, "input_scales", k->input_scales, "bytes",
+                     matrix->scale_rows, "input_scales", k->input_scales, "input_scaling",
+                     has_scaling ? moe4_input_scaling_names[matrix->input_scaling] : NULL, "bytes",
                      (json_int_t)llround(k->bytes));
 }
 
-static json_t *describe(const moe4_listing *listing, int32_t layer) {
+static json_t *describe(const moe4_listing *listing, int32_t layer, json_t *variants) {
     json_t *matrices = json_array();
     double bytes = 0;
     for (size_t i = 0; i < listing->count;) {
@@ -58,14 +61,18 @@ static json_t *describe(const moe4_listing *listing, int32_t layer) {
         bytes += k.bytes;
         matrices = moe4_json_append(matrices, kind_json(&k));
     }
-    return json_pack("{si sI so}", "layer", layer, "bytes", (json_int_t)llround(bytes), "matrices",
-                     matrices);
+    return json_pack("{si sI so so}", "layer", layer, "bytes", (json_int_t)llround(bytes),
+                     "matrices", matrices, "variants", variants);
 }
 
-moe4_status moe4_describe_layer(moe4_checkpoint *checkpoint, int32_t layer, json_t *layers) {
+moe4_status moe4_describe_layer(moe4_checkpoint *checkpoint, int32_t layer, bool is_healthy,
+                                json_t *layers) {
     moe4_listing listing;
     moe4_status status = moe4_checkpoint_list(checkpoint, layer, &listing);
-    if (status == MOE4_OK && json_array_append_new(layers, describe(&listing, layer)) != 0)
+    if (status == MOE4_OK &&
+        json_array_append_new(
+            layers, describe(&listing, layer,
+                             moe4_variants_json(checkpoint, layer, &listing, is_healthy))) != 0)
         status = MOE4_FAIL(MOE4_ERROR_MEMORY, "no memory for the report");
     moe4_listing_free(&listing);
     return status;
@@ -86,6 +93,7 @@ static void print_matrices(const json_t *entry) {
            moe4_format_shape(2, shape).text, moe4_format_bytes((size_t)number(entry, "bytes")).text,
            text(entry, "format"));
     long long columns = number(entry, "group_size"), rows = number(entry, "group_rows");
+    const char *scaling = text(entry, "input_scaling");
     bool is_fp8 = strstr(text(entry, "format"), "fp8") != NULL;
     if (rows > 1)
         printf(" in blocks of %lld x %lld", rows, columns);
@@ -98,9 +106,18 @@ static void print_matrices(const json_t *entry) {
         printf(", %s, %s", text(entry, "layout"),
                input_scales == count ? "with input scales"
                : input_scales > 0    ? "some with input scales"
-               : is_fp8              ? "no input scales"
+               : is_fp8 || scaling   ? "no input scales"
                                      : "weight-only");
+    if (scaling)
+        printf(", input scaling %s", scaling);
     putchar('\n');
+}
+
+static void print_variants(const json_t *names) {
+    printf("  %-12s", "variants");
+    for (size_t i = 0; i < json_array_size(names); i++)
+        printf("%s %s", i ? "," : "", json_string_value(json_array_get(names, i)));
+    puts(json_array_size(names) ? "" : " none");
 }
 
 void moe4_print_layers(const json_t *layers) {
@@ -108,18 +125,21 @@ void moe4_print_layers(const json_t *layers) {
     for (size_t first = 0; first < json_array_size(layers); first++) {
         const json_t *layer = json_array_get(layers, first);
         const json_t *matrices = json_object_get(layer, "matrices");
+        const json_t *variants = json_object_get(layer, "variants");
         if (printed.has[number(layer, "layer")])
             continue;
         moe4_number_set alike = {{false}};
         for (size_t i = first; i < json_array_size(layers); i++) {
             const json_t *other = json_array_get(layers, i);
-            if (json_equal(matrices, json_object_get(other, "matrices")))
+            if (json_equal(matrices, json_object_get(other, "matrices")) &&
+                json_equal(variants, json_object_get(other, "variants")))
                 alike.has[number(other, "layer")] = printed.has[number(other, "layer")] = true;
         }
         moe4_print_numbers("\n", "Layer", &alike);
         printf(": %s a layer\n", moe4_format_bytes((size_t)number(layer, "bytes")).text);
         for (size_t i = 0; i < json_array_size(matrices); i++)
             print_matrices(json_array_get(matrices, i));
+        print_variants(variants);
     }
 }
 

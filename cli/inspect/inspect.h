@@ -7,8 +7,13 @@
 #include "cli/io/json.h"
 #include "common/tables/variants.h"
 
-/* Appends {"layer", "bytes", "matrices"} to `layers`. */
-moe4_status moe4_describe_layer(moe4_checkpoint *checkpoint, int32_t layer, json_t *layers);
+/* Appends {"layer", "bytes", "matrices", "variants"} to `layers`. */
+moe4_status moe4_describe_layer(moe4_checkpoint *checkpoint, int32_t layer, bool is_healthy,
+                                json_t *layers);
+
+/* The names of those that can run the layer. NULL if memory runs out. */
+json_t *moe4_variants_json(moe4_checkpoint *checkpoint, int32_t layer, const moe4_listing *listing,
+                           bool is_healthy);
 
 /* Layers that are alike share a table. */
 void moe4_print_layers(const json_t *layers);
