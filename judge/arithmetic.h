@@ -14,10 +14,14 @@ typedef enum moe4_block_rule {
     MOE4_RULE_MX_UP,         /* the least one under which nothing saturates */
     MOE4_RULE_MX_NEAREST,    /* that of the magnitude rounded to E2M1's precision */
     MOE4_RULE_ANY,           /* four bits, known only by the size of their noise */
+    MOE4_RULE_E4M3,          /* that magnitude is the largest code; so too in INT8 */
+    MOE4_RULE_E4M3_IN_BF16,  /* llm-compressor rounds the unit and each quotient to bf16 */
+    MOE4_RULE_E4M3_POWER_OF_TWO,
+    MOE4_RULE_INT8,
     MOE4_RULE_COUNT
 } moe4_block_rule;
 
-/* Where NVFP4's global scale comes from. */
+/* Where NVFP4's global scale comes from, or the unit of eight bits. */
 typedef enum moe4_scale_source {
     MOE4_SCALE_NONE,
     MOE4_SCALE_OWN,     /* the checkpoint's, of that expert */
@@ -25,6 +29,7 @@ typedef enum moe4_scale_source {
     MOE4_SCALE_BATCH,   /* the largest magnitude of all the rows */
     MOE4_SCALE_EXPERT,  /* that of the expert's rows */
     MOE4_SCALE_TOKEN,   /* that of the row */
+    MOE4_SCALE_GROUP,   /* that of some of its columns */
     MOE4_SCALE_COUNT
 } moe4_scale_source;
 
@@ -41,18 +46,31 @@ typedef struct moe4_arithmetic {
     moe4_scale_source source;
     float least_scale; /* of a block; with 0, a tiny block becomes zeros */
     bool weighs_h;     /* the routing weight multiplies h before that is quantized */
-    bool quantizes_shared;
+    int group;         /* the columns of MOE4_SCALE_GROUP */
+    bool requantizes; /* FP8 weights, to scales that are powers of two, as vLLM does for DeepGEMM */
     moe4_input_rounding rounds;
+    const struct moe4_arithmetic
+        *shared; /* a row of a table, for the shared expert; NULL: 16 bits */
 } moe4_arithmetic;
 
+static inline int moe4_bits_of(const moe4_arithmetic *arithmetic) {
+    return arithmetic->rule == MOE4_RULE_16_BIT ? 16 : arithmetic->rule > MOE4_RULE_ANY ? 8 : 4;
+}
+
+/* Whether the codes of h are emulated too, and their ties settled. */
 static inline bool moe4_is_emulated(const moe4_arithmetic *arithmetic) {
-    return arithmetic->rule != MOE4_RULE_16_BIT && arithmetic->rule != MOE4_RULE_ANY;
+    return moe4_bits_of(arithmetic) == 4 && arithmetic->rule != MOE4_RULE_ANY;
+}
+
+/* A scale from many rows is known only once their h is, and their ties of x are settled. */
+static inline bool moe4_needs_peaks(const moe4_arithmetic *arithmetic) {
+    return arithmetic->source == MOE4_SCALE_BATCH || arithmetic->source == MOE4_SCALE_EXPERT;
 }
 
 static inline bool moe4_same_arithmetic(moe4_arithmetic a, moe4_arithmetic b) {
     return a.rule == b.rule && a.source == b.source && a.least_scale == b.least_scale &&
-           a.weighs_h == b.weighs_h && a.quantizes_shared == b.quantizes_shared &&
-           a.rounds == b.rounds;
+           a.weighs_h == b.weighs_h && a.group == b.group && a.requantizes == b.requantizes &&
+           a.shared == b.shared && a.rounds == b.rounds;
 }
 
 #endif

@@ -20,12 +20,21 @@ static const double FALSE_ALARMS = 1e-4;
  * factor, or the shrinking of what a quantizer rounds. */
 static const double EMULATED_GAIN = 0.008, ANY_GAIN = 0.08;
 
+/* Hopper's FP8 sums cut each product toward zero, 13 bits below the sum so far. If they are never
+ * promoted, that shrinks a route by up to this, times the root of their length. */
+static const double CUT_GAIN = 0x1p-13;
+
 /* A scale from many rows has the error of their largest h, of up to so many deviations. */
 static const double PEAK_REACH = 3;
 
 /* With many more values of h than channels, settling could explain noise too. The median of enough
  * tokens must then lie near to the emulation before any tie is settled. */
 enum { MANY_VALUES = 3, ENOUGH_TOKENS = 16 };
+
+/* Eight bits round tokens alike if the square of their cosine is over this. So many earlier ones
+ * are compared. */
+static const double ALIKE = 0.99;
+enum { MOST_COMPARED = 256 };
 
 /* The deviation of a routing weight from which h, weighted by a guess of it, has other scales. */
 static const double LOOSE_WEIGHT = 0.03;
@@ -60,8 +69,12 @@ typedef struct tally {
     double *misfits;   /* [T], of the tokens that are judged */
     double *unsettled; /* the errors of the tokens that are new */
     int64_t new_tokens;
-    double *scratch; /* for medians */
-    uint64_t *seen;  /* [2 T], a hash table of the tokens so far */
+    int64_t *unlike, unlike_count; /* [MOST_COMPARED], a ring of the latest that are unlike */
+    double *new_misfits;           /* [T], of the tokens that are pooled */
+    int64_t pooled;
+    double concentration; /* the sum of theirs */
+    double *scratch;      /* for medians */
+    uint64_t *seen;       /* [2 T], a hash table of the tokens so far */
 } tally;
 
 static int compare_doubles(const void *a, const void *b) {
@@ -92,6 +105,9 @@ static double shared_gain(const tally *t, int32_t expert) {
     const moe4_subject *subject = t->subject;
     const moe4_arithmetic *arithmetic = &t->out->arithmetic;
     moe4_expert_view view = moe4_view_of(subject, t->change, expert);
+    if (moe4_bits_of(arithmetic) == 8 && view.layer)
+        return subject->drifts[expert] + MOE4_ROUNDOFF +
+               CUT_GAIN * sqrt(fmax((double)view.layer->hidden, (double)view.layer->intermediate));
     if (!moe4_is_emulated(arithmetic) || !view.layer)
         return subject->drifts[expert] +
                (arithmetic->rule == MOE4_RULE_ANY ? ANY_GAIN : MOE4_ROUNDOFF);
@@ -199,8 +215,27 @@ static bool test_remainder(const tally *t, const double *reference, double limit
     return exceeds(t, sqrt(misfit / (double)width), sqrt(limit)) || has_wild_element;
 }
 
+static bool is_unlike(tally *t, int64_t token) {
+    int64_t width = t->subject->width;
+    const double *x = t->subject->x + token * width;
+    double energy = moe4_energy(x, width);
+    for (int64_t i = 0; i < moe4_min(t->unlike_count, MOST_COMPARED); i++) {
+        const double *earlier = t->subject->x + t->unlike[i] * width;
+        double product = 0, other = 0;
+#pragma omp simd reduction(+ : product, other)
+        for (int64_t k = 0; k < width; k++) {
+            product += x[k] * earlier[k];
+            other += earlier[k] * earlier[k];
+        }
+        if (product * fabs(product) > ALIKE * energy * other)
+            return false;
+    }
+    t->unlike[t->unlike_count++ % MOST_COMPARED] = token;
+    return true;
+}
+
 /* A token that repeats an earlier one repeats its errors, and is no new evidence of them. */
-static bool is_new(const tally *t, const moe4_query *query) {
+static bool is_new(tally *t, const moe4_query *query) {
     const moe4_subject *subject = t->subject;
     uint64_t of_ids = XXH3_64bits(query->ids, (size_t)subject->top_k * sizeof *query->ids);
     uint64_t digest = 1 | XXH3_64bits_withSeed(subject->x + query->token * subject->width,
@@ -211,7 +246,7 @@ static bool is_new(const tally *t, const moe4_query *query) {
         at = (at + 1) % places;
     bool was_seen = t->seen[at];
     t->seen[at] = digest;
-    return !was_seen;
+    return !was_seen && (moe4_bits_of(query->arithmetic) != 8 || is_unlike(t, query->token));
 }
 
 static moe4_status test_token(tally *t, const moe4_prediction *prediction,
@@ -251,6 +286,10 @@ static moe4_status test_token(tally *t, const moe4_prediction *prediction,
         bound = fmin(bound, MOE4_FARTHEST * sqrt(energy));
     double error = moe4_energy(t->residual, width);
     bool is_off = test_remainder(t, y.values, limit, pools);
+    if (pools) {
+        t->new_misfits[t->pooled++] = t->misfits[t->out->tokens_judged];
+        t->concentration += concentration;
+    }
     is_off |= exceeds(t, sqrt(error), bound) || t->out->routes_off > routes_off;
     double unexplained = moe4_energy(t->remainder, width);
     moe4_token_result *result = &t->out->tokens[token];
@@ -313,6 +352,18 @@ static void test_channels(const tally *t) {
         t->scratch[seen++] = relative(limit * sums->variance, sums->energy);
     }
     t->out->channel_limit = moe4_median(t->scratch, seen);
+}
+
+/* One token's bound is twice the noise of eight bits, and would hide as much again in all of them.
+ * A median says less than a mean, by about this factor in its variance. */
+static void test_median_token(const tally *t) {
+    static const double OF_MEDIAN = 2;
+    if (moe4_bits_of(&t->out->arithmetic) != 8 || !t->pooled)
+        return;
+    double limit =
+        mean_square_limit(OF_MEDIAN * t->concentration / moe4_square((double)t->pooled), 1);
+    t->out->excess = sqrt(moe4_median(t->new_misfits, t->pooled) / limit);
+    t->out->passes &= !exceeds(t, t->out->excess, 1);
 }
 
 static bool guesses_h(const tally *t, const moe4_route_noise *noise) {
@@ -389,6 +440,8 @@ moe4_status moe4_assess(const moe4_subject *subject, const moe4_change *change,
                .seen = MOE4_TAKE(pool, uint64_t, 2 * count),
                .misfits = MOE4_TAKE(pool, double, count),
                .unsettled = MOE4_TAKE(pool, double, count),
+               .unlike = MOE4_TAKE(pool, int64_t, MOST_COMPARED),
+               .new_misfits = MOE4_TAKE(pool, double, count),
                .shared_gains = MOE4_TAKE(pool, double, experts),
                .scratch = MOE4_TAKE(pool, double, count + width + experts)};
     MOE4_TRY(moe4_pool_check(pool));
@@ -402,6 +455,7 @@ moe4_status moe4_assess(const moe4_subject *subject, const moe4_change *change,
     assessment->token_limit = moe4_median(t.scratch, assessment->tokens_judged);
     test_experts(&t);
     test_channels(&t);
+    test_median_token(&t);
     assessment->passes &= !exceeds(&t, assessment->unsettled, MOE4_FARTHEST_UNSETTLED);
     assessment->error = relative(t.error, t.energy);
     assessment->remainder = relative(t.unexplained, t.energy);

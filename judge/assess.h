@@ -28,6 +28,7 @@ typedef struct moe4_assessment {
     moe4_arithmetic arithmetic;
     bool passes;      /* in its finite values */
     double unsettled; /* the median token's error before its ties are settled; 0 if not tested */
+    double excess;    /* with eight bits, the median token's remainder over its limit; else 0 */
     double error, remainder;
     double typical_remainder; /* the median token's */
     double misfit;            /* the median token's mean square remainder, in variances */

@@ -90,11 +90,12 @@ static moe4_status measure_faults(const search *s, const moe4_fault *faults, int
                               {.rule = MOE4_RULE_NVFP4, .source = MOE4_SCALE_OWN},
                               {.rule = MOE4_RULE_NVFP4, .source = MOE4_SCALE_LARGEST}};
     /* A fault may hide the quantizer, under which h may then saturate. */
-    bool is_hidden =
-        moe4_is_emulated(&s->symptoms->arithmetic)
-            ? s->symptoms->typical_remainder > CLOSE
-            : s->symptoms->misfit > MOE4_LARGEST_MISFIT && s->subject->args->activation_bits != 16;
-    int way_count = is_hidden ? 3 : 1 + moe4_is_emulated(&s->symptoms->arithmetic);
+    bool is_quantized =
+        moe4_is_emulated(&s->symptoms->arithmetic) || moe4_bits_of(&s->symptoms->arithmetic) == 8;
+    int32_t stated = s->subject->args->activation_bits;
+    bool is_hidden = stated <= 4 && (is_quantized ? s->symptoms->typical_remainder > CLOSE
+                                                  : moe4_is_noisy(s->symptoms));
+    int way_count = is_hidden ? 3 : 1 + is_quantized;
     ways[1] = is_hidden ? ways[1] : s->symptoms->arithmetic;
     double faultless = (double)INFINITY;
     for (int i = count; i >= 0; i--) {

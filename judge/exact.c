@@ -50,12 +50,16 @@ static moe4_status try_variant(const moe4_subject *subject, const moe4_layer_des
     return status;
 }
 
+int moe4_bits_of_variant(const moe4_variant *variant) {
+    moe4_rule_traits traits = moe4_traits_of(&variant->recipe->gate_up);
+    return traits.has_segments ? 8 : traits.quantizes_input ? 4 : 16;
+}
+
 static bool is_worth_trying(const moe4_subject *subject, int row) {
     for (int earlier = 0; earlier < row; earlier++)
         if (moe4_variants[earlier].recipe == moe4_variants[row].recipe)
             return false;
-    return subject->args->activation_bits != 16 ||
-           !moe4_variant_uses_input_scales(&moe4_variants[row]);
+    return moe4_bits_of_variant(&moe4_variants[row]) >= subject->args->activation_bits;
 }
 
 static moe4_status try_variants(const moe4_subject *subject, moe4_layer_desc desc, moe4_pool *pool,

@@ -2,6 +2,7 @@
 
 #include "common/base/parallel.h"
 #include "cpu/reference.h"
+#include "judge/eight_bits.h"
 
 #include <math.h>
 
@@ -26,12 +27,15 @@ static void project_inputs(moe4_projection projection, moe4_visit *visits, int64
         double rounding = weight == 1 ? 0 : 2 * MOE4_ROUNDING; /* of the weight and the product */
         for (int64_t i = 0; i < columns; i++) {
             double value = weight * visit->x.values[i];
-            row.values[i] = arithmetic->rounds ? moe4_nearest_bf16(value) : value;
+            row.values[i] = visit->rounds_x ? moe4_nearest_bf16(value) : value;
             row.variances[i] = weight * weight * visit->x.variances[i] + rounding * value * value;
         }
         moe4_peak peak = visit->noise->peaks.of[MOE4_PEAK_X] = moe4_peak_of(row, columns);
         if (arithmetic->rule == MOE4_RULE_ANY)
             moe4_add_quantizer_noise(row, columns);
+        if (moe4_bits_of(arithmetic) == 8)
+            visit->noise->gain_variance =
+                moe4_square(MOE4_INPUT_GAIN) * moe4_quantize_x(view, arithmetic, row);
         if (!moe4_is_emulated(arithmetic))
             continue;
         moe4_quantizer quantizer = moe4_quantizer_of(view, projection, arithmetic, peak);
@@ -127,6 +131,8 @@ static void project_down(moe4_visit *visits, int64_t count, moe4_noisy h, moe4_n
         weigh_h(&visits[v], row, bank->columns);
         if (visits[v].arithmetic->rule == MOE4_RULE_ANY)
             moe4_add_quantizer_noise(row, bank->columns);
+        if (moe4_bits_of(visits[v].arithmetic) == 8)
+            moe4_quantize_h(visits->view, visits[v].arithmetic, row);
         if (moe4_is_emulated(visits[v].arithmetic))
             emulate_h(&visits[v], row, bank->columns);
     }

@@ -19,6 +19,7 @@ static inline moe4_kept_h moe4_kept_h_at(double *kept, int64_t columns) {
 typedef struct moe4_visit {
     moe4_expert_view view;
     const moe4_arithmetic *arithmetic;
+    bool rounds_x; /* to bf16, before it is quantized */
     int64_t query;
     moe4_noisy x;
     double input_weight, output_weight;
@@ -34,7 +35,7 @@ typedef struct moe4_visit {
     int ties; /* of x */
 } moe4_visit;
 
-/* The visits, from 1, are to the same expert. False if memory runs out. */
+/* The visits, from 1, have the same view. False if memory runs out. */
 bool moe4_visit_expert(moe4_visit *visits, int64_t count);
 
 #endif

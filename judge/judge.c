@@ -38,8 +38,9 @@ static moe4_status check_args(const moe4_device *cpu, const moe4_judge_args *arg
     MOE4_TRY(moe4_check_pointer("y", args->y));
     MOE4_TRY(check_dtype("x_dtype", args->x_dtype));
     MOE4_TRY(check_dtype("y_dtype", args->y_dtype));
-    if (args->activation_bits != 0 && args->activation_bits != 4 && args->activation_bits != 16)
-        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "activation_bits is %d, but must be 0, 4 or 16",
+    if (args->activation_bits != 0 && args->activation_bits != 4 && args->activation_bits != 8 &&
+        args->activation_bits != 16)
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "activation_bits is %d, but must be 0, 4, 8 or 16",
                          args->activation_bits);
     MOE4_TRY(moe4_check_alignment("ids", args->ids, sizeof *args->ids));
     MOE4_TRY(moe4_check_alignment("weights", args->weights, sizeof *args->weights));
@@ -258,6 +259,9 @@ static moe4_status judge_layer(moe4_judge_args *args, const moe4_layer *layer, m
     if (args->checkpoint)
         MOE4_TRY(moe4_find_causes(args->checkpoint, args->layer, &j->pool, &j->causes));
     MOE4_TRY(moe4_find_exact(&subject, *args->desc, &j->exact_variants));
+    if (j->exact_variants &&
+        moe4_bits_of_variant(&moe4_variants[__builtin_ctz(j->exact_variants)]) == 8)
+        args->activation_bits = 8; /* which y need not show otherwise */
     MOE4_TRY(judge_values(&subject, j));
     j->route_check = moe4_routes_check(&subject, &j->assessment);
     rule(&subject, j);

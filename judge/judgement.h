@@ -31,7 +31,7 @@ struct moe4_judgement {
 };
 
 static inline int moe4_activation_bits(const moe4_judgement *judgement) {
-    return judgement->assessment.arithmetic.rule == MOE4_RULE_16_BIT ? 16 : 4;
+    return moe4_bits_of(&judgement->assessment.arithmetic);
 }
 
 /* The first recipe that gives the candidate's bits; NULL unless the ruling is exact. */

@@ -34,7 +34,30 @@ static const moe4_arithmetic QUANTIZERS[] = {
     {.rule = MOE4_RULE_MX_NEAREST},
 };
 
+/* Powers of two give E4M3 the same values whatever their groups, so one row serves MXFP8 too. */
+static const moe4_arithmetic EIGHT_BITS[] = {
+    {.rule = MOE4_RULE_E4M3, .source = MOE4_SCALE_GROUP, .group = 128},
+    {.rule = MOE4_RULE_E4M3, .source = MOE4_SCALE_GROUP, .group = 64},
+    {.rule = MOE4_RULE_E4M3, .source = MOE4_SCALE_GROUP, .group = 32},
+    {.rule = MOE4_RULE_E4M3, .source = MOE4_SCALE_TOKEN},
+    {.rule = MOE4_RULE_E4M3_POWER_OF_TWO, .source = MOE4_SCALE_GROUP, .group = 128},
+    {.rule = MOE4_RULE_E4M3, .source = MOE4_SCALE_OWN},
+    {.rule = MOE4_RULE_E4M3, .source = MOE4_SCALE_LARGEST},
+    {.rule = MOE4_RULE_E4M3, .source = MOE4_SCALE_BATCH},
+    {.rule = MOE4_RULE_E4M3, .source = MOE4_SCALE_EXPERT},
+    {.rule = MOE4_RULE_E4M3_IN_BF16, .source = MOE4_SCALE_GROUP, .group = 128},
+    {.rule = MOE4_RULE_E4M3_IN_BF16, .source = MOE4_SCALE_TOKEN},
+    {.rule = MOE4_RULE_E4M3_IN_BF16, .source = MOE4_SCALE_OWN},
+    {.rule = MOE4_RULE_INT8, .source = MOE4_SCALE_GROUP, .group = 128},
+    {.rule = MOE4_RULE_INT8, .source = MOE4_SCALE_TOKEN},
+    {.rule = MOE4_RULE_E4M3_POWER_OF_TWO,
+     .source = MOE4_SCALE_GROUP,
+     .group = 128,
+     .requantizes = true},
+};
+
 enum {
+    EIGHT_BIT_COUNT = sizeof EIGHT_BITS / sizeof *EIGHT_BITS,
     QUANTIZER_COUNT = sizeof QUANTIZERS / sizeof *QUANTIZERS,
     MOST_ARITHMETICS = 1 + QUANTIZER_COUNT * 2 * (MOE4_ROUNDS_ROUTER + 1),
     SAMPLE_WEIGHTS = 1 << 24,
@@ -55,6 +78,10 @@ static const double BEYOND_TIES = 0.8;
 /* The share of NVFP4's own error that the error of any 4-bit kernel holds: all round the same small
  * values to zero. A fault holds none of it. */
 static const double LEAST_LIKENESS = 0.2;
+
+/* Eight bits err so little that a fault hides them sooner. Their bound is wider than the error of
+ * many a fault, so it serves only if the error holds this share of that from the codes of x. */
+static const double SLIGHTLY_CLOSER = 0.99, EIGHT_BIT_LIKENESS = 0.6;
 
 /* A larger error says nothing of a kernel's activations. */
 static const double LARGEST_NOISE = 0.5;
@@ -133,7 +160,7 @@ static void list_arithmetics(const moe4_subject *subject, const moe4_change *cha
             continue;
         for (next.rounds = 0; next.rounds <= last; next.rounds++)
             for (int shared = 0; shared <= has_shared; shared++) {
-                next.quantizes_shared = shared;
+                next.shared = shared ? &QUANTIZERS[row] : NULL;
                 list->arithmetics[list->count++] = next;
             }
     }
@@ -158,11 +185,6 @@ static moe4_status rank(const moe4_subject *subject, const moe4_change *change,
     return MOE4_OK;
 }
 
-/* A scale from many rows is known only once their h is, and their ties of x are settled. */
-static bool needs_peaks(const moe4_arithmetic *arithmetic) {
-    return arithmetic->source == MOE4_SCALE_BATCH || arithmetic->source == MOE4_SCALE_EXPERT;
-}
-
 static moe4_status find_peaks(moe4_subject *subject, const moe4_change *change,
                               moe4_arithmetic arithmetic, moe4_pool *pool) {
     moe4_assessment rough;
@@ -177,9 +199,9 @@ moe4_status moe4_assess_as(moe4_subject *subject, const moe4_change *change,
                            moe4_arithmetic arithmetic, moe4_pool *pool,
                            moe4_assessment *assessment) {
     MOE4_TRY(moe4_routes_settle(subject, change, &arithmetic));
-    if (needs_peaks(&arithmetic))
+    if (moe4_needs_peaks(&arithmetic))
         MOE4_TRY(find_peaks(subject, change, arithmetic, pool));
-    for (int pass = 0; pass < (needs_peaks(&arithmetic) ? PEAK_PASSES : 1); pass++) {
+    for (int pass = 0; pass < (moe4_needs_peaks(&arithmetic) ? PEAK_PASSES : 1); pass++) {
         if (pass > 0 && !subject->args->ids) {
             subject->seeks_peaks = true;
             MOE4_TRY(moe4_routes_settle(subject, change, &arithmetic));
@@ -261,7 +283,7 @@ static moe4_status test_with_own_peaks(moe4_subject *subject, const moe4_change 
     list_arithmetics(subject, change, &list);
     int count = 1;
     for (int a = 1; a < list.count; a++)
-        if (needs_peaks(&list.arithmetics[a]))
+        if (moe4_needs_peaks(&list.arithmetics[a]))
             list.arithmetics[count++] = list.arithmetics[a];
     list.count = count;
     double distance;
@@ -297,13 +319,89 @@ static double likeness(const moe4_subject *subject, const double *exact, const d
     return moe4_median(scratch, count);
 }
 
-moe4_status moe4_assess_kernel(moe4_subject *subject, const moe4_change *change, moe4_pool *pool,
-                               moe4_assessment *assessment, double *error) {
-    const moe4_judge_args *args = subject->args;
-    MOE4_TRY(moe4_assess_as(subject, change, (moe4_arithmetic){0}, pool, assessment));
-    *error = assessment->error;
-    if (moe4_shows_arithmetic(assessment) || args->activation_bits == 16)
+/* ---- Eight bits ---- */
+
+static bool can_have(const moe4_layer *layer, const moe4_arithmetic *arithmetic) {
+    const moe4_bank *up = &layer->banks[MOE4_UP];
+    if (arithmetic->requantizes)
+        return up->format == MOE4_FORMAT_FP8 && up->scales;
+    return arithmetic->source != MOE4_SCALE_LARGEST || has_several_input_scales(layer);
+}
+
+/* The shared expert is another kernel's work, with a quantizer of its own or none. */
+static moe4_status choose_shared(const moe4_subject *subject, const moe4_change *change,
+                                 const int64_t *tokens, int64_t samples, moe4_arithmetic *chosen) {
+    const moe4_layer *shared = moe4_part_of(subject->layer, MOE4_PART_SHARED);
+    if (!shared)
         return MOE4_OK;
+    ranking list = {.arithmetics = {*chosen}, .count = 1};
+    for (const moe4_arithmetic *row = EIGHT_BITS; row < EIGHT_BITS + EIGHT_BIT_COUNT; row++) {
+        list.arithmetics[list.count] = *chosen;
+        list.arithmetics[list.count].shared = row;
+        list.count += can_have(shared, row);
+    }
+    MOE4_TRY(rank(subject, change, tokens, samples, &list));
+    double distance;
+    moe4_arithmetic closest = take_closest(&list, &distance);
+    *chosen = distance < 1 ? closest : *chosen;
+    return MOE4_OK;
+}
+
+/* `best` starts as `wide`, and stays so unless the candidate shows eight bits or has them stated.
+ */
+static moe4_status test_eight_bits(moe4_subject *subject, const moe4_change *change,
+                                   const moe4_assessment *wide, moe4_pool *pool,
+                                   moe4_assessment *best) {
+    int64_t tokens[MOE4_MOST_SAMPLES + 1] = {0};
+    int64_t samples = pick_typical_tokens(subject, wide, tokens);
+    double *scratch = MOE4_TAKE(pool, double, subject->tokens);
+    MOE4_TRY(moe4_pool_check(pool));
+    ranking list = {.count = 1};
+    MOE4_TRY(choose_shared(subject, change, tokens, samples, list.arithmetics));
+    moe4_input_rounding last = last_rounding(subject, change);
+    for (const moe4_arithmetic *row = EIGHT_BITS; row < EIGHT_BITS + EIGHT_BIT_COUNT; row++) {
+        moe4_arithmetic next = *row;
+        next.shared = list.arithmetics->shared;
+        for (; next.rounds <= last && can_have(subject->layer, row); next.rounds++)
+            list.arithmetics[list.count++] = next;
+    }
+    list.arithmetics->shared = NULL;
+    MOE4_TRY(rank(subject, change, tokens, samples, &list));
+    bool is_stated = subject->args->activation_bits == 8;
+    for (int round = 0; round < MOST_TESTED; round++) {
+        double distance;
+        moe4_arithmetic next = take_closest(&list, &distance);
+        bool is_forced = is_stated && round == 0;
+        if (!(distance < SLIGHTLY_CLOSER) && !is_forced)
+            break;
+        next.shared = NULL;
+        MOE4_TRY(choose_shared(subject, change, tokens, samples, &next));
+        moe4_assessment tested;
+        MOE4_TRY(moe4_assess_as(subject, change, next, pool, &tested));
+        bool is_best = tested.passes
+                           ? is_stated || likeness(subject, wide->reference, tested.reference,
+                                                   scratch) >= EIGHT_BIT_LIKENESS
+                           : is_forced || tested.typical_remainder < best->typical_remainder;
+        if (!is_best)
+            continue;
+        *best = tested;
+        if (best->passes)
+            break;
+        /* The next must do better than this one, on the worst tokens. */
+        list.arithmetics[0] = next;
+        samples = moe4_pick_worst_tokens(subject, best, tokens);
+        MOE4_TRY(rank(subject, change, tokens, samples, &list));
+    }
+    return MOE4_OK;
+}
+
+/* ---- All widths ---- */
+
+/* `assessment` starts as that of 16 bits. */
+static moe4_status test_four_bits(moe4_subject *subject, const moe4_change *change, moe4_pool *pool,
+                                  moe4_assessment *assessment) {
+    static const moe4_arithmetic ANY = {.rule = MOE4_RULE_ANY};
+    const moe4_judge_args *args = subject->args;
     moe4_assessment best = *assessment;
     MOE4_TRY(test_quantizers(subject, change, assessment, pool, &best));
     if (!best.passes && best.typical_remainder > MOE4_FARTHEST &&
@@ -311,20 +409,46 @@ moe4_status moe4_assess_kernel(moe4_subject *subject, const moe4_change *change,
         MOE4_TRY(test_with_own_peaks(subject, change, assessment, pool, &best));
     double *scratch = MOE4_TAKE(pool, double, subject->tokens);
     MOE4_TRY(moe4_pool_check(pool));
-    bool is_noisy = assessment->misfit > MOE4_LARGEST_MISFIT; /* or else factors explain it */
+    bool is_noisy = moe4_is_noisy(assessment); /* or else factors explain it */
     bool is_stated = args->activation_bits == 4;
     if (is_noisy && args->any_quantizer && !moe4_shows_arithmetic(&best) &&
         (is_stated ||
          (assessment->typical_remainder < LARGEST_NOISE &&
           likeness(subject, assessment->reference, best.reference, scratch) >= LEAST_LIKENESS))) {
         const moe4_layer *shared = moe4_part_of(subject->layer, MOE4_PART_SHARED);
-        moe4_arithmetic any = {.rule = MOE4_RULE_ANY,
-                               .quantizes_shared = shared && shared->banks[MOE4_UP].input_scales};
+        moe4_arithmetic any = ANY;
+        any.shared = shared && shared->banks[MOE4_UP].input_scales ? &ANY : NULL;
         return moe4_assess_as(subject, change, any, pool, assessment);
     }
     bool is_closer = best.typical_remainder < FAR_CLOSER * assessment->typical_remainder;
     if (moe4_shows_arithmetic(&best) || (is_noisy && (is_stated || is_closer)))
         *assessment = best;
+    return MOE4_OK;
+}
+
+/* Gives the subject back the peaks and the routes of an earlier assessment. */
+static moe4_status return_to(moe4_subject *subject, const moe4_change *change,
+                             const moe4_assessment *assessment) {
     subject->peaks = assessment->peaks;
-    return best.passes ? MOE4_OK : moe4_routes_settle(subject, change, &assessment->arithmetic);
+    return moe4_routes_settle(subject, change, &assessment->arithmetic);
+}
+
+moe4_status moe4_assess_kernel(moe4_subject *subject, const moe4_change *change, moe4_pool *pool,
+                               moe4_assessment *assessment, double *error) {
+    int32_t stated = subject->args->activation_bits;
+    MOE4_TRY(moe4_assess_as(subject, change, (moe4_arithmetic){0}, pool, assessment));
+    *error = assessment->error;
+    if (moe4_shows_arithmetic(assessment) || stated == 16)
+        return MOE4_OK;
+    moe4_assessment eight = *assessment;
+    MOE4_TRY(test_eight_bits(subject, change, assessment, pool, &eight));
+    if (!moe4_shows_arithmetic(&eight) && stated != 8) {
+        MOE4_TRY(return_to(subject, change, assessment));
+        MOE4_TRY(test_four_bits(subject, change, pool, assessment));
+    }
+    bool has_four = moe4_bits_of(&assessment->arithmetic) == 4;
+    if (!has_four || (!assessment->passes && moe4_bits_of(&eight.arithmetic) == 8 &&
+                      eight.typical_remainder < assessment->typical_remainder))
+        *assessment = eight;
+    return assessment->passes ? MOE4_OK : return_to(subject, change, assessment);
 }

@@ -14,13 +14,16 @@ moe4_status moe4_assess_as(moe4_subject *subject, const moe4_change *change,
                            moe4_arithmetic arithmetic, moe4_pool *pool,
                            moe4_assessment *assessment);
 
-#define MOE4_LARGEST_MISFIT 0.6
+/* The noise of eight bits is known well, so a correct kernel has nearly all that it is allowed. */
+static inline bool moe4_is_noisy(const moe4_assessment *assessment) {
+    return !(assessment->misfit <= (moe4_bits_of(&assessment->arithmetic) == 8 ? 1.1 : 0.6));
+}
 
 /* Whether the candidate has the assessment's arithmetic, whatever else is wrong with it. A small
  * misfit alone does not say so, since an h that saturates may look like a factor. */
 static inline bool moe4_shows_arithmetic(const moe4_assessment *assessment) {
-    return assessment->passes || (assessment->misfit <= MOE4_LARGEST_MISFIT &&
-                                  2 * assessment->tokens_off < assessment->tokens_judged);
+    return assessment->passes ||
+           (!moe4_is_noisy(assessment) && 2 * assessment->tokens_off < assessment->tokens_judged);
 }
 
 enum { MOE4_MOST_SAMPLES = 4 };

@@ -68,14 +68,14 @@ static void load_x(const forecast *job) {
 
 static moe4_expert_view view_of_part(const moe4_subject *subject, moe4_block_part part) {
     return (moe4_expert_view){moe4_part_of(subject->layer, part), 0, &NO_CHANGE,
-                              subject->peaks + subject->layer->experts};
+                              .peaks = subject->peaks + subject->layer->experts};
 }
 
 moe4_expert_view moe4_view_of(const moe4_subject *subject, const moe4_change *change,
                               int32_t expert) {
     return expert == subject->layer->experts
                ? view_of_part(subject, MOE4_PART_SHARED)
-               : (moe4_expert_view){subject->layer, expert, change, subject->peaks};
+               : (moe4_expert_view){subject->layer, expert, change, .peaks = subject->peaks};
 }
 
 /* ---- The experts ---- */
@@ -95,6 +95,7 @@ static moe4_visit routed_visit(const forecast *job, int64_t query, int32_t slot,
     noise->weight_factor = subject->weight_factors ? subject->weight_factors[given] : 1;
     return (moe4_visit){.view = moe4_view_of(subject, job->change, expert),
                         .arithmetic = asked->arithmetic,
+                        .rounds_x = asked->arithmetic->rounds,
                         .query = query,
                         .attempt = asked->attempt,
                         .x = moe4_noisy_at(job->routed_x, query * layer->hidden),
@@ -112,6 +113,7 @@ static moe4_visit routed_visit(const forecast *job, int64_t query, int32_t slot,
 static moe4_visit shared_visit(const forecast *job, int64_t query, moe4_noisy logits) {
     const moe4_subject *subject = job->subject;
     const moe4_query *asked = &job->queries[query];
+    const moe4_arithmetic *arithmetic = asked->arithmetic->shared;
     int64_t route = (query + 1) * job->slots - 1;
     double own = moe4_part_of(subject->layer, MOE4_PART_SHARED_GATE)
                      ? moe4_sigmoid_f64(logits.values[query])
@@ -121,8 +123,8 @@ static moe4_visit shared_visit(const forecast *job, int64_t query, moe4_noisy lo
     noise->weight_variance = logits.variances[query];
     noise->weight_factor = subject->weight_factors && own > 0 ? weight / own : 1;
     return (moe4_visit){.view = view_of_part(subject, MOE4_PART_SHARED),
-                        .arithmetic =
-                            asked->arithmetic->quantizes_shared ? asked->arithmetic : &WIDE,
+                        .arithmetic = arithmetic ? arithmetic : &WIDE,
+                        .rounds_x = arithmetic && asked->arithmetic->rounds,
                         .query = query,
                         .attempt = asked->attempt,
                         .x = moe4_noisy_at(job->x, query * subject->width),
@@ -165,6 +167,7 @@ static moe4_status list_visits(const forecast *job) {
     job->starts[experts + 1] = count;
     for (moe4_visit *visit = job->visits; visit < job->visits + count; visit++) {
         visit->is_free = is_free(job, visit);
+        visit->view.requantizes = visit->arithmetic->requantizes;
         if (moe4_is_emulated(visit->arithmetic) && !job->change->values_only)
             visit->kept =
                 MOE4_TAKE(job->pool, double, MOE4_KEPT_ARRAYS * visit->view.layer->intermediate);
@@ -176,8 +179,13 @@ static moe4_status list_visits(const forecast *job) {
 static void expert_task(const void *context, int64_t task) {
     const forecast *job = context;
     int64_t expert = job->subject->layer->experts - task;
-    int64_t count = job->starts[expert + 1] - job->starts[expert];
-    job->failed[task] = count && !moe4_visit_expert(job->visits + job->starts[expert], count);
+    moe4_visit *end = job->visits + job->starts[expert + 1];
+    for (moe4_visit *first = job->visits + job->starts[expert], *next = first; first < end;
+         first = next) {
+        while (next < end && next->view.requantizes == first->view.requantizes)
+            next++;
+        job->failed[task] |= !moe4_visit_expert(first, next - first);
+    }
 }
 
 static moe4_status run_experts(const forecast *job) {
@@ -227,6 +235,12 @@ static void compute_y(const forecast *job) {
     if (latent.layer) {
         clear(job->routed_y, job->count * hidden);
         combine(job, hidden, job->routed_parts, job->routed_y);
+        /* The last combine adds the parts' variances again. The noise of eight bits must count
+         * once. */
+        for (int64_t i = 0; i < job->count * job->slots * hidden; i++)
+            if (moe4_bits_of(job->queries[i / hidden / job->slots].arithmetic) == 8)
+                job->routed_y.variances[i / hidden / job->slots * hidden + i % hidden] -=
+                    job->routed_parts.variances[i];
         moe4_noisy_project(latent, MOE4_DOWN, job->count, job->routed_y, out->y);
         const float *const *biases = latent.layer->banks[MOE4_DOWN].biases;
         for (int64_t i = 0; i < job->count * width; i++) /* the last combine adds the rest */

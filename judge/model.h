@@ -14,6 +14,12 @@
 #define MOE4_ROUNDOFF 0x1p-8
 #define MOE4_ROUNDING (MOE4_ROUNDOFF * MOE4_ROUNDOFF / 3)
 
+/* Of a quotient in f32: kernels divide, or multiply by a reciprocal. */
+#define MOE4_DIVISION_ERROR 0x1p-21
+
+/* Two products, and an activation that may be a square, magnify an error of their input. */
+#define MOE4_INPUT_GAIN 3.0
+
 /* No token passes that is this far from an emulated quantizer, whatever its variances allow. */
 #define MOE4_FARTHEST 0.045
 
@@ -238,6 +244,7 @@ typedef struct moe4_expert_view {
     int32_t expert;
     const moe4_change *change;
     const moe4_peaks *peaks; /* of each of that layer's experts; only a quantizer reads them */
+    bool requantizes;        /* as in the arithmetic */
 } moe4_expert_view;
 
 /* Of an expert as moe4_slot_expert gives it. */

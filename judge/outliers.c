@@ -22,8 +22,8 @@ static moe4_status allow_outlier(const moe4_subject *subject, moe4_expert_view v
     const moe4_layer *latent = moe4_part_of(view.layer, MOE4_PART_LATENT_OUT);
     if (latent)
         moe4_noisy_multiply(
-            (moe4_expert_view){latent, 0, &(moe4_change){.values_only = true}, NULL}, MOE4_DOWN, 1,
-            (moe4_noisy){error, NULL}, (moe4_noisy){projected, NULL});
+            (moe4_expert_view){latent, 0, &(moe4_change){.values_only = true}, .peaks = NULL},
+            MOE4_DOWN, 1, (moe4_noisy){error, NULL}, (moe4_noisy){projected, NULL});
     moe4_fit_allow(fit, latent ? projected : error);
     return MOE4_OK;
 }

@@ -6,7 +6,7 @@
 #include "common/numeric/scale_tiles.h"
 #include "cpu/matmul_f64.h"
 #include "cpu/weights.h"
-#include "judge/model.h"
+#include "judge/eight_bits.h"
 
 #include <math.h>
 
@@ -101,6 +101,8 @@ static void read_weights(moe4_expert_view view, const moe4_bank *bank, moe4_chan
         read_fp4(bank, view.expert, kind, row, column, depth, weights);
     else
         moe4_bank_dequantize(bank, view.expert, row, column, depth, weights);
+    for (int k = 0; view.requantizes && k < depth; k++)
+        weights[k] = moe4_round_as_e4m3(weights[k]);
     for (int k = 0; kind == MOE4_CHANGE_SWAP_NIBBLES && k < depth; k += 2) {
         double even = weights[k];
         weights[k] = weights[k + 1];

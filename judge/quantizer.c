@@ -7,9 +7,6 @@
 
 enum { LARGEST_CODE = 6, LARGEST_SCALE = 448, FOUR_OVER_SIX_SCALE = 256 };
 
-/* Of a quotient in f32: kernels divide, or multiply by a reciprocal. */
-static const double DIVISION_ERROR = 0x1p-21;
-
 /* Shares of its row's norm: from which a tie is large, and from which y shows it beyond doubt. */
 static const double LARGE_TIE = 0.007, CLEAR_TIE = 0.025;
 
@@ -23,13 +20,23 @@ static bool is_mx(moe4_block_rule rule) {
     return rule >= MOE4_RULE_MX_DOWN && rule <= MOE4_RULE_MX_NEAREST;
 }
 
-/* Engines take 1 where the checkpoint has none that can be used. */
-static float stored_scale(const moe4_bank *bank, int32_t expert, bool is_largest) {
+float moe4_stored_scale(moe4_expert_view view, moe4_projection projection,
+                        moe4_scale_source source) {
+    const moe4_bank *bank = &view.layer->banks[projection];
     float scale = 0;
     for (int32_t e = 0; bank->input_scales && e < bank->experts; e++)
-        if ((e == expert || is_largest) && isfinite(bank->input_scales[e]))
+        if ((e == view.expert || source == MOE4_SCALE_LARGEST) && isfinite(bank->input_scales[e]))
             scale = fmaxf(scale, bank->input_scales[e]);
     return scale > 0 ? scale : 1;
+}
+
+moe4_peak moe4_scaling_peak(moe4_expert_view view, moe4_projection projection,
+                            const moe4_arithmetic *arithmetic, moe4_peak peak) {
+    int of = projection == MOE4_DOWN ? MOE4_PEAK_H + arithmetic->weighs_h : MOE4_PEAK_X;
+    for (int32_t e = 0; moe4_needs_peaks(arithmetic) && e < view.layer->experts; e++)
+        if (e == view.expert || arithmetic->source == MOE4_SCALE_BATCH)
+            peak = moe4_higher_peak(peak, view.peaks[e].of[of]);
+    return peak;
 }
 
 moe4_quantizer moe4_quantizer_of(moe4_expert_view view, moe4_projection projection,
@@ -39,15 +46,10 @@ moe4_quantizer moe4_quantizer_of(moe4_expert_view view, moe4_projection projecti
     moe4_quantizer quantizer = {rule, is_mx(rule) ? MOE4_WIDEST_BLOCK : MOE4_NVFP4_BLOCK, 1,
                                 arithmetic->least_scale, 0};
     if (source == MOE4_SCALE_OWN || source == MOE4_SCALE_LARGEST)
-        quantizer.scale =
-            stored_scale(&view.layer->banks[projection], view.expert, source == MOE4_SCALE_LARGEST);
+        quantizer.scale = moe4_stored_scale(view, projection, source);
     if (source < MOE4_SCALE_BATCH)
         return quantizer;
-    for (int32_t e = 0; source != MOE4_SCALE_TOKEN && e < view.layer->experts; e++)
-        if (e == view.expert || source == MOE4_SCALE_BATCH)
-            peak = moe4_higher_peak(
-                peak, view.peaks[e].of[projection == MOE4_DOWN ? MOE4_PEAK_H + arithmetic->weighs_h
-                                                               : MOE4_PEAK_X]);
+    peak = moe4_scaling_peak(view, projection, arithmetic, peak);
     float top = rule == MOE4_RULE_FOUR_OVER_SIX ? FOUR_OVER_SIX_SCALE : LARGEST_SCALE;
     quantizer.scale = (float)peak.magnitude / (LARGEST_CODE * top);
     quantizer.scale_variance = peak.magnitude > 0 ? peak.variance / moe4_square(peak.magnitude) : 0;
@@ -150,7 +152,7 @@ static bool is_flipped(ties *found, const double *moves, int count, double *vari
 
 static void quantize_block(const moe4_quantizer *quantizer, moe4_noisy block, int count,
                            ties *found) {
-    double error = is_mx(quantizer->rule) ? 0 : DIVISION_ERROR;
+    double error = is_mx(quantizer->rule) ? 0 : MOE4_DIVISION_ERROR;
     double units[MOE4_MOST_UNITS];
     double moves[MOE4_WIDEST_BLOCK] = {0};
     for (int i = 0; i < count; i++)

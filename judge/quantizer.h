@@ -13,6 +13,14 @@ typedef struct moe4_quantizer {
     double scale_variance; /* relative */
 } moe4_quantizer;
 
+/* The expert's own input scale, or the largest. Engines take 1 where none can be used. */
+float moe4_stored_scale(moe4_expert_view view, moe4_projection projection,
+                        moe4_scale_source source);
+
+/* The larger of `peak` and that of the other rows that share its scale. */
+moe4_peak moe4_scaling_peak(moe4_expert_view view, moe4_projection projection,
+                            const moe4_arithmetic *arithmetic, moe4_peak peak);
+
 /* For one row, whose largest magnitude is `peak`. */
 moe4_quantizer moe4_quantizer_of(moe4_expert_view view, moe4_projection projection,
                                  const moe4_arithmetic *arithmetic, moe4_peak peak);

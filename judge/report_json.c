@@ -10,10 +10,10 @@ const char *const moe4_ruling_names[MOE4_RULING_COUNT] = {[MOE4_RULING_WRONG] = 
                                                           [MOE4_RULING_EXACT] = "exact"};
 
 static const char *const RULES[MOE4_RULE_COUNT] = {
-    NULL,         "nvfp4",    "nvfp4_in_bf16", "four_over_six",
-    "mxfp4_down", "mxfp4_up", "mxfp4_nearest", "any"};
-static const char *const SCALES[MOE4_SCALE_COUNT] = {NULL,    "own",    "largest",
-                                                     "batch", "expert", "token"};
+    NULL,  "nvfp4", "nvfp4_in_bf16", "four_over_six",    "mxfp4_down", "mxfp4_up", "mxfp4_nearest",
+    "any", "fp8",   "fp8_in_bf16",   "fp8_power_of_two", "int8"};
+static const char *const SCALES[MOE4_SCALE_COUNT] = {NULL,     "own",   "largest", "batch",
+                                                     "expert", "token", "group"};
 static const char *const SOURCES[MOE4_ROUTE_SOURCE_COUNT] = {"router", "checked", "trusted",
                                                              "no_router"};
 
@@ -109,8 +109,11 @@ static const char *input_scales(moe4_arithmetic arithmetic) {
 static json_t *quantizer(const moe4_assessment *found) {
     if (found->arithmetic.rule == MOE4_RULE_16_BIT)
         return json_null();
-    return json_pack("{ss ss? so}", "name", RULES[found->arithmetic.rule], "scales",
-                     SCALES[found->arithmetic.source], "error", number(found->error));
+    int group = found->arithmetic.group;
+    return json_pack("{ss ss? so sb so}", "name", RULES[found->arithmetic.rule], "scales",
+                     SCALES[found->arithmetic.source], "group",
+                     group ? json_integer(group) : json_null(), "requantized_weights",
+                     found->arithmetic.requantizes, "error", number(found->error));
 }
 
 static json_t *findings(const moe4_causes *causes) {

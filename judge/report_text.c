@@ -16,14 +16,19 @@ static const char *const RULES[MOE4_RULE_COUNT] = {
     "MXFP4 activations, with scales rounded down",
     "MXFP4 activations, with scales rounded up",
     "MXFP4 activations, with scales rounded to nearest",
-    "4-bit activations, by the wide bound of any quantizer"};
+    "4-bit activations, by the wide bound of any quantizer",
+    "FP8 activations",
+    "FP8 activations in bf16 arithmetic",
+    "FP8 activations under powers of two",
+    "INT8 activations"};
 
 static const char *const SCALES[MOE4_SCALE_COUNT] = {"",
                                                      ", with each expert's input scale",
                                                      ", with the layer's largest input scale",
                                                      ", with a scale from the batch",
                                                      ", with a scale from each expert's rows",
-                                                     ", with a scale from each token"};
+                                                     ", with a scale from each token",
+                                                     ""};
 
 moe4_percent moe4_in_percent(double share) {
     moe4_percent result;
@@ -88,19 +93,29 @@ static void print_error(const moe4_judgement *j, FILE *out) {
         if (t->is_judged && (!worst || t->error * worst->bound > worst->error * t->bound))
             worst = t;
     label(out, "Kernel");
-    fprintf(out, "%s%s%s%s%s\n",
+    fprintf(out, "%s%s%s%s%s",
             j->ruling == MOE4_RULING_WRONG && !j->diagnosis.fault.name ? "judged with " : "",
             RULES[found->arithmetic.rule], SCALES[found->arithmetic.source],
             found->arithmetic.least_scale > 0 ? ", and a least block scale" : "",
             found->arithmetic.weighs_h ? ", and h weighted first" : "");
+    if (found->arithmetic.group && found->arithmetic.rule != MOE4_RULE_E4M3_POWER_OF_TWO)
+        fprintf(out, ", with a scale from each %d columns", found->arithmetic.group);
+    fputs(found->arithmetic.requantizes ? ", and weights requantized to such scales\n" : "\n", out);
     label(out, "Error");
     fprintf(out, "%s against float64", moe4_in_percent(j->error).text);
     if (moe4_is_emulated(&found->arithmetic))
         fprintf(out, ", %s against such a kernel", moe4_in_percent(found->error).text);
+    if (moe4_bits_of(&found->arithmetic) == 8)
+        fprintf(out, ", %s given its codes of x", moe4_in_percent(found->error).text);
     if (worst && j->ruling != MOE4_RULING_EXACT)
         fprintf(out, "; token %td has %s, with a bound of %s", worst - found->tokens,
                 moe4_in_percent(worst->error).text, moe4_in_percent(worst->bound).text);
     fputc('\n', out);
+    if (found->excess > 1 && !found->tokens_off) {
+        label(out, "Noise");
+        fprintf(out, "no token is off alone, but the median one has %.2f times its limit\n",
+                found->excess);
+    }
     if (found->unsettled > MOE4_FARTHEST_UNSETTLED) {
         label(out, "Ties");
         fprintf(out, "before they are settled, the median token has %s, with a bound of %s\n",

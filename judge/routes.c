@@ -17,9 +17,6 @@ static const double LEAST_WEIGHT = 0x1p-24;
 /* Below this, f16 holds fewer bits of a weight than bf16. */
 static const double LEAST_FULL_WEIGHT = 0x1p-17;
 
-/* Two products, and an activation that may be a square, magnify an error of their input. */
-static const double INPUT_GAIN = 3;
-
 /* A tie falls the other way only if that leaves this share of the distance or less. A route too
  * light to show in y can still decide a scale that other tokens share, so a second search for
  * the peaks asks for more. */
@@ -49,7 +46,7 @@ static void set_routes(moe4_subject *subject, int64_t token, const int32_t *ids,
     memmove(subject->ids + first, ids, count * sizeof *ids);
     float *weights = subject->weights + first;
     double *variances = subject->weight_variances + first;
-    double gain = subject->layer->weights_scale_input ? INPUT_GAIN : 1;
+    double gain = subject->layer->weights_scale_input ? MOE4_INPUT_GAIN : 1;
     if (subject->scores)
         moe4_scores_weigh(subject->scores, token, ids, subject->top_k, toggled, weights, variances);
     for (size_t slot = 0; slot < count; slot++) {

@@ -79,7 +79,7 @@ moe4_status moe4_scores_compute(const moe4_subject *subject, moe4_pool *pool,
     moe4_noisy x = moe4_noisy_take(pool, subject->tokens * subject->width);
     double *scratch = MOE4_TAKE(pool, double, subject->tokens * router->hidden);
     MOE4_TRY(moe4_pool_check(pool));
-    moe4_expert_view view = {router, 0, &(moe4_change){0}, NULL};
+    moe4_expert_view view = {router, 0, &(moe4_change){0}, .peaks = NULL};
     scores->may_round = !has_f32_weights(&router->banks[MOE4_DOWN], x.values);
     load_inputs(subject, x);
     find_reaches(subject, view, x, scratch, scores);

@@ -108,8 +108,8 @@ static int judge_and_release(const moe4_judge_request *request) {
     if (request->check_routes && request->trust_routes)
         return moe4_usage_error("judge", "--check-routes contradicts --trust-routes");
     if (request->activation_bits != 0 && request->activation_bits != 4 &&
-        request->activation_bits != 16)
-        return moe4_usage_error("judge", "--activation-bits must be 4 or 16");
+        request->activation_bits != 8 && request->activation_bits != 16)
+        return moe4_usage_error("judge", "--activation-bits must be 4, 8 or 16");
     hearing s = {.results.files = 1};
     int exit_code = moe4_exit_code(judge_and_report(request, &s));
     if (exit_code == MOE4_EXIT_OK && s.results.ruling == MOE4_RULING_WRONG)
@@ -142,7 +142,7 @@ int moe4_judge_command(int argc, char **argv) {
          .flag = &request.check_routes},
         {"trust-routes", NULL, "they need not be (default for those in IN)",
          .flag = &request.trust_routes},
-        {"activation-bits", "N", "the kernel's, 16 or 4 (default: whichever y shows)",
+        {"activation-bits", "N", "the kernel's, 16, 8 or 4 (default: whichever y shows)",
          .integer = &request.activation_bits, .min = 4, .max = 16},
         {"any-quantizer", NULL,
          "4-bit activations need not be like those of a quantizer that moe4\n"

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
+import eight_bits
 import quantizers
 import torch
-from layers import Experts, Problem, Projection, activate
+from eight_bits import TOP, fp8
+from layers import Experts, Problem, activate
 from quantizers import Quantizer, largest, measured, mxfp4, nvfp4, own
 from torch import Tensor
 
@@ -32,13 +35,28 @@ def split_k(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     return sum(others, first)
 
 
+def never_promoted(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+    """As Hopper's FP8 unit: a step cuts 32 products and the sum 13 bits below the largest."""
+    results = []
+    for part, matrix in zip(rows.split(counts.tolist()), weights, strict=True):
+        sums = torch.zeros(len(part), len(matrix), 1)
+        for left, right in zip(part.split(32, 1), matrix.split(32, 1), strict=True):
+            terms = torch.cat([sums, left[:, None] * right], 2)
+            steps = (terms.abs().amax(2, keepdim=True).frexp().exponent - 14.0).exp2()
+            sums = (terms / steps).trunc().sum(2, keepdim=True) * steps
+        results.append(sums[..., 0])
+    return torch.cat(results)
+
+
 @dataclass(frozen=True)
 class Kernel:
     dtype: torch.dtype = torch.bfloat16  # of the router, the weights and every stage
     product: Product = loop
     ranks: int = 1  # each has its share of the intermediate columns
-    quantizer: Quantizer | None = None  # with one it is W4A4
-    simulates: bool = False  # it rounds the 4-bit operands to `dtype`, and multiplies those
+    quantizer: Quantizer | None = None
+    shared_quantizer: Quantizer | None = None
+    requantizes: bool = False  # FP8 weights, to scales that are powers of two
+    simulates: bool = False  # it rounds the quantized operands to `dtype`, and multiplies those
     weighs_h: bool = False  # the routing weight is applied before down
     sum_dtype: torch.dtype | None = None  # of the combine, if it is not `dtype`
     device: str = "cpu"
@@ -58,7 +76,9 @@ class Kernel:
         y = self._experts(problem.routed, x, ids, weights)
         if problem.shared:
             only = torch.zeros_like(ids[:, :1]), torch.ones_like(weights[:, :1])
-            y += replace(self, quantizer=None)._experts(problem.shared, x, *only)
+            y += replace(self, quantizer=self.shared_quantizer, requantizes=False)._experts(
+                problem.shared, x, *only
+            )
         return y.cpu()
 
     def _here(self, *tensors: Tensor) -> list[Tensor]:
@@ -82,12 +102,13 @@ class Kernel:
         return y
 
     def _project(
-        self, matrix: Projection, rows: Tensor, counts: Tensor, columns: slice = slice(None)
+        self, matrix: Any, rows: Tensor, counts: Tensor, columns: slice = slice(None)
     ) -> Tensor:
         dtype = self.dtype if self.simulates or not self.quantizer else torch.float32
         if self.quantizer:
             rows = self.quantizer(rows, matrix, counts)
-        weights = matrix.weights[..., columns].to(self.device, dtype)
+        weights = eight_bits.requantized(matrix) if self.requantizes else matrix.weights
+        weights = weights[..., columns].to(self.device, dtype)
         return self.product(rows[:, columns].to(dtype), weights, counts).to(self.dtype)
 
 
@@ -144,6 +165,31 @@ CPU_KERNELS = {
     "W4A4, MXFP4, scale rounded down": Kernel(quantizer=mxfp4(lambda a: a.log2().floor() - 2)),
     "W4A4, MXFP4, scale rounded up": Kernel(quantizer=mxfp4(lambda a: (a / 6).log2().ceil())),
     "W4A4, llm-compressor": Kernel(quantizer=quantizers.llm_compressor, simulates=True),
+}
+
+EIGHT_BIT_KERNELS = {
+    "FP8, groups, as Triton": Kernel(quantizer=fp8(128), sum_dtype=torch.float32),
+    "FP8, groups, reciprocals": Kernel(quantizer=fp8(128, multiplies=True)),
+    "FP8, groups, h in f32": Kernel(torch.float32, quantizer=fp8(128)),
+    "FP8, groups of 64, shared too": Kernel(quantizer=fp8(64), shared_quantizer=fp8(64)),
+    "FP8, groups, weight before down": Kernel(quantizer=fp8(128), weighs_h=True),
+    "FP8, powers of two": Kernel(quantizer=fp8(128, rounds_up=True), shared_quantizer=fp8(128)),
+    "FP8, as DeepGEMM in vLLM": Kernel(quantizer=fp8(128, rounds_up=True), requantizes=True),
+    "FP8, MXFP8": Kernel(quantizer=fp8(32, rounds_up=True)),
+    "FP8, token's, two halves": Kernel(quantizer=fp8(measured("token", TOP)), ranks=2),
+    "FP8, token's, never promoted": Kernel(
+        quantizer=fp8(measured("token", TOP)), product=never_promoted
+    ),
+    "FP8, own scale": Kernel(quantizer=fp8(own), shared_quantizer=fp8(own)),
+    "FP8, largest scale": Kernel(quantizer=fp8(largest, multiplies=True)),
+    "FP8, batch's scale": Kernel(quantizer=fp8(measured("batch", TOP))),
+    "FP8, scale of an expert's rows": Kernel(quantizer=fp8(measured("expert", TOP))),
+    "FP8, llm-compressor, token's": Kernel(
+        quantizer=eight_bits.llm_compressor("FP8_DYNAMIC"), simulates=True
+    ),
+    "FP8, llm-compressor, own": Kernel(quantizer=eight_bits.llm_compressor("FP8"), simulates=True),
+    "INT8, token's scale": Kernel(quantizer=eight_bits.int8(None)),
+    "INT8, groups": Kernel(quantizer=eight_bits.int8(128)),
 }
 
 GRANITE_KERNELS = CPU_KERNELS | {

@@ -199,18 +199,18 @@ class Planted:
     plant: Fault
     name: str | None = None
     needs_nvfp4: bool = True
-    bits: tuple[int, ...] = (16, 4)  # of the kernels that can have it
+    bits: tuple[int, ...] = (16, 8, 4)  # of the kernels that can have it
 
 
 FAULTS = {
     "gate and up swapped": Planted(swap_gate_and_up, "gate_up_swapped", False),
-    "nibbles swapped": Planted(in_matrices(swap_nibbles), "nibbles_swapped"),
+    "nibbles swapped": Planted(in_matrices(swap_nibbles), "nibbles_swapped", bits=(16, 4)),
     "reciprocal global scale": Planted(
         in_matrices(invert_global_scales), "reciprocal_global_scale"
     ),
     "up takes gate's global scale": Planted(share_global_scale, "shared_global_scale"),
-    "scales read untiled": Planted(in_matrices(read_untiled), "scales_read_untiled"),
-    "scales read tiled": Planted(in_matrices(read_tiled), "scales_read_tiled"),
+    "scales read untiled": Planted(in_matrices(read_untiled), "scales_read_untiled", bits=(16, 4)),
+    "scales read tiled": Planted(in_matrices(read_tiled), "scales_read_tiled", bits=(16, 4)),
     "SiLU for GELU, or the reverse": Planted(take_other_activation, "wrong_activation", False),
     "weights not renormalized": Planted(
         lambda k, p: correct(k, p, False), "weights_not_renormalized", False
@@ -218,6 +218,7 @@ FAULTS = {
     "one route dropped": Planted(drop_one_route, "dropped_route", False),
     "the last tile of K dropped": Planted(in_matrices(drop_tail), "dropped_tail"),
     "one expert's scale 2% off": Planted(scale_one_expert(1.02), "expert_scale"),
+    "one expert's scale 5% off": Planted(scale_one_expert(1.05), "expert_scale", bits=(8,)),
     "one expert's scale 10% off": Planted(scale_one_expert(1.1), "expert_scale"),
     "one channel holds its neighbour": Planted(copy_one_channel, "wrong_channel", False),
     "routes past a capacity dropped": Planted(drop_many_routes, "dropped_route", False),

@@ -1,4 +1,4 @@
-"""Seeded NVFP4 layers and their tokens, made with PyTorch alone."""
+"""Seeded NVFP4 and FP8 layers and their tokens, made with PyTorch alone."""
 
 import random
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-BLOCK = 16
+BLOCK, SEGMENT = 16, 128
 LARGEST_CODE, LARGEST_SCALE = 6.0, 448.0
 LARGEST_VALUE = LARGEST_CODE * LARGEST_SCALE
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -27,13 +27,25 @@ class Projection:
 
 
 @dataclass(frozen=True)
+class Fp8:
+    codes: Tensor  # f32 that E4M3 holds, [E, rows, columns]
+    scales: Tensor  # [E, rows, columns / 128, rounded up]
+    global_scales: Tensor  # [E]
+    input_scales: Tensor  # [E]
+
+    @cached_property
+    def weights(self) -> Tensor:
+        return self.codes * spread(self.scales, self.codes) * self.global_scales[:, None, None]
+
+
+@dataclass(frozen=True)
 class Dense:
     weights: Tensor  # [E, rows, columns], f32 that bf16 holds
 
 
 @dataclass(frozen=True)
 class Experts:
-    gate: Any  # three of Projection, or three of Dense
+    gate: Any  # three of Projection, of Fp8 or of Dense
     up: Any
     down: Any
     activation: str
@@ -80,6 +92,46 @@ def quantize_weights(weights: Tensor) -> Projection:
     global_scales = weights.abs().amax((1, 2)) / LARGEST_VALUE
     codes, scales = encode(weights, global_scales[:, None, None])
     return Projection(codes, scales, global_scales, torch.ones(len(weights)))
+
+
+def peaks_of(values: Tensor, group: int = SEGMENT) -> Tensor:
+    padded = torch.nn.functional.pad(values.float().abs(), (0, -values.shape[-1] % group))
+    return padded.unflatten(-1, (-1, group)).amax(-1)
+
+
+def spread(scales: Tensor, values: Tensor, group: int = SEGMENT) -> Tensor:
+    return scales.repeat_interleave(group, -1)[..., : values.shape[-1]]
+
+
+def nearest_e4m3(ratios: Tensor) -> Tensor:
+    return ratios.nan_to_num(0).clamp(-LARGEST_SCALE, LARGEST_SCALE).to(torch.float8_e4m3fn).float()
+
+
+def fp8_weights(weights: Tensor, input_scales: Tensor) -> Fp8:
+    """With both kinds of scale, so that it can have the faults of each."""
+    global_scales = weights.abs().amax((1, 2))
+    relative = weights / global_scales[:, None, None]
+    scales = peaks_of(relative) / LARGEST_SCALE
+    codes = nearest_e4m3(relative / spread(scales, weights))
+    return Fp8(codes, scales, global_scales, input_scales)
+
+
+def in_fp8(calibrated: Experts, source: Experts) -> Experts:
+    """The weights of `source`, with the calibration of the same experts in NVFP4."""
+    gate, up, down = (
+        fp8_weights(
+            getattr(source, name).weights, getattr(calibrated, name).input_scales * LARGEST_CODE
+        )
+        for name in ("gate", "up", "down")
+    )
+    return Experts(gate, up, down, source.activation)
+
+
+def fp8_problem(problems: list[Problem]) -> Problem:
+    """From what `draw` gives: first the finest form of a layer, and last the one in NVFP4."""
+    finest, nvfp4 = problems[0], problems[-1]
+    shared = nvfp4.shared and in_fp8(nvfp4.shared, nvfp4.shared)
+    return replace(nvfp4, routed=in_fp8(nvfp4.routed, finest.routed), shared=shared)
 
 
 def activate(name: str, g: Tensor) -> Tensor:

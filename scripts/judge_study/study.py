@@ -17,15 +17,24 @@ from typing import Any
 import granite
 import layers
 import torch
-from engines import CPU_KERNELS, GPU_KERNELS, GRANITE_KERNELS, Kernel
+from engines import CPU_KERNELS, EIGHT_BIT_KERNELS, GPU_KERNELS, GRANITE_KERNELS, Kernel
 from faults import FAULTS, Candidate, correct
-from layers import Dense, Experts, Problem, Projection
+from layers import Dense, Experts, Fp8, Problem, Projection
 from quantizers import largest, nvfp4, own
 
 import moe4
 from moe4.testing import Judgement, judge
 
 ORACLE = moe4.Device("cpu", threads=1)
+BITS = (16, 8, 4)
+# The eight-bit kernels in which the faults are planted, in turn.
+FAULTY = (
+    "FP8, groups, as Triton",
+    "FP8, powers of two",
+    "FP8, token's, two halves",
+    "FP8, largest scale",
+    "INT8, token's scale",
+)
 
 
 @dataclass(frozen=True)
@@ -36,7 +45,15 @@ class Outcome:
     is_named: bool = False
 
 
-def bank_of(matrix: Projection | Dense) -> moe4.Bank:
+def bank_of(matrix: Projection | Fp8 | Dense) -> moe4.Bank:
+    if isinstance(matrix, Fp8):
+        return moe4.Bank(
+            "fp8",
+            matrix.codes.to(torch.float8_e4m3fn),
+            matrix.scales,
+            global_scales=matrix.global_scales,
+            input_scales=matrix.input_scales,
+        )
     if isinstance(matrix, Dense):
         return moe4.Bank("bf16", matrix.weights.bfloat16())
     return moe4.Bank(
@@ -82,28 +99,33 @@ def study_problem(
 ) -> Iterator[Outcome]:
     """The judge is never told the activations' bits. It sees each correct kernel with its routes
     and without, and each fault one of those ways. Of a layer in two formats, bf16 has the
-    faults that it can have."""
+    faults that it can have. FP8 has those of eight bits."""
     layer, seed = layer_of(problem), problem.seed
-    is_nvfp4 = isinstance(problem.routed.up, Projection)
+    format_ = {Projection: "NVFP4", Fp8: "FP8", Dense: "bf16"}[type(problem.routed.up)]
 
     def judged(candidate: Candidate, has_routes: bool) -> tuple[str, Judgement]:
         factor = candidate.routed_factor
         model = layer if factor == 1 else layer_of(problem, factor)
         routes = (candidate.ids, candidate.weights * factor) if has_routes else ()
-        case = (
-            f"seed {seed}, {'NVFP4' if is_nvfp4 else 'bf16'}, {'with' if routes else 'no'} routes"
-        )
+        case = f"seed {seed}, {format_}, {'with' if routes else 'no'} routes"
         return case, judge(candidate.y, model, problem.x, *routes)
 
     for name, kernel in kernels.items():
-        if is_nvfp4 or not kernel.quantizer:
+        if (format_ == "FP8") == (name in EIGHT_BIT_KERNELS) and (
+            format_ != "bf16" or not kernel.quantizer
+        ):
             candidate = correct(kernel, problem)
             yield from (Outcome((name, 0), *judged(candidate, way)) for way in (True, False))
-    by_bits = {16: Kernel(), 4: Kernel(quantizer=nvfp4(own if seed % 4 < 2 else largest))}
+    by_bits = {
+        16: Kernel(),
+        8: EIGHT_BIT_KERNELS[FAULTY[seed // 2 % len(FAULTY)]],
+        4: Kernel(quantizer=nvfp4(own if seed % 4 < 2 else largest)),
+    }
     for name in faults:
         fault = FAULTS[name]
         for bits in fault.bits:
-            if is_nvfp4 != (fault.needs_nvfp4 or bits == 4) and formats > 1:
+            is_plain = bits == 16 and formats > 1 and not fault.needs_nvfp4
+            if format_ != ("FP8" if bits == 8 else "bf16" if is_plain else "NVFP4"):
                 continue
             candidate = fault.plant(by_bits[bits], problem)
             case, judgement = judged(candidate, seed % 2 == 0)
@@ -137,12 +159,10 @@ def print_tables(results: dict[tuple[str, int], list[Outcome]], faults: list[str
     for (name, bits), outcomes in results.items():
         if not bits:
             print_kernel(name, outcomes)
-    print(
-        f"\n{'fault':34}" + "".join(f"{bits:3} bits: caught  named  misnamed" for bits in (16, 4))
-    )
+    print(f"\n{'fault':34}" + "".join(f"{bits:3} bits: caught  named  misnamed" for bits in BITS))
     for name in faults:
         print(f"{name:34}", end="")
-        for outcomes in (results[name, 16], results[name, 4]):
+        for outcomes in (results[name, bits] for bits in BITS):
             named = sum(outcome.is_named for outcome in outcomes)
             misnamed = sum(bool(outcome.judgement.fault) for outcome in outcomes) - named
             print(f"{len(outcomes):8}{count_wrong(outcomes):8}{named:7}{misnamed:10}", end="")
@@ -163,11 +183,13 @@ def main() -> int:
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--cuda", action="store_true", help="judge the GPU's kernels, and no fault")
+    parser.add_argument("--eight-bits", action="store_true", help="only FP8 and INT8 activations")
     parser.add_argument("--only", default="", help="a pattern for the kernels' and faults' names")
     parser.add_argument("--misses", action="store_true", help="print the report of each miss")
     parser.add_argument("--threads", type=int, default=min(16, len(os.sched_getaffinity(0))))
     options = parser.parse_args()
     offered = GPU_KERNELS if options.cuda else GRANITE_KERNELS if options.trained else CPU_KERNELS
+    offered = offered if options.cuda else offered | EIGHT_BIT_KERNELS
     kernels = {name: kernel for name, kernel in offered.items() if re.search(options.only, name)}
     faults = [name for name in FAULTS if re.search(options.only, name) and not options.cuda]
     count = options.layers or (granite.LAYERS if options.trained else 200)
@@ -177,9 +199,10 @@ def main() -> int:
 
     def study_seed(seed: int) -> list[Outcome]:
         problems = (granite if options.trained else layers).draw(seed, options.tokens)
+        chosen = [] if options.eight_bits else problems
         return [
             outcome
-            for each in problems
+            for each in [*chosen, layers.fp8_problem(problems)]
             for outcome in study_problem(each, len(problems), kernels, faults)
         ]
 

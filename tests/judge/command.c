@@ -164,7 +164,7 @@ TEST(judge_command, refuses_what_does_not_fit) {
         check_refusal(JUDGE(file, "--"), missing[i][1]);
     }
     test_model *file = new_candidate(1);
-    check_refusal(JUDGE(file, "--activation-bits", "8"), "must be 4 or 16");
+    check_refusal(JUDGE(file, "--activation-bits", "6"), "must be 4, 8 or 16");
     check_refusal(JUDGE(file, "--html", saved(file)), "would overwrite");
     check_refusal(RUN_MOE4("judge", folder_of(test_model_base()), "--candidate", saved(file)),
                   "give --layer");

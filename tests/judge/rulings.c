@@ -14,8 +14,28 @@ static rig *nudged(rig *r) {
     return r;
 }
 
-TEST_ROWS(judge, names_the_recipe_and_else_sees_rounding, moe4_variant_count, cpu_variant_name) {
-    const moe4_variant *variant = &moe4_variants[row];
+/* Those that take the rig's format. NULL after the last. */
+static const moe4_variant *nvfp4_variant(int index) {
+    for (int row = 0; row < moe4_variant_count; row++)
+        if (moe4_variant_takes_format(&moe4_variants[row], MOE4_FORMAT_NVFP4) && index-- == 0)
+            return &moe4_variants[row];
+    return NULL;
+}
+
+static int nvfp4_variant_count(void) {
+    int count = 0;
+    while (nvfp4_variant(count))
+        count++;
+    return count;
+}
+
+static const char *nvfp4_variant_name(int row) {
+    return nvfp4_variant(row)->name;
+}
+
+TEST_ROWS(judge, names_the_recipe_and_else_sees_rounding, nvfp4_variant_count(),
+          nvfp4_variant_name) {
+    const moe4_variant *variant = nvfp4_variant(row);
     rig *r = rig_new();
     r->desc.variant = variant->name;
     moe4_judgement_info info = test_judge(rig_args(rig_new(), rig_run(r)));
@@ -84,6 +104,8 @@ TEST(judge, holds_a_kernel_to_its_stated_bits) {
     r->desc.variant = "w4a4";
     moe4_judge_args args = rig_args(rig_new(), rig_run(r));
     args.activation_bits = 16;
+    CHECK_RULING(test_judge(args), MOE4_RULING_WRONG, NULL);
+    args.activation_bits = 8;
     CHECK_RULING(test_judge(args), MOE4_RULING_WRONG, NULL);
     args.activation_bits = 4;
     CHECK_RULING(test_judge(args), MOE4_RULING_EXACT, NULL);
@@ -246,7 +268,7 @@ TEST(judge, refuses_bad_arguments) {
     CHECK_REFUSED(args.y = NULL, "y is NULL");
     CHECK_REFUSED(args.x_dtype = MOE4_I32, "x_dtype");
     CHECK_REFUSED(args.y_dtype = MOE4_F8_E4M3, "y_dtype");
-    CHECK_REFUSED(args.activation_bits = 8, "activation_bits is 8");
+    CHECK_REFUSED(args.activation_bits = 6, "activation_bits is 6");
     CHECK_REFUSED(args.top_k = 0, "top_k");
     CHECK_REFUSED(args.ids = NULL, "weights are given without ids");
     CHECK_REFUSED(args.ids = (const void *)((const char *)r->ids + 1), "ids");
