@@ -13,11 +13,13 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from scripts.vllm.layouts import LAYOUTS, Drawn, Random, draw, quantization_config
+
 
 @dataclass(frozen=True)
 class Model:
     family: str
-    layout: str  # modelopt, compressed, compressed_mxfp4, mxfp4 or bf16
+    layout: str  # one of LAYOUTS
     hidden: int
     intermediate: int
     experts: int
@@ -31,25 +33,48 @@ class Model:
     # Only the experts depend on it. From 1 on, up has other global scales than gate.
     update: int = 0
 
+    @property
+    def variant(self) -> str:
+        return LAYOUTS[self.layout].variant
+
     def tiny(self) -> "Model":
         """Like the published sizes, its intermediate size has blocks that 8 ranks cannot share."""
         sizes = dict(hidden=128, intermediate=352, experts=8, top_k=3, heads=8, vocabulary=1024)
+        if "affine" in LAYOUTS[self.layout].format:
+            sizes["intermediate"] = 384  # vLLM takes only whole groups
         return replace(self, layers=2, **sizes)  # type: ignore[arg-type]
 
 
 _QWEN = Model("qwen3_moe", "modelopt", 2048, 768, 128, 8, heads=32, key_heads=4)
 # The experts have the sizes of Qwen3-30B-A3B, Gemma 4 26B-A4B, gpt-oss and GLM-4.5-Air.
-CHECKED = {
+COMPARED = {  # with a stock back end
     "qwen3-modelopt": _QWEN,
     "qwen3-compressed": replace(_QWEN, layout="compressed", experts=32),
     "gemma4": Model("gemma4_text", "modelopt", 2816, 704, 16, 8),
     "gpt-oss": Model("gpt_oss", "mxfp4", 2880, 2880, 8, 4),
     "glm4-bf16": Model("glm4_moe", "bf16", 4096, 1408, 8, 2),
+    "qwen3-fp8": replace(_QWEN, layout="fp8_block", experts=32),
 }
+_OTHER_LAYOUTS = {
+    "qwen3-fp8-static": "modelopt_fp8",
+    "qwen3-fp8-channel": "compressed_fp8_channel",
+    "qwen3-mxfp4-fp8": "compressed_mxfp4_fp8",
+    "qwen3-mxfp8": "compressed_mxfp8",
+    "qwen3-int4": "compressed_int4",
+    "qwen3-int4-gptq": "gptq",
+    "qwen3-int4-awq": "awq",
+}
+CHECKED = COMPARED | {
+    name: replace(_QWEN, layout=layout, experts=16) for name, layout in _OTHER_LAYOUTS.items()
+}
+_LARGE = replace(_QWEN, layers=48, vocabulary=151936, embedding_size=1)
 MODELS = {
     **CHECKED,
     **{f"{name}-updated": replace(model, update=1) for name, model in CHECKED.items()},
-    "qwen3-30b": replace(_QWEN, layers=48, vocabulary=151936, embedding_size=1),
+    "qwen3-30b": _LARGE,
+    # With half of its layers, the GPU holds three engines.
+    "qwen3-30b-fp8": replace(_LARGE, layout="fp8_block", layers=24),
+    "qwen3-30b-fp8-short": replace(_QWEN, layout="fp8_block"),
 }
 
 _SLIDING_THEN_FULL = ["sliding_attention", "full_attention"]
@@ -96,28 +121,6 @@ _COUNT_KEYS = {
     "gpt_oss": ("num_local_experts", "num_experts_per_tok"),
     "glm4_moe": ("n_routed_experts", "num_experts_per_tok"),
 }
-_E2M1_RMS = 2.9
-
-
-def _quantization(layout: str) -> dict[str, Any] | None:
-    if layout == "modelopt":
-        ignore = ["lm_head", "*.self_attn.*", "*.router.*", "*.mlp.gate", "*.mlp.*_proj"]
-        return dict(quant_method="modelopt", quant_algo="NVFP4", group_size=16, ignore=ignore)
-    if layout.startswith("compressed"):
-        name, size, strategy = (
-            ("mxfp4", 32, "group") if "mxfp4" in layout else ("nvfp4", 16, "tensor_group")
-        )
-        weights = dict(num_bits=4, type="float", symmetric=True, group_size=size, strategy=strategy)
-        group = dict(targets=["Linear"], weights=weights)
-        if name == "nvfp4":
-            group["input_activations"] = weights | {"dynamic": "local"}
-        return dict(
-            quant_method="compressed-tensors",
-            format=f"{name}-pack-quantized",
-            config_groups={"group_0": group},
-            ignore=["lm_head", "re:.*self_attn.*", "re:.*mlp.gate$"],
-        )
-    return dict(quant_method="mxfp4") if layout == "mxfp4" else None
 
 
 def _config(model: Model) -> dict[str, Any]:
@@ -139,55 +142,25 @@ def _config(model: Model) -> dict[str, Any]:
         pad_token_id=0,
     )
     config |= zip(_COUNT_KEYS[model.family], (model.experts, model.top_k), strict=True)
-    if quantization := _quantization(model.layout):
+    if quantization := quantization_config(LAYOUTS[model.layout], model.layers):
         config["quantization_config"] = quantization
     return config
 
 
-class _Random:
-    def __init__(self, seed: int) -> None:
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-        self._on = dict(device=device, generator=torch.Generator(device).manual_seed(seed))
-
-    def normal(self, deviation: float, *shape: int) -> Tensor:
-        return (torch.randn(shape, **self._on) * deviation).bfloat16().cpu()
-
-    def linear(self, *shape: int) -> Tensor:
-        return self.normal(shape[-1] ** -0.5, *shape)
-
-    def bytes(self, low: int, end: int, *shape: int) -> Tensor:
-        return torch.randint(low, end, shape, dtype=torch.uint8, **self._on).cpu()
-
-
-def _bank(model: Model, random: _Random, projection: str) -> dict[str, Any]:
-    """The keywords of a `moe4.Bank`, whose products are about as large as their inputs."""
+def _bank(model: Model, random: Random, projection: str) -> Drawn:
     sizes = (model.intermediate, model.hidden)
-    rows, columns = reversed(sizes) if projection == "down" else sizes
-    front = (model.experts, rows)
-    bank: dict[str, Any] = {}
+    shape = (model.experts, *(reversed(sizes) if projection == "down" else sizes))
+    bank, stored = draw(LAYOUTS[model.layout], random, shape, projection, model.update)
     if model.family == "gpt_oss":
-        bank["biases"] = random.normal(0.2, *front).float()
-    if model.layout == "bf16":
-        return bank | dict(format="bf16", weights=random.linear(*front, columns))
-    bank["weights"] = random.bytes(0, 256, *front, columns // 2)
-    scale = columns**-0.5 / _E2M1_RMS
-    if "mxfp4" in model.layout:
-        top = 127 + round(torch.tensor(scale).log2().item())
-        return bank | dict(
-            format="mxfp4", scales=random.bytes(top - 1, top + 1, *front, columns // 32)
-        )
-    # The bytes 112 to 123 are the E4M3 values from 128 to 352.
-    scales = random.bytes(112, 124, *front, columns // 16).view(torch.float8_e4m3fn)
-    period = 3 if model.update and projection == "up" else 5
-    divisors = (240 / scale) / (1 + torch.arange(model.experts) % period / 8)
-    return bank | dict(format="nvfp4", scales=scales, global_scales=1 / divisors, divisors=divisors)
+        bank["biases"] = random.normal(0.2, *shape[:2]).float()
+    return bank, stored
 
 
-def _experts(model: Model, banks: dict[str, dict[str, Any]]) -> dict[str, Tensor]:
+def _experts(model: Model, drawn: dict[str, Drawn]) -> dict[str, Tensor]:
     tensors = {}
     if model.family == "gpt_oss":
-        gate, up, down = banks.values()
-        keys = [key for key in gate if key != "format"]
+        gate, up, down = (bank for bank, _ in drawn.values())
+        keys = [key for key in gate if isinstance(gate[key], Tensor)]
         fused = {key: torch.stack([gate[key], up[key]], 2).flatten(1, 2) for key in keys}
         for name, bank in (("gate_up_proj", fused), ("down_proj", down)):
             tensors[f"{name}_bias"] = bank["biases"].bfloat16()
@@ -197,22 +170,15 @@ def _experts(model: Model, banks: dict[str, dict[str, Any]]) -> dict[str, Tensor
                 tensors[f"{name}_blocks"] = bank["weights"].unflatten(2, (-1, 16))
                 tensors[f"{name}_scales"] = bank["scales"]
         return tensors
-    for projection, bank in banks.items():
-        weights = "weight_packed" if model.layout.startswith("compressed") else "weight"
-        stacks = {weights: bank["weights"], "weight_scale": bank.get("scales")}
-        if model.layout == "modelopt":
-            stacks["weight_scale_2"] = bank["global_scales"]
-            stacks["input_scale"] = torch.full((model.experts,), 2.0**-9)
-        if model.layout == "compressed":
-            stacks["weight_global_scale"] = bank["divisors"][:, None]
-            stacks["input_global_scale"] = torch.full((model.experts, 1), 2.0**9)
-        for name, stack in stacks.items():
-            for expert, tensor in enumerate(() if stack is None else stack):
-                tensors[f"{expert}.{projection}_proj.{name}"] = tensor.clone()
-    return tensors
+    return {
+        f"{expert}.{projection}_proj.{name}": tensor.clone(memory_format=torch.contiguous_format)
+        for projection, (_, stacks) in drawn.items()
+        for name, stack in stacks.items()
+        for expert, tensor in enumerate(stack)
+    }
 
 
-def _dense(model: Model, random: _Random) -> dict[str, Tensor]:
+def _dense(model: Model, random: Random) -> dict[str, Tensor]:
     """A layer's tensors, but for its routed experts."""
     hidden, experts, head = model.hidden, model.experts, _FAMILIES[model.family]["head_dim"]
     queries, keys = model.heads * head, model.key_heads * head
@@ -257,12 +223,11 @@ def _dense(model: Model, random: _Random) -> dict[str, Tensor]:
 
 def first_banks(model: Model) -> list[dict[str, Any]]:
     """Layer 0's gate, up and down again, as the keywords of a `moe4.Bank`."""
-    banks = _banks(model, 0).values()
-    return [{key: value for key, value in bank.items() if key != "divisors"} for bank in banks]
+    return [bank for bank, _ in _banks(model, 0).values()]
 
 
-def _banks(model: Model, layer: int) -> dict[str, dict[str, Any]]:
-    random = _Random(1000 * (1 + model.update) + layer)
+def _banks(model: Model, layer: int) -> dict[str, Drawn]:
+    random = Random(1000 * (1 + model.update) + layer)
     return {name: _bank(model, random, name) for name in ("gate", "up", "down")}
 
 
@@ -270,7 +235,7 @@ def write(model: Model, folder: Path) -> Path:
     """The folder appears once it is whole."""
     partial = folder.with_name(f".{folder.name}")
     partial.mkdir(parents=True)
-    random, files = _Random(0), dict[str, str]()
+    random, files = Random(0), dict[str, str]()
 
     def add_shard(tensors: dict[str, Tensor]) -> None:
         number = len(set(files.values())) + 1
@@ -314,5 +279,5 @@ def named(name: str, tiny: bool) -> Model:
 
 
 if __name__ == "__main__":
-    for name in (argument for argument in sys.argv[2:] if argument != "--tiny"):
+    for name in (argument for argument in sys.argv[2:] if not argument.startswith("--")):
         write(named(name, "--tiny" in sys.argv), Path(sys.argv[1], name))

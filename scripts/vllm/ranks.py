@@ -17,9 +17,8 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.model_loader import get_model
 
 import moe4
+from scripts.vllm.layouts import LAYOUTS
 from scripts.vllm.models import Model, first_banks
-
-_BLOCKS = {"nvfp4": 16, "mxfp4": 32, "bf16": 1}
 
 
 def configure(folder: Path, **options: Any) -> Any:
@@ -73,35 +72,40 @@ def same_bits(first: Tensor, second: Tensor) -> bool:
 
 def _part(model: Model, banks: Any, kind: str, ranks: int, rank: int) -> moe4.Layer:
     """The oracle of a rank's share, cut from the weights as they were before any file held them."""
-    block = _BLOCKS[banks[0]["format"]]
+    layout = LAYOUTS[model.layout]
+    rows, columns = layout.block or (1, 1)
+    is_integer = "affine" in layout.format
+    block = max(rows, columns, 32 if is_integer else 1)
     share = -(-model.intermediate // block // ranks) * block
     start, end = (min(at * share, model.intermediate) for at in (rank, rank + 1))
-    width = max(-(-(end - start) // 16) * 16, block)
+    unit = max(block, 16)
+    width = max(-(-(end - start) // unit), 1) * unit
     first, last = (at * model.experts // ranks for at in (rank, rank + 1))
 
     def cut(tensor: Tensor, key: str, is_down: bool) -> Tensor:
         if kind == "experts":
             return tensor[first:last]
-        if key == "global_scales":
+        if tensor.ndim == 1 or (key == "scales" and is_down and not (columns or is_integer)):
             return tensor
         if key == "biases" and is_down:
             return tensor if rank == 0 else torch.zeros_like(tensor)
         tensor = tensor.transpose(1, 2) if is_down else tensor
-        columns = model.intermediate // tensor.shape[1]
-        part = tensor.new_zeros(len(tensor), width // columns, *tensor.shape[2:])
-        part[:, : (end - start) // columns] = tensor[:, start // columns : end // columns]
-        return part.transpose(1, 2).contiguous() if is_down else part
+        is_block = key == "scales" and rows > 1
+        side = block if is_block else model.intermediate // tensor.shape[1]
+        kept = tensor[:, start // side : -(-end // side)][:, : end - start]  # or nothing
+        padded = tensor.new_zeros(len(tensor), width // side, *tensor.shape[2:])
+        padded[:, : kept.shape[1]] = kept
+        return padded.transpose(1, 2).contiguous() if is_down else padded
 
-    parts = [
-        moe4.Bank(
-            **{k: v if k == "format" else cut(v, k, bank is banks[2]) for k, v in bank.items()}
-        )
-        for bank in banks
-    ]
+    def part(bank: dict[str, Any]) -> moe4.Bank:
+        stacks = {key: value for key, value in bank.items() if isinstance(value, Tensor)}
+        return moe4.Bank(**bank | {k: cut(v, k, bank is banks[2]) for k, v in stacks.items()})
+
     activation: Any = {"gpt_oss": "clamped_swiglu", "gemma4_text": "gelu_tanh"}
     return moe4.Layer(
-        *parts,
+        *map(part, banks),
         activation=activation.get(model.family, "silu"),
+        variant=model.variant,
         first_expert=first if kind == "experts" else 0,
     )
 
@@ -109,7 +113,14 @@ def _part(model: Model, banks: Any, kind: str, ranks: int, rank: int) -> moe4.La
 def check_ranks(model: Model, folder: Path, kind: str, counts: tuple[int, ...] = (2, 4, 8)) -> str:
     """`kind` is what the ranks share: "tensors" or "experts"."""
     x, ids, weights = random_call(model)
-    whole = moe4.Checkpoint(folder).layer(0).forward(x, ids, weights).double()
+    whole = (
+        moe4.Checkpoint(folder).layer(0, variant=model.variant).forward(x, ids, weights).double()
+    )
+    # Part and whole each round d and y to bf16, by at most 2^-8 of themselves. Where ranks cut the
+    # columns of h that share a scale, they also round h to E4M3 differently, by at most 2^-4.
+    layout = LAYOUTS[model.layout]
+    is_cut = layout.scaling not in (None, "static") and layout.block != (128, 128)
+    bound = 2**-4 if kind == "tensors" and is_cut else 2**-7
     banks = first_banks(model)
     config = configure(folder, enable_expert_parallel=kind == "experts")
     errors = []
@@ -120,7 +131,6 @@ def check_ranks(model: Model, folder: Path, kind: str, counts: tuple[int, ...] =
                 parts.append(call(routed_experts(built)[0], x, ids, weights))
             expected = _part(model, banks, kind, ranks, rank).forward(x, ids, weights)
             assert same_bits(parts[-1], expected), f"rank {rank} of {ranks} differs from the oracle"
-        # Part and whole each round d and y to bf16, by at most 2^-8 of themselves.
         errors.append(float((torch.stack(parts).double().sum(0) - whole).norm() / whole.norm()))
-        assert errors[-1] < 2**-7, f"the parts of {ranks} ranks are {errors[-1]:.2g} from the whole"
+        assert errors[-1] < bound, f"the parts of {ranks} ranks are {errors[-1]:.2g} from the whole"
     return f"{sum(counts)} ranks have the oracle's bits; sums within {max(errors):.4f} of the whole"

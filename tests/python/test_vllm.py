@@ -6,6 +6,7 @@ import importlib.metadata
 import json
 import pickle
 import shutil
+import subprocess
 from dataclasses import replace
 
 import pytest
@@ -15,11 +16,13 @@ from safetensors.torch import load_file, save_file
 import moe4
 from moe4._library import FOLDER
 from support import same_bits
-from vllm_support import models, ranks
+from vllm_support import layouts, models, ranks
 
-MODELS = {name: replace(model.tiny(), update=1) for name, model in models.CHECKED.items()}
+MODELS = {name: replace(model.tiny(), update=1) for name, model in models.COMPARED.items()}
 MODELS["gpt-oss-bf16"] = replace(MODELS["gpt-oss"], layout="bf16")
-MODELS["qwen3-mxfp4"] = replace(MODELS["qwen3-modelopt"], layout="compressed_mxfp4")
+for layout in layouts.LAYOUTS.keys() - {model.layout for model in MODELS.values()}:
+    MODELS[layout] = replace(MODELS["qwen3-modelopt"], layout=layout).tiny()
+NARROW = "fp8_narrow"
 QWEN = "qwen3-modelopt"
 
 
@@ -48,9 +51,20 @@ def load(path, **options):
 def assert_computes(model, name, path):
     call = ranks.random_call(MODELS[name])
     for number, module in enumerate(ranks.routed_experts(model)):
-        expected = moe4.Checkpoint(path).layer(number).forward(*call)
+        expected = moe4.Checkpoint(path).layer(number, variant=MODELS[name].variant).forward(*call)
         assert same_bits(ranks.call(module, *call), expected)
     assert number == 1
+
+
+def reload_weights(model, config, path):
+    from vllm.model_executor.model_loader import get_model_loader, reload
+
+    config.model_config.model = str(path)
+    weights = get_model_loader(config.load_config).get_all_weights(config.model_config, model)
+    assert not hasattr(model, "_ckpt_param_names")  # the mark of a direct reload
+    reload.initialize_layerwise_reload(model)
+    model.load_weights(weights)
+    reload.finalize_layerwise_reload(model, config.model_config)
 
 
 def test_vllm_finds_the_plugin():
@@ -60,7 +74,7 @@ def test_vllm_finds_the_plugin():
     assert entry.load() is moe4.vllm.register
 
 
-@pytest.mark.parametrize("name", models.CHECKED)
+@pytest.mark.parametrize("name", [*models.COMPARED, "gptq", "awq"])
 def test_the_checkpoint_keeps_its_own_config_but_not_its_compiled_code(folder, name):
     from vllm.compilation.caching import aot_compile_hash_factors
 
@@ -77,10 +91,8 @@ def test_the_checkpoint_keeps_its_own_config_but_not_its_compiled_code(folder, n
             assert vars(config).keys() == vars(own).keys()
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name != "qwen3-mxfp4"])
+@pytest.mark.parametrize("name", sorted(MODELS.keys() - {NARROW, "fp8_mxfp4"}))
 def test_a_model_has_the_oracles_bits_also_after_a_reload(folder, name):
-    from vllm.model_executor.model_loader import get_model_loader, reload
-
     config = ranks.configure(folder(name))
     with ranks.loaded(config) as model:
         assert_computes(model, name, folder(name))
@@ -88,14 +100,19 @@ def test_a_model_has_the_oracles_bits_also_after_a_reload(folder, name):
         layers = [module.quant_method.layer for module in modules]
         assert not any(p.numel() for n, p in modules[0].named_parameters() if n.startswith("w"))
 
-    config.model_config.model = str(folder(name, update=2))
-    weights = get_model_loader(config.load_config).get_all_weights(config.model_config, model)
-    assert not hasattr(model, "_ckpt_param_names")  # the mark of a direct reload
-    reload.initialize_layerwise_reload(model)
-    model.load_weights(weights)
-    reload.finalize_layerwise_reload(model, config.model_config)
+    reload_weights(model, config, folder(name, update=2))
     assert [module.quant_method.layer for module in modules] == layers  # graphs hold these
     assert_computes(model, name, folder(name, update=2))
+
+
+def test_a_reload_keeps_a_ranks_whole_blocks(folder):
+    config = ranks.configure(folder("qwen3-fp8"))
+    call = ranks.random_call(MODELS["qwen3-fp8"])
+    with ranks.loaded(ranks.configure(folder("qwen3-fp8", update=2)), 2, 1) as updated:
+        expected = ranks.call(ranks.routed_experts(updated)[1], *call)
+    with ranks.loaded(config, 2, 1) as model:
+        reload_weights(model, config, folder("qwen3-fp8", update=2))
+    assert same_bits(ranks.call(ranks.routed_experts(model)[1], *call), expected)
 
 
 def test_loading_over_packed_weights_is_refused(folder):
@@ -111,6 +128,17 @@ def test_loading_over_packed_weights_is_refused(folder):
         ("gpt-oss", "tensors", (8,)),
         ("glm4-bf16", "tensors", (4,)),
         ("qwen3-compressed", "tensors", (4,)),
+        ("qwen3-fp8", "tensors", (2, 4, 8)),
+        ("compressed_fp8_block", "tensors", (2,)),
+        ("compressed_fp8_channel", "tensors", (4,)),
+        ("modelopt_fp8", "tensors", (4,)),
+        ("modelopt_mxfp8", "tensors", (4,)),
+        ("compressed_mxfp4_fp8", "tensors", (2,)),
+        ("compressed_int4_zeros", "tensors", (4,)),
+        ("compressed_int8", "tensors", (8,)),
+        ("gptq", "tensors", (4,)),
+        ("awq", "tensors", (4,)),
+        ("compressed_fp8_static", "experts", (2,)),
         ("gpt-oss", "experts", (2,)),
         (QWEN, "experts", (4, 8)),
     ],
@@ -132,11 +160,59 @@ def test_modelopt_may_describe_itself_in_its_own_file(folder, tmp_path):
     assert_computes(load(path), QWEN, folder(QWEN))
 
 
-def test_compressed_tensors_mxfp4(folder):
-    model, call = MODELS["qwen3-mxfp4"], ranks.random_call(MODELS["qwen3-mxfp4"])
-    oracle = moe4.Layer(*(moe4.Bank(**bank) for bank in models.first_banks(model)))
-    module = ranks.routed_experts(load(folder("qwen3-mxfp4")))[0]
+def assert_first_layer(path, name, banks, variant):
+    call, module = ranks.random_call(MODELS[name]), ranks.routed_experts(load(path))[0]
+    oracle = moe4.Layer(*(moe4.Bank(**bank) for bank in banks), variant=variant)
     assert same_bits(ranks.call(module, *call), oracle.forward(*call))
+
+
+def test_mxfp4_under_a_config_of_fp8_has_fp8_activations(folder):
+    banks = models.first_banks(MODELS["fp8_mxfp4"])
+    assert_first_layer(folder("fp8_mxfp4"), "fp8_mxfp4", banks, "w4a8")
+
+
+def test_the_largest_static_scale_serves_every_expert(folder, tmp_path):
+    shard = edited(folder("fp8_static"), tmp_path / "model") / "model-00002-of-00003.safetensors"
+    tensors, banks = load_file(shard), models.first_banks(MODELS["fp8_static"])
+    for projection in ("gate", "down"):
+        tensors[f"model.layers.0.mlp.experts.3.{projection}_proj.input_scale"] *= 1.5
+    for bank in banks:
+        bank["input_scales"] *= 1.5
+    save_file(tensors, shard)
+    assert_first_layer(shard.parent, "fp8_static", banks, "w8a8")
+
+
+def test_where_the_recipe_is_refused_activations_stay_bf16_with_a_warning(folder, monkeypatch):
+    from moe4.vllm import _support
+
+    warnings = []
+    monkeypatch.setattr(_support.logger, "warning_once", lambda *words: warnings.append(words))
+    assert_first_layer(folder(NARROW), NARROW, models.first_banks(MODELS[NARROW]), "w4a16")
+    assert "activations in bf16" in warnings[0][0] and "w8a8" in warnings[0][1]
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("qwen3-fp8", dict(weight_block_size=[96, 96]), "FP8 blocks of 96 by 96"),
+        ("gptq", dict(group_size=16), "integers of 4 bits in groups of 16"),
+        ("gptq", dict(desc_act=True), "desc_act"),
+        ("modelopt_fp8", dict(quant_algo="FP8_PB_WO"), "ModelOpt's FP8_PB_WO"),
+    ],
+)
+def test_a_layout_is_refused_by_name(folder, tmp_path, name, changes, message):
+    stated = json.loads((folder(name) / "config.json").read_text())["quantization_config"]
+    with pytest.raises((moe4.UnsupportedError, ValueError), match=message):
+        load(edited(folder(name), tmp_path / "model", quantization_config=stated | changes))
+
+
+def test_a_bias_that_the_model_would_drop_is_refused(folder):
+    config = ranks.configure(folder("gptq"), load_format="dummy")
+    with ranks.loaded(config) as model:
+        module = ranks.routed_experts(model)[0]
+    loader = module.quant_method._shard.loader(module.weight_loader)
+    with pytest.raises(moe4.UnsupportedError, match="w2_bias is not zero"):
+        loader(None, torch.ones(128), "experts.w2_bias", "w2", 0)
 
 
 def test_batch_invariant_mode_needs_no_stock_kernel(folder, monkeypatch):
@@ -162,14 +238,18 @@ def test_an_option_is_refused_by_name(folder, options, message):
         load(folder(QWEN), **options)
 
 
+INT8_ACTIVATIONS = layouts.quantization_config(layouts.LAYOUTS["compressed_fp8_channel"], 2)
+for part in ("weights", "input_activations"):
+    INT8_ACTIVATIONS["config_groups"]["group_0"][part]["type"] = "int"
+INT8_ACTIVATIONS["format"] = "int-quantized"
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         (
-            dict(
-                quantization_config=dict(quant_method="modelopt", quant_algo="FP8", ignore=["attn"])
-            ),
-            "layers.0.mlp.experts: .* the format of ModelOptFp8MoEMethod",
+            dict(quantization_config=INT8_ACTIVATIONS),
+            "layers.0.mlp.experts: .* the format of CompressedTensorsW8A8Int8MoEMethod",
         ),
         (
             dict(model_type="qwen3", architectures=["Qwen3ForCausalLM"], quantization_config=None),
@@ -201,7 +281,9 @@ def test_an_activation_is_refused_by_name(folder, monkeypatch, options, message)
         load(folder(QWEN))
 
 
-@pytest.mark.parametrize("name", [QWEN, "glm4-bf16"])
+@pytest.mark.parametrize(
+    "name", [QWEN, "glm4-bf16", "qwen3-fp8", "fp8_static", "modelopt_mxfp8", "awq"]
+)
 def test_a_missing_expert_is_refused(folder, tmp_path, name):
     shard = edited(folder(name), tmp_path / "model") / "model-00003-of-00003.safetensors"
     kept = {key: value for key, value in load_file(shard).items() if ".5.up_proj" not in key}
@@ -262,3 +344,26 @@ def test_capture_has_the_routes(folder, tmp_path, monkeypatch, is_monolithic):
     seen = load_file(tmp_path / "layer_1.safetensors")
     oracle = moe4.Checkpoint(folder("glm4-bf16")).layer(1)
     assert_matches(seen["y"], oracle, seen["x"], ids=seen["ids"], weights=seen["weights"])
+
+
+def test_the_judge_passes_a_capture_of_fp8_experts(folder, tmp_path):
+    from vllm.forward_context import set_forward_context
+
+    config = ranks.configure(folder("qwen3-fp8"))
+    x, ids, weights = ranks.random_call(MODELS["qwen3-fp8"], 32)
+    with (
+        ranks.loaded(config) as model,
+        set_forward_context(None, config),
+        torch.no_grad(),
+        moe4.capture(model, tmp_path),
+        torch.compiler.set_stance("force_eager"),
+    ):
+        for layer in model.model.layers:
+            # vLLM's softmax router has no kernel for the CPU.
+            layer.mlp.experts.router.select_experts = lambda *given, **named: (weights, ids)
+            layer.mlp(x)
+    seen = load_file(tmp_path / "layer_1.safetensors")
+    oracle = moe4.Checkpoint(folder("qwen3-fp8")).layer(1, variant="w8a8")
+    assert same_bits(seen["y"], oracle.forward(seen["x"], seen["ids"], seen["weights"]))
+    command = [FOLDER / "moe4", "judge", folder("qwen3-fp8"), "--candidate", tmp_path]
+    subprocess.run([*command, "--trust-routes"], check=True)

@@ -55,7 +55,7 @@ def test_it_passes_a_clean_run_and_catches_a_fault(tmp_path, monkeypatch):
     assert not audit.differing and not errors and not any(cases.iterdir())
 
     other = models.first_banks(replace(QWEN, update=1))
-    local = [{k: v if k == "format" else v[4:] for k, v in bank.items()} for bank in other]
+    local = [{k: v if isinstance(v, str) else v[4:] for k, v in bank.items()} for bank in other]
     modules[1].quant_method.layer.replace(*(moe4.Bank(**bank) for bank in local))
     serve_until(lambda: audit.differing > 10)
     audit.stop()
@@ -63,10 +63,32 @@ def test_it_passes_a_clean_run_and_catches_a_fault(tmp_path, monkeypatch):
     assert [case.stat().st_mode & 0o077 for case in cases.iterdir()] == [0] * 8
 
 
+@pytest.mark.parametrize("layout", ["fp8_block", "modelopt_fp8", "gptq", "compressed_int4"])
+def test_it_recomputes_other_layouts_as_vllm_loaded_them(tmp_path, layout):
+    model, settings = replace(QWEN, layout=layout).tiny(), {"moe4_audit": str(tmp_path / "cases")}
+    config = ranks.configure(models.write(model, tmp_path / "model"), additional_config=settings)
+    with ranks.loaded(config) as built:
+        module = ranks.routed_experts(built)[0]
+    audit, (x, ids, weights) = module.quant_method._audit, ranks.random_call(model)
+    audit.stop()
+    y = ranks.call(module, x, ids, weights)
+    audit.check_next()
+    assert (audit.checked, audit.differing) == (1, 0)
+
+    module.quant_method._probe.offer(x, ids, weights, -y)
+    audit.check_next()
+    (case,) = (tmp_path / "cases").iterdir()
+    source = (case / "checkpoint", "--layer", 0, "--input", case / "input.safetensors")
+    again = tmp_path / "again.safetensors"
+    command("run", *source, "--variant", model.variant, "--output", again)
+    assert command("diff", again, case / "oracle.safetensors").returncode == 0
+
+
 def audited(tmp_path, model, gated=True, **options):
     banks = [moe4.Bank(**bank) for bank in models.first_banks(model)]
     banks[0] = banks[0] if gated else None
     options = dict(activation="silu", activation_limit=None, weights_scale_input=False) | options
+    options["variant"] = model.variant
     layer, audit = moe4.Layer(*banks, **options), _audit.Audit(tmp_path, 1)
     audit.stop()
     probe = audit.probe("experts", layer, options)
@@ -104,12 +126,22 @@ CLAMPED = dict(activation="clamped_swiglu", activation_limit=1.5)
         ("qwen3_moe", "modelopt", dict(activation="relu2", gated=False)),
         ("qwen3_moe", "bf16", dict(weights_scale_input=True)),
         ("qwen3_moe", "modelopt", CLAMPED),
+        ("qwen3_moe", "fp8_block", {}),
+        ("qwen3_moe", "fp8_ue8m0", dict(activation="relu2", gated=False)),
+        ("qwen3_moe", "fp8_tensor", {}),
+        ("qwen3_moe", "fp8_static", dict(weights_scale_input=True)),
+        ("qwen3_moe", "compressed_fp8_channel", CLAMPED),
+        ("qwen3_moe", "compressed_fp8_weights", {}),
+        ("qwen3_moe", "fp8_mxfp4", {}),
+        ("qwen3_moe", "compressed_mxfp8", {}),
+        ("qwen3_moe", "awq", {}),
+        ("qwen3_moe", "compressed_int8", CLAMPED),
         ("gpt_oss", "mxfp4", CLAMPED),
         ("gpt_oss", "bf16", CLAMPED),
     ],
 )
 def test_the_commands_open_a_case_of_one_wrong_bit(tmp_path, family, layout, options):
-    model = replace(QWEN, family=family, layout=layout)
+    model = replace(QWEN, family=family, layout=layout).tiny()
     layer, audit, probe, _ = audited(tmp_path, model, **options)
     call = ranks.random_call(model)
     y = layer.forward(*call)
@@ -121,6 +153,7 @@ def test_the_commands_open_a_case_of_one_wrong_bit(tmp_path, family, layout, opt
     done = command("diff", case / "served.safetensors", case / "oracle.safetensors", "--json")
     assert done.returncode == 1 and json.loads(done.stdout)["tensors"][0]["differing"] == 1
     source = (case / "checkpoint", "--layer", 0, "--input", case / "input.safetensors")
+    source += ("--variant", model.variant)
     assert command("explain", *source, "--token", 0, "--channel", 77).returncode == 0
     command("run", *source, "--output", tmp_path / "again.safetensors")
     assert (

@@ -54,9 +54,9 @@ use_cpu_platform()
 inspect_models_in_this_process()
 
 import moe4.vllm  # noqa: E402
-from scripts.vllm import models, ranks  # noqa: E402
+from scripts.vllm import layouts, models, ranks  # noqa: E402
 
-__all__ = ["models", "ranks"]
+__all__ = ["layouts", "models", "ranks"]
 
 moe4.vllm.register()
 gc.freeze()  # vLLM collects garbage twice for each model that it loads

@@ -49,7 +49,7 @@ def asked_for(settings: Any) -> "Audit | None":
 
 def _each_array(banks: Any, change: Callable[[Any], Any]) -> list[Any]:
     def changed(bank: Bank) -> Bank:
-        names = ("weights", "scales", "global_scales", "biases")
+        names = ("weights", "scales", "offsets", "global_scales", "input_scales", "biases")
         arrays = {name: getattr(bank, name) for name in names}
         return dataclasses.replace(
             bank, **{name: change(array) for name, array in arrays.items() if array is not None}
@@ -60,8 +60,8 @@ def _each_array(banks: Any, change: Callable[[Any], Any]) -> list[Any]:
 
 def _on_host(tensor: Tensor) -> Any:
     """As NumPy's, since PyTorch would start a pool of threads beside the engine's."""
-    bits = tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.float32}[tensor.element_size()])
-    array = bits.to("cpu", copy=True).numpy()
+    holder = {torch.bfloat16: torch.int16, torch.float8_e4m3fn: torch.uint8}
+    array = tensor.view(holder.get(tensor.dtype, tensor.dtype)).to("cpu", copy=True).numpy()
     return array.view(np.uint16) if array.dtype == np.int16 else array
 
 
@@ -171,7 +171,7 @@ class Audit:
                 advice = (
                     f"In {case}, run `moe4 diff served.safetensors oracle.safetensors` and `moe4 "
                     "explain checkpoint --layer 0 --input input.safetensors --token 0 --channel "
-                    f"{channels[0]} --profile {probe.oracle.profile}`."
+                    f"{channels[0]} --profile {probe.oracle.profile} --variant {oracle.variant}`."
                 )
             except OSError as error:
                 advice = f"The case could not be saved: {error}"

@@ -12,13 +12,20 @@ import torch
 from safetensors.torch import save
 
 from moe4._errors import UnsupportedError
-from moe4._weights import Bank
+from moe4._weights import Bank, block_side
 from moe4.vllm._mailbox import Token
 
-_QUANTIZATIONS: dict[str, Any] = {
-    "bf16": {},
-    "nvfp4": {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}},
-    "mxfp4": {"quantization": {"mode": "mxfp4", "bits": 4, "group_size": 32}},
+_FP8 = {"num_bits": 8, "type": "float"}
+_INPUTS: dict[str, dict[str, Any]] = {
+    "group": {"strategy": "group", "group_size": 128, "dynamic": True},
+    "power_of_two": {
+        "strategy": "group",
+        "group_size": 128,
+        "dynamic": True,
+        "scale_dtype": "torch.uint8",
+    },
+    "token": {"strategy": "token", "dynamic": True},
+    "static": {"strategy": "tensor", "dynamic": False},
 }
 
 
@@ -42,19 +49,68 @@ def _tensor(array: Any) -> torch.Tensor:
     return tensor.view(torch.bfloat16) if array.dtype == np.uint16 else tensor
 
 
+def _fp8_weights(banks: list[Any]) -> dict[str, Any]:
+    if banks[0].scales is None:
+        return _FP8 | {"strategy": "tensor"}
+    sides = [
+        max(block_side("scales", bank.weights.shape[at], bank.scales.shape[at]) for bank in banks)
+        for at in (1, 2)
+    ]
+    if sides[0] == 1 and all(bank.scales.shape[2] == 1 for bank in banks):
+        return _FP8 | {"strategy": "channel"}
+    return _FP8 | {"strategy": "block", "block_structure": sides}
+
+
+def _quantization(banks: list[Any]) -> dict[str, Any]:
+    """In the words of a tool that can state it. Only compressed-tensors has every scaling."""
+    up = banks[-2]
+    if up.format == "bf16":
+        return {}
+    if up.format == "nvfp4":
+        return {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}
+    if up.format == "mxfp8":
+        return {"quantization": {"mode": "mxfp8", "bits": 8, "group_size": 32}}
+    if up.format == "fp8":
+        name, weights = "float-quantized", _fp8_weights(banks)
+    elif up.format == "mxfp4":
+        name = "mxfp4-pack-quantized"
+        weights = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32}
+    else:
+        return {"quantization": {"bits": int(up.format[-1]), "group_size": 32}}
+    inputs = _FP8 | _INPUTS[up.input_scaling]
+    groups = {"experts": {"targets": ["Linear"], "weights": weights, "input_activations": inputs}}
+    stated = {"quant_method": "compressed-tensors", "format": name, "config_groups": groups}
+    return {"quantization_config": stated}
+
+
 def _matrix(bank: Bank, expert: int, biased: bool) -> dict[str, torch.Tensor]:
-    arrays: Any = bank
-    tensors = {"weight": _tensor(arrays.weights[expert])}
-    if bank.format == "nvfp4":
-        tensors["weight_scale"] = _tensor(arrays.scales[expert]).view(torch.float8_e4m3fn)
-        tensors["weight_scale_2"] = _tensor(arrays.global_scales[expert])
+    def part(name: str) -> torch.Tensor:
+        return _tensor(getattr(bank, name)[expert])
+
+    weight = part("weights")
+    if bank.format == "bf16":
+        tensors = {"weight": weight}
+    elif bank.format == "nvfp4":
+        tensors = {"weight": weight, "weight_scale_2": part("global_scales")}
+        tensors["weight_scale"] = part("scales").view(torch.float8_e4m3fn)
     elif bank.format == "mxfp4":
-        tensors["weight"] = tensors["weight"].view(torch.uint32)
-        tensors["scales"] = _tensor(arrays.scales[expert])
+        tensors = {"weight_packed": weight, "weight_scale": part("scales")}
+    elif bank.format == "fp8":
+        tensors = {"weight": weight.view(torch.float8_e4m3fn)}
+        tensors["weight_scale"] = part("global_scales" if bank.scales is None else "scales")
+    else:
+        tensors = {"weight": weight.view(torch.uint32), "scales": part("scales")}
+    if bank.offsets is not None:  # in groups of 32, which every projection can have
+        repeats = weight.shape[1] // int(bank.format[-1]) // tensors["scales"].shape[1]
+        for name, source in (("scales", "scales"), ("biases", "offsets")):
+            tensors[name] = part(source).repeat_interleave(repeats, 1)
+    if bank.input_scales is not None:
+        tensors["input_scale"] = part("input_scales")
     if biased:
         # Adding -0 changes no sum, not even its sign.
-        nothing = np.full(len(tensors["weight"]), -0.0, np.float32)
-        tensors["bias"] = _tensor(nothing if bank.biases is None else arrays.biases[expert])
+        tensors["bias"] = (
+            torch.full((len(weight),), -0.0) if bank.biases is None else part("biases")
+        )
     return tensors
 
 
@@ -72,7 +128,7 @@ def _checkpoint(token: Token, banks: Any, options: dict[str, Any]) -> dict[str, 
         **dict.fromkeys(("intermediate_size", "moe_intermediate_size"), intermediate),
         **dict.fromkeys(("hidden_act", "mlp_hidden_act"), activation),
         **({"swiglu_limit": limit} if limit else {}),
-        **_QUANTIZATIONS[banks[1].format],
+        **_quantization([bank for bank in banks if bank]),
     }
     tensors = {
         f"model.layers.0.{block}.experts.{expert}.{projection}_proj.{name}": tensor

@@ -1,65 +1,36 @@
 """The method of a `RoutedExperts`: vLLM loads the weights and chooses routes, and moe4 computes."""
 
-import contextlib
 import functools
-import importlib
 import os
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from vllm import envs
 from vllm.config import get_current_vllm_config, get_current_vllm_config_or_none
-from vllm.model_executor.layers.fused_moe import (
-    FusedMoEMethodBase,
-    RoutedExperts,
-    UnquantizedFusedMoEMethod,
-)
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 
 from moe4._errors import Error, UnsupportedError
 from moe4._layer import Layer
 from moe4.vllm import _audit
+from moe4.vllm._layouts import layout_of
+from moe4.vllm._stock import stock_method
 from moe4.vllm._support import check_options, layer_options, logger, refuse, warn_if_untested
-from moe4.vllm._weights import LAYOUTS, Shard
-
-_STOCK_METHODS = (
-    "fused_moe.unquantized_fused_moe_method",
-    "quantization.modelopt",
-    "quantization.mxfp4",
-    "quantization.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_w4a4_nvfp4",
-    "quantization.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_w4a4_mxfp4",
-)
+from moe4.vllm._weights import Shard
 
 
-@contextlib.contextmanager
-def _no_stock_kernels() -> Iterator[None]:
-    """A stock method chooses a kernel as it is made, and raises if it has none, as it may under
-    VLLM_BATCH_INVARIANT. moe4 needs only its parameters."""
-    with contextlib.ExitStack() as patches:
-        for path in _STOCK_METHODS:
-            source = importlib.import_module(f"vllm.model_executor.layers.{path}")
-            for name in filter(re.compile(r"select_\w+_moe_backend").fullmatch, dir(source)):
-                patches.enter_context(mock.patch.object(source, name, return_value=(None, None)))
-        yield
-
-
-def choose(module: nn.Module, stock_method: Callable[[], Any]) -> Any:
+def choose(module: nn.Module, ask_config: Callable[[], Any]) -> Any:
     if not isinstance(module, RoutedExperts):
-        return stock_method()
+        return ask_config()
     config = get_current_vllm_config()
     warn_if_untested()
     check_options(module, config)
-    with _no_stock_kernels():
-        stock = stock_method() or UnquantizedFusedMoEMethod(module.moe_config)
-    if (name := type(stock).__name__) not in LAYOUTS:
-        raise refuse(module, f"the format of {name}: experts must be NVFP4, MXFP4 or bf16")
+    stock = stock_method(module, ask_config)
     if hasattr(envs, "VLLM_RELOAD_MODE"):
         # The other mode reloads into the checkpoint's parameters, which packing has freed.
         os.environ["VLLM_RELOAD_MODE"] = "layerwise"
-    return _named(name)(stock, module, config)
+    return _named(type(stock).__name__)(stock, module, config)
 
 
 def check_model() -> None:
@@ -98,9 +69,12 @@ class Method(FusedMoEMethodBase):
         self._stock = stock
         self.weight_dtype = getattr(stock, "weight_dtype", "")  # which gpt-oss's loader reads
         self.uses_weight_scale_2_pattern = stock.uses_weight_scale_2_pattern
-        self._options = layer_options(module, config)
+        layout = layout_of(stock, module, config)
+        self._options: dict[str, Any] = layer_options(module, config) | {"variant": layout.variant}
         interleaved = self.moe.activation.value == "swigluoai"
-        self._shard = Shard(LAYOUTS[type(stock).__name__], self.moe, interleaved)
+        if interleaved and layout.group_rows > 1:
+            raise refuse(module, "blocks of scales over alternating rows of gate and up")
+        self._shard = Shard(layout, self.moe, interleaved)
         self._audit = _audit.asked_for(config.additional_config)
         self._probe: _audit.Probe | None = None
         self.layer: Layer | None = None
@@ -110,6 +84,8 @@ class Method(FusedMoEMethodBase):
 
     def create_weights(self, layer: Any, weight_loader: Any, **sizes: Any) -> None:
         others = set(layer._parameters)
+        if self._shard.layout.packing:
+            sizes["params_dtype"] = torch.float32  # bf16 would round the scales of GPTQ and AWQ
         self._stock.create_weights(layer, weight_loader=self._shard.loader(weight_loader), **sizes)
         self._sources = [name for name in layer._parameters if name not in others]
         if self.moe.has_bias and "w13_bias" not in self._sources:
@@ -142,10 +118,10 @@ class Method(FusedMoEMethodBase):
         return source.device if source.numel() else None
 
     def _pack(self, module: Any, device: torch.device) -> None:
-        banks = self._shard.banks(module)
         try:
+            banks = self._shard.banks(module)
             if self.layer is None:
-                self.layer = Layer(*banks, device=device, **self._options)
+                self.layer = self._create(banks, device)
             else:
                 self.layer.replace(*banks)
             if self._audit:
@@ -155,7 +131,21 @@ class Method(FusedMoEMethodBase):
                 self._probe.set_weights(banks)
         except Error as error:
             raise type(error)(f"{module.layer_name}: {error}") from None
-        logger.info_once("moe4 computes the routed experts, in %s.", self._shard.layout.format)
+        recipe = (self._shard.layout.format, self.layer.variant)
+        logger.info_once("moe4 computes the routed experts, in %s under %s.", *recipe)
+
+    def _create(self, banks: Any, device: torch.device) -> Layer:
+        """Like vLLM on a GPU without FP8, it keeps the activations in bf16 where it must."""
+        try:
+            return Layer(*banks, device=device, **self._options)
+        except UnsupportedError as error:
+            if self._options["variant"] == "w4a16":
+                raise
+            cause = str(error)
+        self._options["variant"] = "w4a16"
+        layer = Layer(*banks, device=device, **self._options)
+        logger.warning_once("moe4 keeps these experts' activations in bf16, since %s", cause)
+        return layer
 
     def apply(
         self,

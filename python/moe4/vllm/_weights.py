@@ -3,43 +3,19 @@
 import functools
 import types
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from moe4._errors import FileContentError
-from moe4._weights import Bank, Format
+from moe4._errors import FileContentError, UnsupportedError
+from moe4._weights import Bank
+from moe4.vllm import _integers
+from moe4.vllm._layouts import Layout
 
 Banks: TypeAlias = tuple[Bank | None, Bank, Bank]  # gate, up and down
 
-
-@dataclass(frozen=True)
-class Layout:
-    """How a stock method names its parameters, after `w13_` or `w2_`."""
-
-    format: Format
-    block: int = 1  # the columns that share a scale
-    weights: str = "weight"
-    global_scales: str | None = None
-    divides: bool = False  # by its global scales
-
-
-# By the class of the method that vLLM would have used.
-LAYOUTS = {
-    "UnquantizedFusedMoEMethod": Layout("bf16"),
-    "ModelOptNvFp4FusedMoE": Layout("nvfp4", 16, global_scales="weight_scale_2"),
-    "CompressedTensorsW4A4Nvfp4MoEMethod": Layout(
-        "nvfp4", 16, "weight_packed", "weight_global_scale", divides=True
-    ),
-    "GptOssMxfp4MoEMethod": Layout("mxfp4", 32),
-    "Mxfp4MoEMethod": Layout("mxfp4", 32),
-    "PackedMxfp4MoEMethod": Layout("mxfp4", 32, "weight_packed"),
-    "CompressedTensorsW4A4Mxfp4MoEMethod": Layout("mxfp4", 32, "weight_packed"),
-}
-
-
+_E8M0_NAN = 255
 _WHOLE = "whole"  # a shard id
 
 
@@ -63,6 +39,20 @@ def _round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
+def _stack(module: torch.nn.Module, name: str) -> Tensor:
+    """A view of the parameter with its outputs before its inputs."""
+    parameter = getattr(module, name)
+    stack = parameter.data.view(torch.uint8) if parameter.element_size() == 1 else parameter.data
+    return stack.mT if getattr(parameter, "is_transposed", False) and stack.ndim == 3 else stack
+
+
+def _load_number(module: Any, param: Tensor, numbers: Tensor, shard: Any, expert: Any) -> bool:
+    """The first, into the expert's place for that shard."""
+    if (local := module._map_global_expert_id_to_local_expert_id(expert)) >= 0:
+        param.data[local, int(shard == "w3")].copy_(numbers.flatten()[0])
+    return bool(local >= 0)
+
+
 class Shard:
     """One rank's share of the intermediate size, in the parameters of a `RoutedExperts`.
 
@@ -72,6 +62,8 @@ class Shard:
 
     def __init__(self, layout: Layout, moe: Any, interleaved: bool) -> None:
         self.layout, self._gated, self._interleaved = layout, moe.is_act_and_mul, interleaved
+        self._ranks, self._has_bias = moe.tp_size, moe.has_bias
+        self._scale_dtype: torch.dtype | None = None  # of integers, in the checkpoint
         self.allocated = moe.intermediate_size_per_partition
         self._loaded = self._equal = moe.intermediate_size_per_partition_unpadded
         if self._equal % layout.block:
@@ -90,86 +82,134 @@ class Shard:
             loaded_weight: Tensor,
             weight_name: str,
             shard_id: str | None,
-            *rest: Any,
-            **named: Any,
+            expert_id: int | None,
+            return_success: bool = False,
         ) -> Any:
             if shard_id == _WHOLE:
                 return param.data.copy_(loaded_weight)
+            piece = weight_name.rpartition(".")[2]
+            # Gate and up would write the same numbers, and a reload that counts them ends early.
+            is_static = self.layout.input_scaling == "static" and piece.endswith("input_scale")
+            if is_static or piece == "w13_weight_shape":
+                return _load_number(module, param, loaded_weight, shard_id, expert_id)
+            if "bias" in piece and not self._has_bias and loaded_weight.any():
+                raise UnsupportedError(f"{weight_name} is not zero, but the model has no biases")
+            if self.layout.packing and "scale" in piece:
+                seen = self._scale_dtype or loaded_weight.dtype
+                self._scale_dtype = torch.promote_types(seen, loaded_weight.dtype)
             # gpt-oss has other shard ids, and cuts between blocks itself.
             is_matrix = shard_id in ("w1", "w2", "w3") and loaded_weight.ndim >= 2
             if is_matrix and self._equal % self.layout.block:
-                axis = -1 if shard_id == "w2" else -2
-                size = loaded_weight.shape[axis] * self.allocated // self._equal
-                loaded_weight = _padded(loaded_weight, axis, size)
-            return unbound(module, param, loaded_weight, weight_name, shard_id, *rest, **named)
+                loaded_weight = self._whole_blocks(loaded_weight, piece, shard_id == "w2")
+            where = (weight_name, shard_id, expert_id)
+            return unbound(module, param, loaded_weight, *where, return_success)
 
         # As a method it does not keep the module alive through vLLM's records for reloading.
         return types.MethodType(load, stock.__self__)
 
+    def _whole_blocks(self, tensor: Tensor, piece: str, is_down: bool) -> Tensor:
+        layout = self.layout
+        axis = -1 if is_down != (layout.packing in ("gptq", "awq")) else -2
+        side = layout.group if is_down else layout.group_rows
+        if side == 1 or not ("scale" in piece or "zero" in piece):
+            return _padded(tensor, axis, tensor.shape[axis] * self.allocated // self._equal)
+        return _padded(tensor, axis, self.allocated * self._ranks // side) if side else tensor
+
     def prepare(self, module: torch.nn.Module, sources: list[str]) -> None:
+        if self.layout.input_scaling == "static":
+            for stem, parts in (("w13", 1 + self._gated), ("w2", 1)):
+                scales = getattr(module, f"{stem}_input_scale")
+                scales.data = scales.data.new_empty(len(scales), parts)
         # vLLM would leave an expert that the checkpoint lacks as it found the memory.
         for _, witness in self._witnesses(module):
-            witness.fill_(torch.nan)
+            witness.fill_(torch.nan if witness.is_floating_point() else _E8M0_NAN)
         if self._interleaved and self.layout.format == "bf16":
             for name in sources:
                 getattr(module, name).__class__ = _CopiedParameter
 
     def banks(self, module: torch.nn.Module) -> Banks:
         for name, witness in self._witnesses(module):
-            if len(missing := witness.isnan().nonzero()):
+            is_nan = witness.isnan() if witness.is_floating_point() else witness == _E8M0_NAN
+            if len(missing := is_nan.nonzero()):
                 raise FileContentError(
-                    f"{module.layer_name}: {name} of this rank's expert {int(missing[0, 0])} is "
-                    "NaN, or missing from the checkpoint"
+                    f"{name} of this rank's expert {int(missing[0, 0])} is NaN, or missing from "
+                    "the checkpoint"
                 )
-        gate = self._bank(module, "w13", 0) if self._gated else None
-        return gate, self._bank(module, "w13", int(self._gated)), self._bank(module, "w2", 0)
+        first, second = self._stacks(module, "w13"), self._stacks(module, "w2")
+        gate = self._bank(module, "w13", 0, first) if self._gated else None
+        up = self._bank(module, "w13", int(self._gated), first)
+        return gate, up, self._bank(module, "w2", 0, second)
 
     def _witnesses(self, module: torch.nn.Module) -> list[tuple[str, Tensor]]:
-        """A float of each matrix, by expert. MXFP4 has none, but vLLM starts it from zeros."""
-        found = []
+        """A number of each matrix, by expert. MXFP4 needs none, since vLLM starts it from zeros."""
+        layout, found = self.layout, []
         for stem, part in (("w13", 0), ("w13", int(self._gated)), ("w2", 0)):
-            if self.layout.global_scales:
-                name = f"{stem}_{self.layout.global_scales}"
+            if layout.global_scales:
+                name = f"{stem}_{layout.global_scales}"
                 found.append((name, self._scalars(getattr(module, name).data, part)))
-            elif self.layout.format == "bf16":
-                name = f"{stem}_weight"
-                found.append((name, self._rows(getattr(module, name).data, stem, part)[:, 0, 0]))
+            elif layout.format != "mxfp4":
+                name = f"{stem}_{layout.scales or layout.weights}"
+                rows = self._rows(_stack(module, name), stem, part, layout.group_rows)
+                found.append((name, rows[:, 0, 0]))
+            if layout.input_scaling == "static":
+                found.append((f"{stem}_input_scale", _stack(module, f"{stem}_input_scale")))
         return found
 
     def _scalars(self, pairs: Tensor, part: int) -> Tensor:
         """Alternating rows come from one tensor of the checkpoint, with one global scale."""
         return pairs.view(len(pairs), -1)[:, 0 if self._interleaved else part]
 
-    def _rows(self, stack: Tensor, stem: str, part: int) -> Tensor:
+    def _rows(self, stack: Tensor, stem: str, part: int, side: int = 1) -> Tensor:
+        """Each row of `stack` stands for `side` of the matrix."""
         if stem == "w2":
             return stack
-        return stack[:, part::2] if self._interleaved else stack[:, part * self.allocated :]
+        return stack[:, part::2] if self._interleaved else stack[:, part * self.allocated // side :]
 
-    def _bank(self, module: torch.nn.Module, stem: str, part: int) -> Bank:
+    def _stacks(self, module: torch.nn.Module, stem: str) -> dict[str, Tensor]:
+        """Those with a row for each output, or for each block of outputs."""
+        layout = self.layout
+        names = {"weights": layout.weights, "scales": layout.scales, "zeros": layout.zero_points}
+        names["biases"] = "bias" if self._has_bias else None
+        stacks = {key: _stack(module, f"{stem}_{name}") for key, name in names.items() if name}
+        if layout.packing == "awq":
+            stacks["weights"] = _integers.awq_rows(stacks["weights"].mT)
+        if layout.zero_points:
+            is_awq = layout.packing == "awq"
+            stacks["zeros"] = _integers.zero_points(stacks["zeros"].mT, layout.bits, is_awq)
+        return stacks
+
+    def _bank(self, module: torch.nn.Module, stem: str, part: int, stacks: dict[str, Any]) -> Bank:
         layout = self.layout
         width = _round_up(max(self._loaded, 1), max(layout.block, 16))
 
-        def read(suffix: str) -> Tensor | None:
+        def share(key: str) -> Any:
             """What lies past the loaded share is never read, since a reload leaves it undefined."""
-            if (stack := getattr(module, f"{stem}_{suffix}", None)) is None:
+            if (stack := stacks.get(key)) is None:
                 return None
-            stack = stack.data.view(torch.uint8) if stack.element_size() == 1 else stack.data
             if stem == "w13":
-                return _padded(self._rows(stack, stem, part)[:, : self._loaded], 1, width)
-            if stack.ndim == 2:
+                side = layout.group_rows if key == "scales" else 1
+                rows = self._rows(stack, stem, part, side)
+                return _padded(rows[:, : -(-self._loaded // side)], 1, width // side)
+            if key == "biases" or (key != "weights" and not layout.group):
                 return stack
-            columns = self.allocated // stack.shape[2]  # of the matrix, in one of the stack
-            return _padded(stack[..., : self._loaded // columns], 2, width // columns)
+            entries = stack.shape[2]
+            loaded = stack[..., : -(-self._loaded * entries // self.allocated)]
+            return _padded(loaded, 2, width * entries // self.allocated)
 
-        global_scales = None
+        weights, scales, biases = map(share, ("weights", "scales", "biases"))
+        fields: dict[str, Any] = {"input_scaling": layout.input_scaling or "group"}
+        if layout.packing:
+            scales = scales.to(self._scale_dtype or torch.bfloat16)
+            columns = weights.shape[2] * 32 // layout.bits
+            scales, fields["offsets"] = _integers.scales_and_offsets(
+                scales, share("zeros"), layout.bits, layout.group, columns
+            )
         if layout.global_scales:
             stored = getattr(module, f"{stem}_{layout.global_scales}").data.cpu()
-            global_scales = self._scalars(1 / stored if layout.divides else stored, part)
-        biases = read("bias")
-        return Bank(
-            layout.format,
-            read(layout.weights),
-            read("weight_scale"),
-            global_scales=global_scales,
-            biases=None if biases is None else biases.cpu().float(),
-        )
+            fields["global_scales"] = self._scalars(1 / stored if layout.divides else stored, part)
+        if layout.input_scaling == "static":  # as in vLLM, the largest serves every expert
+            stored = getattr(module, f"{stem}_input_scale").data.cpu()
+            fields["input_scales"] = stored.max().repeat(len(weights))
+        if biases is not None:
+            fields["biases"] = biases.cpu().float()
+        return Bank(layout.format, weights, scales, **fields)
