@@ -1,9 +1,11 @@
 """Times an engine on a model of Qwen3-30B-A3B's sizes.
 
-A job's subject is the back end, `moe4` or one of vLLM's, and then perhaps `-audit` or `-invariant`.
+A job's subject is the back end, `moe4` or one of vLLM's, and then perhaps `-audit`, `-invariant`
+or `-fp8`.
 """
 
 import collections
+import faulthandler
 import fcntl
 import itertools
 import random
@@ -17,16 +19,17 @@ from vllm.sampling_params import RequestOutputKind
 
 import moe4
 from scripts.vllm import models
-from scripts.vllm.job import Job, file_name, wait_for
+from scripts.vllm.job import Job, file_name, model_of, wait_for
 from scripts.vllm.ranks import routed_experts
 
 BATCHES = [1, 16, 64, 256]
 _ROUNDS = 3
+_START_SECONDS = 150
 _STEPS, _STEPS_BEFORE, _STEPS_AFTER = 48, 8, 4
 _request_ids = itertools.count()
 
 
-def _start(job: Job, model: str, cache_bytes: int) -> Any:
+def _start(job: Job, cache_bytes: int) -> Any:
     backend, _, mode = job.subject.partition("-")
     options = job.engine_options(
         BATCHES,
@@ -39,7 +42,7 @@ def _start(job: Job, model: str, cache_bytes: int) -> Any:
         **{"quantization" if backend == "moe4" else "moe_backend": backend},
         additional_config={"moe4_audit": str(job.folder)} if mode == "audit" else {},
     )
-    return LLM(str(job.model(model)), **options)
+    return LLM(str(job.model(model_of(job.name))), **options)
 
 
 def _prompts(llm: Any, lengths: list[int], seed: int) -> list[Any]:
@@ -117,7 +120,7 @@ def _check_packing(job: Job) -> None:
 
 def rehearse_job(job: Job) -> None:
     """Compiles the kernels on two layers, so that a large engine holds its memory briefly."""
-    llm = _start(job, "qwen3-modelopt", 256 << 20)
+    llm = _start(job, 256 << 20)
     _warm_up(job, llm)
     if job.subject == "moe4-invariant":
         _check_invariance(job, llm)
@@ -126,13 +129,15 @@ def rehearse_job(job: Job) -> None:
 def time_job(job: Job) -> None:
     """Engines share the lock while they start, and hold it alone while they are timed."""
     wait_for(job.scratch / "go" / file_name(job.name))
-    job.model("qwen3-30b")
+    model = job.model(model_of(job.name))
     with open(job.scratch / "gpu.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_SH)
+        faulthandler.dump_traceback_later(_START_SECONDS, exit=True)  # the others wait for the lock
         start = time.perf_counter()
-        llm = _start(job, "qwen3-30b", (256 << 20) if job.tiny else 3 << 30)
+        llm = _start(job, max(models.named(model.name, job.tiny).layers, 4) * (64 << 20))
         start_seconds = time.perf_counter() - start
         _warm_up(job, llm)
+        faulthandler.cancel_dump_traceback_later()
         if job.subject == "moe4-invariant":
             _check_invariance(job, llm)
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from scripts.vllm.job import Job
+from scripts.vllm.models import COMPARED, MODELS, named
 
 _GRAPHS = [1, 4]
 _STOCK = {"0.36.0/stock/gpt-oss": "humming"}  # its default needs the Triton that it pins
@@ -96,7 +97,8 @@ class _Server:
         self.call("forget_calls")
         self.complete(_PROMPTS)
         self.complete(_PROMPTS[1])
-        return self.call("compare_calls", folder=str(model))["results"][0]
+        variant = MODELS[model.name].variant
+        return self.call("compare_calls", folder=str(model), variant=variant)["results"][0]
 
 
 def serve_job(job: Job) -> None:
@@ -109,8 +111,9 @@ def serve_job(job: Job) -> None:
             assert len(result["text"].split()) >= 4, result["text"]
         with job.check("bits") as result:
             result["text"] = _same_as_oracle(server.compare_calls(model), _has_graphs(options))
-        with job.check("logits") as result:
-            result["logits"] = server.log_probabilities()
+        if job.subject in COMPARED:
+            with job.check("logits") as result:
+                result["logits"] = server.log_probabilities()
         with job.check("reload") as result:
             updated = job.model(f"{job.subject}-updated")
             server.call("reload_weights", weights_path=str(updated))
@@ -156,7 +159,6 @@ def stock_job(job: Job) -> None:
 
 
 def ranks_job(job: Job) -> None:
-    from scripts.vllm.models import named
     from scripts.vllm.ranks import check_ranks
 
     gc.freeze()  # vLLM collects garbage twice for each model that it loads
@@ -185,7 +187,8 @@ def sleep_job(job: Job) -> None:
                 llm.collective_rpc("reload_weights", kwargs={"weights_path": str(job.model(name))})
             llm.collective_rpc("forget_calls")
             _generate(llm, _PROMPTS)
-            (counts,) = llm.collective_rpc("compare_calls", args=(str(job.model(name)),))
+            oracle = (str(job.model(name)), MODELS[name].variant)
+            (counts,) = llm.collective_rpc("compare_calls", args=oracle)
             result["text"] = _same_as_oracle(counts, _has_graphs(job.engine_options(_GRAPHS)))
 
 
@@ -232,6 +235,7 @@ def audit_job(job: Job) -> None:
         serve_until(lambda: audit.differing)
         case = next(cases.glob("case-*"))
         _moe4("diff", case / "served.safetensors", case / "oracle.safetensors", status=1)
-        element = ("--layer", 0, "--token", 0, "--channel", 0)
+        variant = MODELS[job.subject].variant
+        element = ("--layer", 0, "--token", 0, "--channel", 0, "--variant", variant)
         _moe4("explain", case / "checkpoint", "--input", case / "input.safetensors", *element)
         result["text"] = "caught in a graph; diff and explain open the case"

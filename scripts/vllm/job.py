@@ -1,6 +1,6 @@
 """One process of on_gpu.py: what it is given, and how it reports.
 
-python -m scripts.vllm.job SCRATCH NAME [--tiny]
+python -m scripts.vllm.job SCRATCH NAME [--tiny] [--uncompiled]
 """
 
 import contextlib
@@ -21,6 +21,15 @@ def file_name(job: str) -> str:
     return job.replace("/", "_")
 
 
+def model_of(job: str) -> str:
+    _, kind, subject = job.split("/")
+    if kind == "time":
+        return "qwen3-30b-fp8" if subject.endswith("-fp8") else "qwen3-30b"
+    if kind == "rehearse":
+        return "qwen3-30b-fp8-short" if subject.endswith("-fp8") else "qwen3-modelopt"
+    return subject
+
+
 def wait_for(path: Path) -> Path:
     """The driver ends a job that waits too long."""
     while not path.exists():
@@ -33,6 +42,7 @@ class Job:
     scratch: Path
     name: str  # RELEASE/KIND/SUBJECT
     tiny: bool
+    uncompiled: bool
 
     @property
     def subject(self) -> str:
@@ -78,16 +88,18 @@ class Job:
         compilation: dict[str, Any] = {"cudagraph_capture_sizes": graphs}
         # vLLM compiles only with the PyTorch that it pins.
         pin = f"torch=={torch.__version__.partition('+')[0]}"
-        if pin not in (importlib.metadata.requires("vllm") or ()):
+        if self.uncompiled or pin not in (importlib.metadata.requires("vllm") or ()):
             compilation |= {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
         return settings | options | {"compilation_config": compilation}
 
 
 def main() -> None:
-    job = Job(Path(sys.argv[1]), sys.argv[2], "--tiny" in sys.argv)
+    job = Job(Path(sys.argv[1]), sys.argv[2], "--tiny" in sys.argv, "--uncompiled" in sys.argv)
     job.folder.mkdir(parents=True)
     kind = job.name.split("/")[1]
     module = "benchmark" if kind in ("rehearse", "time") else "checks"
+    if module == "checks":
+        os.nice(10)  # the timed engines wait for their rehearsals
     with job.check("ran"):
         getattr(importlib.import_module(f"scripts.vllm.{module}"), f"{kind}_job")(job)
     sys.stdout.flush()

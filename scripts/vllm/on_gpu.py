@@ -2,13 +2,14 @@
 
     python -m scripts.vllm.on_gpu 0.26.0=FOLDER 0.36.0=FOLDER [--only '*/serve/*' ...]
 
-Each FOLDER holds that release as `pip install --target` leaves it. moe4 must be installed too,
-since vLLM finds it by its entry point.
+Each FOLDER holds that release as `pip install --target` leaves it. moe4 is installed, or on
+PYTHONPATH. `0.26.0=FOLDER --only '*fp8*' '*int4*'` runs the FP8 and integer models alone.
 """
 
 import argparse
 import contextlib
 import fnmatch
+import importlib.metadata
 import json
 import os
 import shutil
@@ -19,27 +20,34 @@ import tempfile
 import time
 from pathlib import Path
 
-from scripts.vllm.job import file_name
+from scripts.vllm.job import file_name, model_of
 from scripts.vllm.report import report
 
-_MODELS = ("qwen3-modelopt", "qwen3-compressed", "gemma4", "gpt-oss", "glm4-bf16")
+_MODELS = ("qwen3-modelopt", "qwen3-compressed", "gemma4", "gpt-oss", "glm4-bf16", "qwen3-fp8")
+_LAYOUTS = ("fp8-static", "fp8-channel", "mxfp4-fp8", "mxfp8", "int4", "int4-gptq", "int4-awq")
 _CHECKS = [
     *(f"{kind}/{model}" for kind in ("serve", "stock") for model in _MODELS),
     *(f"ranks/{model}" for model in _MODELS[1:]),  # Gemma 4 has ModelOpt's layout too
+    *(f"serve/qwen3-{layout}" for layout in _LAYOUTS),
+    "ranks/qwen3-int4-awq",
     "audit/qwen3-compressed",
+    "audit/qwen3-fp8",
     "sleep/qwen3-compressed",
     "rehearse/moe4-invariant",
 ]
-# The GPU's memory holds three large engines. Those that are compared share a wave.
+# The GPU's memory holds three large engines. Those that are compared share a wave, if they can.
 _WAVES = [
     ["0.26.0/time/moe4", "0.26.0/time/marlin", "0.26.0/time/humming"],
     ["0.36.0/time/moe4", "0.36.0/time/humming", "0.36.0/time/moe4-audit"],
     ["0.36.0/time/moe4-invariant", "0.36.0/time/humming-invariant"],
+    ["0.26.0/time/moe4-fp8", "0.26.0/time/triton-fp8", "0.26.0/time/deep_gemm-fp8"],
+    ["0.26.0/time/humming-fp8", "0.26.0/time/marlin-fp8"],
 ]
 _SETTINGS = {
     **dict.fromkeys(("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_OFFLINE"), "1"),
     **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo"),
     "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_DEEP_GEMM_WARMUP": "skip",  # it compiles for every size of batch
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "OMP_NUM_THREADS": "2",
@@ -67,7 +75,15 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--out", type=Path, default=Path("build/vllm-gpu"), help="for the logs")
     parser.add_argument("--scratch", type=Path, help="keeps the models for the next run")
     parser.add_argument("--tiny", action="store_true", help="tiny models, to try the scripts")
+    parser.add_argument("--uncompiled", action="store_true", help="graphs without torch.compile")
     return parser.parse_args()
+
+
+def _announce_plugin(folder: Path) -> None:
+    """vLLM finds a plugin by its entry point, which only an installed package has."""
+    folder.mkdir()
+    (folder / "METADATA").write_text("Metadata-Version: 2.1\nName: moe4\nVersion: 0\n")
+    (folder / "entry_points.txt").write_text("[vllm.general_plugins]\nmoe4 = moe4.vllm:register\n")
 
 
 class _Driver:
@@ -84,6 +100,8 @@ class _Driver:
         (scratch / "root" / "scripts").mkdir()
         (scratch / "root" / "scripts" / "__init__.py").touch()
         (scratch / "root" / "scripts" / "vllm").symlink_to(Path(__file__).resolve().parent)
+        if not importlib.metadata.entry_points(group="vllm.general_plugins", name="moe4"):
+            _announce_plugin(scratch / "root" / "moe4-0.dist-info")
 
     def chosen(self, jobs: list[str]) -> list[str]:
         def matches(job: str, patterns: list[str]) -> bool:
@@ -103,7 +121,8 @@ class _Driver:
         return [sorted(first, key=lambda job: order.index(job.split("/")[1])), *timed]
 
     def _launch(self, name: str, module: str, *arguments: object) -> None:
-        path = [self._paths.get(name.partition("/")[0]), os.environ.get("PYTHONPATH")]
+        inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+        path = [self._paths.get(name.partition("/")[0]), *map(os.path.abspath, inherited)]
         settings = {
             "PYTHONPATH": os.pathsep.join(map(str, filter(None, path))),
             "VLLM_BATCH_INVARIANT": str(int(name.endswith("-invariant"))),
@@ -111,10 +130,11 @@ class _Driver:
             # gpt-oss's chat format would download its vocabulary.
             "TIKTOKEN_ENCODINGS_BASE": str(self._scratch),
         }
+        flags = [f"--{flag}" for flag in ("tiny", "uncompiled") if getattr(self._arguments, flag)]
         command = [sys.executable, "-m", f"scripts.vllm.{module}", *map(str, arguments)]
         with open(self._scratch / "logs" / f"{file_name(name)}.log", "w") as log:
             self._running[name] = subprocess.Popen(
-                command + ["--tiny"] * self._arguments.tiny,
+                command + flags,
                 env=os.environ | _SETTINGS | settings,
                 cwd=self._scratch / "root",
                 stdin=subprocess.DEVNULL,
@@ -160,30 +180,31 @@ class _Driver:
     def run(self) -> list[dict[str, object]]:
         waves = self.waves()
         jobs = [job for wave in waves for job in wave]
-        subjects = {job.split("/")[2] for job in jobs}
-        batches = [[name, f"{name}-updated"] for name in _MODELS if name in subjects]
-        if "qwen3-modelopt" not in subjects and any("/rehearse/" in job for job in jobs):
-            batches.append(["qwen3-modelopt"])
+        batches = {model_of(job): [model_of(job)] for job in jobs}
+        for job in jobs:
+            if job.split("/")[1] not in ("rehearse", "time"):
+                batches[model_of(job)] = [model_of(job), f"{model_of(job)}-updated"]
         try:
             for partial in (self._scratch / "models").glob(".*"):
                 shutil.rmtree(partial)
-            for batch in batches + [["qwen3-30b"]] * (len(waves) > 1):
+            for batch in batches.values():
                 if missing := [n for n in batch if not (self._scratch / "models" / n).exists()]:
                     self._launch(f"models/{batch[0]}", "models", self._scratch / "models", *missing)
             self._run_wave(waves[0])
+            failed = [job for job in waves[0] if not self._has_run(job)]
+            timed = [[job for job in wave if _rehearsal(job) not in failed] for wave in waves[1:]]
             # They import vLLM now, and take no memory of the GPU until their wave.
-            for job in jobs[len(waves[0]) :]:
+            for job in (job for wave in timed for job in wave):
                 self._launch(job, "job", self._scratch, job)
-            for wave in waves[1:]:
-                rehearsed = (
-                    self._results(_rehearsal(wave[0])) if _rehearsal(wave[0]) in jobs else []
-                )
-                if all(result["passed"] for result in rehearsed if result["check"] == "ran"):
-                    self._run_wave(wave)
+            for wave in filter(None, timed):
+                self._run_wave(wave)
         finally:
             for name in list(self._running):
                 self._end(name)
         return [result for job in jobs for result in self._results(job)]
+
+    def _has_run(self, job: str) -> bool:
+        return all(result["passed"] for result in self._results(job) if result["check"] == "ran")
 
     def _results(self, job: str) -> list[dict[str, object]]:
         path = self._scratch / "logs" / f"{file_name(job)}.jsonl"

@@ -54,14 +54,14 @@ class Recorder:
             log.rows_seen_by_python = 0
 
     @torch.inference_mode()
-    def compare_calls(self, folder: str) -> dict[str, int]:
+    def compare_calls(self, folder: str, variant: str) -> dict[str, int]:
         """With the oracle, on the checkpoint as moe4's own loader reads it."""
         counts = dict(layers=len(_logs), rows=0, replayed=0, differing=0)
         for name, log in _logs.items():
             rows = int(log.rows)
             assert rows <= _ROWS, f"{rows} rows have overrun the log"
             x, ids, weights, y = (tensor[:rows].cpu() for tensor in log.tensors)
-            oracle = moe4.Checkpoint(folder).layer(extract_layer_index(name))
+            oracle = moe4.Checkpoint(folder).layer(extract_layer_index(name), variant=variant)
             expected = oracle.forward(x, ids, weights)
             counts["rows"] += rows
             counts["replayed"] += rows - log.rows_seen_by_python

@@ -8,6 +8,8 @@ Result = dict[str, Any]
 
 # What moe4 must gain over the fastest of vLLM's back ends, by batch.
 _TARGETS = {"1": 1.2, "16": 1.15, "64": 1.1, "256": 1.15, "prefill": 1.25}
+_FP8_TARGETS = dict.fromkeys(_TARGETS, 1.0)
+_STOCKS = ("marlin", "humming", "triton", "deep_gemm")
 _COLUMNS = [*_TARGETS, "start", "allocated", "reserved"]
 
 
@@ -50,12 +52,14 @@ def _speeds(figures: dict[str, Result]) -> Iterator[Result]:
         def listed(gains: dict[str, float]) -> str:
             return ", ".join(f"{name}: {gain:.3f}x" for name, gain in gains.items())
 
-        stocks = [figures[n] for n in (f"{folder}/marlin", f"{folder}/humming") if n in figures]
-        if subject == "moe4" and stocks:
+        suffix, targets = ("-fp8", _FP8_TARGETS) if "fp8" in subject else ("", _TARGETS)
+        names = (f"{folder}/{backend}{suffix}" for backend in _STOCKS)
+        stocks = [figures[name] for name in names if name in figures]
+        if subject == f"moe4{suffix}" and stocks:
             gains = {name: min(_gains(ours, s)[name] for s in stocks) for name in _TARGETS}
-            is_met = all(gains[name] >= target for name, target in _TARGETS.items())
+            is_met = all(gains[name] >= target for name, target in targets.items())
             yield verdict("over the fastest", is_met, listed(gains))
-            for name in ("start", "reserved"):
+            for name in ("reserved",) if suffix else ("start", "reserved"):  # FP8 has two waves
                 ratio = ours[name] / min(stock[name] for stock in stocks)
                 yield verdict(name, ratio <= 1.05, f"{ratio:.3f} of the best stock back end's")
         if subject == "moe4-audit" and (plain := figures.get(f"{folder}/moe4")):
