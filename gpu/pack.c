@@ -16,13 +16,12 @@ static codec_choice affine_codec(const moe4_bank *bank, int bits, moe4_codec wit
                           moe4_affine_code_bytes(bits) + groups * moe4_affine_group_bytes(is_bf16)};
 }
 
-/* Whether the rows in one half of a tile share their scales. */
-static bool has_scales_by_blocks(const moe4_bank *bank) {
-    return !bank->scales || bank->group_rows >= MOE4_TILE_ROWS / 2;
+static bool shares_scales(const moe4_bank *bank, int rows) {
+    return !bank->scales || bank->group_rows >= rows;
 }
 
 static int32_t fp8_unit_bytes(const moe4_bank *bank) {
-    if (has_scales_by_blocks(bank))
+    if (shares_scales(bank, MOE4_TILE_ROWS / 2))
         return MOE4_FP8_BLOCKS_BYTES;
     return moe4_bank_scale_columns(bank) < MOE4_UNIT_COLUMNS ? MOE4_FP8_GROUPS_BYTES
                                                              : MOE4_FP8_ROWS_BYTES;
@@ -67,8 +66,8 @@ static codec_choice codec_of(moe4_pack_source source) {
         return choose_codec(bank_of(source, 0));
     if (bank_of(source, 0)->format == MOE4_FORMAT_MXFP4)
         return (codec_choice){MOE4_CODEC_W4A8, sizeof(moe4_w4a8_unit)};
-    bool by_blocks =
-        has_scales_by_blocks(bank_of(source, 0)) && has_scales_by_blocks(bank_of(source, 1));
+    bool by_blocks = shares_scales(bank_of(source, 0), MOE4_W8A8_BLOCK_ROWS) &&
+                     shares_scales(bank_of(source, 1), MOE4_W8A8_BLOCK_ROWS);
     return (codec_choice){MOE4_CODEC_W8A8,
                           by_blocks ? MOE4_W8A8_BLOCKS_BYTES : sizeof(moe4_w8a8_unit)};
 }

@@ -128,7 +128,7 @@ struct PromotingConsumer {
     /* The next segment is decoded while this one multiplies. */
     MOE4_DEVICE void run_segment(float (&sums)[4], Segment &now, Segment &next, int tile,
                                  bool is_last) {
-        float chains[4];
+        float chains[4] = {};
         start_segment(chains, now.a, smem_address(pipeline.stages[now.stage].inputs));
         if (!is_last)
             fetch(next, tile);

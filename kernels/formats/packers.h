@@ -250,15 +250,13 @@ MOE4_INLINE void moe4_pack_mxfp8(const moe4_unit_row *rows, int r, const moe4_pa
 MOE4_INLINE void moe4_pack_w8a8(const moe4_unit_row *rows, int r, const moe4_packed *packed,
                                 void *to) {
     moe4_w8a8_unit *unit = (moe4_w8a8_unit *)to;
-    for (int step = 0; step < MOE4_UNIT_STEPS; step++)
-        for (int c = 0; c < 4; c += 2) {
-            uint32_t lanes[2][4];
-            for (int word = 0; word < 4; word++) {
-                uint64_t both = moe4_load_codes(&rows[word % 2], 8, 2 * step + word / 2, 4 * c, 8);
-                lanes[0][word] = (uint32_t)both, lanes[1][word] = (uint32_t)(both >> 32);
-            }
-            moe4_store_piece(unit->codes[step][4 * r + c], lanes[0]);
-            moe4_store_piece(unit->codes[step][4 * r + c + 1], lanes[1]);
+    for (int half = 0; half < 2; half++)
+        for (int run = 0; run < 2 * MOE4_UNIT_STEPS; run++) {
+            uint64_t low = moe4_load_codes(&rows[half], 8, run, 0, 8);
+            uint64_t high = moe4_load_codes(&rows[half], 8, run, 8, 8);
+            const uint32_t words[] = {(uint32_t)low, (uint32_t)(low >> 32), (uint32_t)high,
+                                      (uint32_t)(high >> 32)};
+            moe4_store_piece(unit->codes[half][run][r], words);
         }
     if (r >= 2 && packed->unit_bytes == MOE4_W8A8_BLOCKS_BYTES)
         return;

@@ -36,8 +36,8 @@ struct W8a8Decoder {
     }
 
     MOE4_DEVICE void decode(int step, const FoldTable &, uint32_t (&a)[4]) const {
-        uint4 words = *reinterpret_cast<const uint4 *>(unit->codes[step][threadIdx.x % 32]);
-        a[0] = words.x, a[1] = words.y, a[2] = words.z, a[3] = words.w;
+        uint32_t lane = threadIdx.x % 32;
+        ldmatrix(a, unit->codes[lane / 8 % 2][2 * step + lane / 16][lane % 8]);
     }
 
     MOE4_DEVICE float segment_scale(int half) const {
@@ -107,15 +107,15 @@ MOE4_DEVICE void decode_segment(const Decoder &decoder, const FoldTable &table,
         fence_operands(a[step]);
 }
 
-/* Starts a segment's chains from +0, against the swizzled rows at a shared address. */
-template <int ACCUMULATORS>
-MOE4_DEVICE void start_segment(float (&chains)[ACCUMULATORS], const SegmentOperands &a,
-                               uint32_t inputs_at) {
+/* Starts a segment's chains from +0, against the swizzled rows at a shared address. An operand is a
+ * step's fragment, or its descriptor. `zero` is 0. */
+template <int ACCUMULATORS, class Operand>
+MOE4_DEVICE void start_segment(float (&chains)[ACCUMULATORS], const Operand (&a)[MOE4_UNIT_STEPS],
+                               uint32_t inputs_at, int zero = 0) {
     wgmma_fence();
-    wgmma_e4m3_from_zero(chains, a[0], SwizzledRows::descriptor_at(inputs_at, 0));
 #pragma unroll
-    for (int step = 1; step < MOE4_UNIT_STEPS; step++)
-        wgmma_e4m3(chains, a[step], SwizzledRows::descriptor_at(inputs_at, step));
+    for (int step = 0; step < MOE4_UNIT_STEPS; step++)
+        wgmma_e4m3(chains, a[step], SwizzledRows::descriptor_at(inputs_at, step), step ? 1 : zero);
     wgmma_commit();
 }
 

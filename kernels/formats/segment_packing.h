@@ -15,14 +15,17 @@ MOE4_INLINE int moe4_unit_columns(moe4_codec codec) {
     return (int)codec < MOE4_BF16_CODEC_COUNT ? (int)MOE4_UNIT_COLUMNS : (int)MOE4_SEGMENT_COLUMNS;
 }
 
-/* Where all of a tile's rows r have one scale, and its rows r + 8 another, the unit ends after two
- * entries, of which the second is padding. */
+/* The codes are in wgmma's core matrices of 8 rows by 16 bytes, so that it can read them in place.
+ * Where 32 rows share their scales, the unit ends after two entries, of which one is padding. */
 typedef struct moe4_w8a8_unit {
-    uint32_t codes[MOE4_UNIT_STEPS][32][4]; /* [step][lane][word] */
-    float scales[8][2];                     /* [r][half] */
+    uint8_t codes[2][2 * MOE4_UNIT_STEPS][8][16]; /* [half][column / 16][r][column % 16] */
+    float scales[8][2];                           /* [r][half] */
 } moe4_w8a8_unit;
 
-enum { MOE4_W8A8_BLOCKS_BYTES = sizeof(moe4_w8a8_unit) - 6 * sizeof(float[2]) };
+enum {
+    MOE4_W8A8_BLOCK_ROWS = 2 * MOE4_TILE_ROWS,
+    MOE4_W8A8_BLOCKS_BYTES = sizeof(moe4_w8a8_unit) - 6 * sizeof(float[2])
+};
 
 /* A word of codes has the eight that a lane takes from one row in a step: their magnitudes in
  * order, and the signs where two masks find them. A word of drops has a byte for each step. */

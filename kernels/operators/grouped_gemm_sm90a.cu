@@ -69,7 +69,7 @@ MOE4_DEVICE void wgmma_transposed(float (&d)[ROWS / 2], uint64_t a, uint64_t b) 
 #define MOE4_ISSUE(type, width, inputs)                                                            \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." #type "." #type             \
                  " {" MOE4_LIST_##width "}, " inputs ", 1, 1, 1, 1, 0;"                            \
-                 : MOE4_ACC_##width("+f") : "l"(a), "l"(b))
+                 : MOE4_ACC_##width : "l"(a), "l"(b))
 #define MOE4_WIDTH(width, inputs)                                                                  \
     if constexpr (N == width && DTYPE == MOE4_BF16) MOE4_ISSUE(bf16, width, inputs);               \
     if constexpr (N == width && DTYPE == MOE4_F16) MOE4_ISSUE(f16, width, inputs)

@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(THREADS) step(const __grid_constant__ moe4_ste
             fence_operands(d);
         };
         if (E4M3)
-            multiply([&](uint64_t operand) { wgmma_e4m3(d, a, operand); });
+            multiply([&](uint64_t operand) { wgmma_e4m3(d, a, operand, 1); });
         else if (params.f16)
             multiply([&](uint64_t operand) { wgmma_f16(d, a, operand); });
         else

@@ -10,6 +10,8 @@
  *     consumers (2 x 4)      dequantize into registers, run the mainloop, and stage rounded outputs
  *     epilogue warps (4)     apply the activation and scatter rows, during the next job's mainloop
  *
+ * Promoted sums have mainloops of their own, and their epilogue warps also quantize h.
+ *
  * No loop over units or rows may have a multiplication with a result of 64 bits: see sectors.cuh.
  */
 #pragma once
@@ -22,20 +24,23 @@
 
 namespace prefill {
 
-constexpr int OTHER_WARP_REGISTERS = 40, CONSUMER_REGISTERS = 216;
-static_assert((OTHER_WARP_REGISTERS + CONSUMER_REGISTERS) * THREADS / 2 <= 65536,
-              "an SM's registers");
+constexpr int CONSUMER_REGISTERS = 216;
+
+/* The epilogue warps get the rest of the SM's. Promoted sums leave them half the time, and with
+ * fewer registers ptxas computes one activation after the other. */
+template <class Decoder>
+constexpr int PRODUCER_REGISTERS = PROMOTES<Decoder> ? 32 : 40;
+constexpr int SPARE_REGISTERS = 65536 / 128 - CONSUMERS * CONSUMER_REGISTERS;
 
 template <class Decoder>
 struct Consumer {
     static constexpr uint32_t MAX_PANEL_BYTES = MOE4_PANEL_TILES * Decoder::MAX_UNIT_BYTES;
 
     /* The largest chunk that leaves registers for the decoders, and room for three stages. */
-    static constexpr __host__ __device__ int max_routes(int routes = PROMOTES<Decoder>
-                                                                         ? MAX_PROMOTED_ROUTES
-                                                                     : sizeof(Decoder) <= 32
-                                                                         ? MAX_ROUTES
-                                                                         : 144) {
+    static constexpr __host__ __device__ int
+    max_routes(int routes = PROMOTES<Decoder>       ? MAX_PROMOTED_ROUTES<Decoder>
+                            : sizeof(Decoder) <= 32 ? MAX_ROUTES
+                                                    : 144) {
         return Cta::stages_that_fit(routes, MAX_PANEL_BYTES, PROMOTES<Decoder>) >= 3
                    ? routes
                    : max_routes(routes - GRANULE);
@@ -149,7 +154,7 @@ struct Consumer {
         float acc[TILES][N / 2] = {};
         int units = uniform(cta.gemm(job).packed.units);
         if constexpr (PROMOTES<Decoder>)
-            promoted_mainloop<Decoder, N>(cta, pipeline, acc, first_tile<TILES>(), units);
+            PromotedMainloop<Decoder, N>{cta, pipeline, first_tile<TILES>()}.run(acc, units);
         else
             mainloop<N, TILES>(acc, units);
 
@@ -212,16 +217,19 @@ __global__ void __launch_bounds__(THREADS, 1)
     auto cta = [&] { return Cta(memory, params, panel_bytes, PROMOTES<Decoder>); };
     int warpgroup = uniform(threadIdx.x / 128);
     if (warpgroup == 0) {
-        setmaxnreg_dec<OTHER_WARP_REGISTERS>();
+        setmaxnreg_dec<PRODUCER_REGISTERS<Decoder>>();
         int warp = uniform(threadIdx.x / 32);
-        if (warp < GATHER_THREADS / 32)
-            gather_jobs<Consumer<Decoder>::max_routes(), PROMOTES<Decoder>>(cta());
-        else if (warp == GATHER_THREADS / 32)
-            schedule_jobs(params, control_in(memory));
+        if (warp < GATHER_THREADS / 32) {
+            if constexpr (PROMOTES<Decoder>)
+                gather_promoted_jobs<Consumer<Decoder>::max_routes()>(cta());
+            else
+                gather_jobs(cta());
+        } else if (warp == GATHER_THREADS / 32)
+            schedule_jobs<Consumer<Decoder>::max_routes()>(params, control_in(memory));
         else
             produce_jobs(cta());
     } else if (warpgroup == 1) {
-        setmaxnreg_dec<OTHER_WARP_REGISTERS>();
+        setmaxnreg_dec<SPARE_REGISTERS - PRODUCER_REGISTERS<Decoder>>();
         run_epilogues<PROMOTES<Decoder>>(cta());
     } else {
         setmaxnreg_inc<CONSUMER_REGISTERS>();

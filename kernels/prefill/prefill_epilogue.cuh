@@ -33,31 +33,28 @@ MOE4_DEVICE void store_tile_of_h(const Cta &cta, const Job &job, int panel,
 
 /* A job's two panels give a segment of h, which is quantized for down. A staged row past the count
  * is computed, since the whole warp shuffles, but not stored. */
-MOE4_DEVICE void store_segment_of_h(const Cta &cta, const Job &job) {
-    const moe4_gemm &gemm = cta.params.gemms[0], &down = cta.params.gemms[1];
+MOE4_DEVICE void store_segment_of_h(const Cta &cta, const Job &job, moe4_activation activation) {
+    const moe4_gemm &down = cta.params.gemms[1];
     const moe4_e4m3_rows &to = down.quantized_in;
     uint32_t thread = threadIdx.x % EPILOGUE_THREADS, tile = thread % SEGMENT_LANES;
-    uint32_t segment = job.panel / CONSUMERS;
+    int count = uniform(job.count), segment = uniform(job.panel) / CONSUMERS;
     int columns = down.packed.columns - segment * MOE4_SEGMENT_COLUMNS;
     float static_scale = to.static_scales ? __ldg(to.static_scales + job.expert) : 0;
 #pragma unroll 1
-    for (int row = thread / SEGMENT_LANES; row / 4 * 4 < job.count;
+    for (int row = thread / SEGMENT_LANES; row / 4 * 4 < count;
          row += EPILOGUE_THREADS / SEGMENT_LANES) {
-        SegmentShare share = {};
-#pragma unroll 1
+        SegmentShare share;
+#pragma unroll
         for (int panel = 0; panel < CONSUMERS; panel++) {
             const uint4 *staged = &cta.staged(panel)[row][2 * tile];
-            share.halves[0] = share.halves[1];
-            share.halves[1] = {};
-            if (SegmentShare::first_column(panel) < columns)
-                share.halves[1] =
-                    gated(gemm.activation, gemm.activation_limit, staged[0], staged[1]);
+            uint4 h = gated(activation, cta.params.gemms[0].activation_limit, staged[0], staged[1]);
+            share.halves[panel] = SegmentShare::first_column(panel) < columns ? h : uint4{};
         }
+        uint32_t sector = (job.routes[row] * down.packed.units + segment) * SEGMENT_SECTORS;
         float scale =
             moe4_segment_scale(to.scaling, largest_of_lanes(share.magnitudes()), static_scale);
-        if (row >= job.count)
+        if (row >= count)
             continue;
-        uint32_t sector = (job.routes[row] * down.packed.units + segment) * SEGMENT_SECTORS;
         if (tile == 0)
             *reinterpret_cast<float *>(reinterpret_cast<uint8_t *>(to.scales) + sector) = scale;
         uint8_t *codes = after_sectors(to.codes, sector);
@@ -116,7 +113,11 @@ MOE4_DEVICE void run_epilogues(const Cta &cta) {
         if (PROMOTES && job->gemm + 1 < cta.params.gemm_count) {
             for (Mbarrier &full : cta.control().staging_full)
                 full.wait_idly(turn % 2);
-            store_segment_of_h(cta, *job);
+            with_constant(
+                cta.params.gemms[0].activation, [&](moe4_activation known)
+                                                    __attribute__((always_inline)) {
+                                                        store_segment_of_h(cta, *job, known);
+                                                    });
             for (Mbarrier &empty : cta.control().staging_empty)
                 empty.arrive();
         } else {

@@ -61,33 +61,15 @@ MOE4_DEVICE void produce_jobs(const Cta &cta) {
         produce_job(cta, *job, pipeline);
 }
 
-/* A row's scales take a byte for each sector of its codes. */
-template <int ROUTES>
-MOE4_DEVICE void gather_scales(const Cta &cta, const Job &job, StageCursor pipeline,
-                               uint32_t segment) {
-    static_assert(SEGMENT_SECTORS == sizeof(float));
-    const uint8_t *from = reinterpret_cast<const uint8_t *>(cta.gemm(job).quantized_in.scales);
-    float *to = reinterpret_cast<float *>(cta.memory + pipeline.stage + cta.input_scales_at());
-#pragma unroll
-    for (int first = 0; first < ROUTES; first += GATHER_THREADS) {
-        uint32_t route = first + threadIdx.x % GATHER_THREADS;
-        if (route < ROUTES)
-            cp_async_4(to + place_of_scale(route),
-                       from + (job.input_sectors[route / 32][route % 8][route / 8 % 4] +
-                               segment * SEGMENT_SECTORS));
-    }
-}
-
 /* Gathers a job's input rows by cp.async. To have no branch for a row, it is built for each number
  * of granules. Columns past K are zero-filled, and so are the rows past the count. */
-template <int GRANULES, bool PROMOTES>
+template <int GRANULES>
 MOE4_DEVICE void gather_job(const Cta &cta, const Job &job, StageCursor &pipeline) {
     constexpr int ROWS = GRANULES * GRANULE / 8, SURE_ROWS = ROWS - GRANULE / 8;
     const moe4_gemm &gemm = cta.gemm(job);
     int piece = threadIdx.x % 8, row = threadIdx.x / 8, rows_left = job.count - row;
     uint32_t row_bytes = 2 * gemm.packed.columns;
-    const uint8_t *in =
-        PROMOTES ? gemm.quantized_in.codes : reinterpret_cast<const uint8_t *>(gemm.in);
+    const uint8_t *in = reinterpret_cast<const uint8_t *>(gemm.in);
     uint32_t in_slot = SwizzledRows::offset(row, piece), byte = 16 * piece;
 #pragma unroll 1
     for (int left = uniform(gemm.packed.units); left > 0; left--, cta.advance(pipeline)) {
@@ -97,7 +79,7 @@ MOE4_DEVICE void gather_job(const Cta &cta, const Job &job, StageCursor &pipelin
         for (int i = 0; i < (ROWS + 3) / 4; i++)
             input_sectors[i] = *reinterpret_cast<const uint4 *>(job.input_sectors[i][row]);
         cta.empty(pipeline).wait(pipeline.phase ^ 1);
-        bool padding = !PROMOTES && byte >= row_bytes;
+        bool padding = byte >= row_bytes;
         const uint8_t *from = in + (padding ? 0 : byte);
         uint8_t *to = cta.memory + pipeline.stage + in_slot;
 #pragma unroll
@@ -105,8 +87,6 @@ MOE4_DEVICE void gather_job(const Cta &cta, const Job &job, StageCursor &pipelin
             cp_async_16(to + 8 * i * SwizzledRows::ROW_BYTES,
                         after_sectors(from, word_of(input_sectors[i / 4], i % 4)),
                         padding || (i >= SURE_ROWS && 8 * i >= rows_left));
-        if (PROMOTES)
-            gather_scales<GRANULES * GRANULE>(cta, job, pipeline, byte / SwizzledRows::ROW_BYTES);
         cta.full(pipeline).cp_async_arrive_noinc();
         byte += SwizzledRows::ROW_BYTES;
     }
@@ -114,14 +94,63 @@ MOE4_DEVICE void gather_job(const Cta &cta, const Job &job, StageCursor &pipelin
 
 /* Once a job reads tiles of h all later ones do, so these warps need not keep their place in the
  * pipeline. */
-template <int MOST_ROUTES, bool PROMOTES>
 MOE4_DEVICE void gather_jobs(const Cta &cta) {
     StageCursor pipeline;
     for (uint32_t turn = 0; const Job *job = cta.await_job(turn); cta.leave_job(turn++))
         if (!uniform(cta.reads_tiles(*job)))
-            with_granules<1, MOST_ROUTES / GRANULE>(uniform(job->count), [&](auto granules) {
-                gather_job<granules.value, PROMOTES>(cta, *job, pipeline);
+            with_granules<1, MAX_ROUTES / GRANULE>(uniform(job->count), [&](auto granules) {
+                gather_job<granules.value>(cta, *job, pipeline);
             });
+}
+
+/* The same for rows in E4M3, which are whole segments, and for their scales. Rows past the count
+ * repeat the last. */
+template <int GRANULES>
+MOE4_DEVICE void gather_segments(const Cta &cta, const Job &job, StageCursor &pipeline) {
+    static_assert(SEGMENT_SECTORS == sizeof(float), "a row's scales take a byte for each sector");
+    constexpr int ROUTES = GRANULES * GRANULE, ROWS = ROUTES / 8, BATCH = 8;
+    const moe4_gemm &gemm = cta.params.gemms[uniform(job.gemm)];
+    uint32_t piece = threadIdx.x % 8, row = threadIdx.x / 8;
+#pragma unroll 1
+    for (uint32_t sector = 0; sector < gemm.packed.units * SEGMENT_SECTORS;
+         sector += SEGMENT_SECTORS, cta.advance(pipeline)) {
+        const uint8_t *from = after_sectors(gemm.quantized_in.codes + 16 * piece, sector);
+        uint8_t *stage = cta.memory + pipeline.stage;
+        /* There are registers for only a batch's sectors. */
+#pragma unroll
+        for (int first = 0; first < ROWS; first += BATCH) {
+            uint4 sectors[BATCH / 4];
+#pragma unroll
+            for (int i = 0; i < BATCH / 4; i++)
+                sectors[i] =
+                    *reinterpret_cast<const uint4 *>(job.input_sectors[first / 4 + i][row]);
+            if (first == 0)
+                cta.empty(pipeline).wait(pipeline.phase ^ 1);
+#pragma unroll
+            for (int i = 0; i < BATCH && first + i < ROWS; i++)
+                cp_async_16(stage + SwizzledRows::offset(row, piece) +
+                                8 * (first + i) * SwizzledRows::ROW_BYTES,
+                            after_sectors(from, word_of(sectors[i / 4], i % 4)), false);
+        }
+#pragma unroll
+        for (int first = 0; first < ROUTES; first += GATHER_THREADS) {
+            uint32_t route = first + threadIdx.x % GATHER_THREADS;
+            if (route < ROUTES)
+                cp_async_4(stage + cta.input_scales_at() + place_of_scale(route) * sizeof(float),
+                           reinterpret_cast<const uint8_t *>(gemm.quantized_in.scales) +
+                               (job.input_sectors[route / 32][route % 8][route / 8 % 4] + sector));
+        }
+        cta.full(pipeline).cp_async_arrive_noinc();
+    }
+}
+
+template <int MOST_ROUTES>
+MOE4_DEVICE void gather_promoted_jobs(const Cta &cta) {
+    StageCursor pipeline;
+    for (uint32_t turn = 0; const Job *job = cta.await_job(turn); cta.leave_job(turn++))
+        with_granules<1, MOST_ROUTES / GRANULE>(uniform(job->count), [&](auto granules) {
+            gather_segments<granules.value>(cta, *job, pipeline);
+        });
 }
 
 } // namespace prefill

@@ -7,21 +7,23 @@
 
 namespace prefill {
 
+template <int WORDS>
 MOE4_DEVICE void look_up_routes(const moe4_prefill_params &params, Job &job, moe4_chunk chunk,
                                 const moe4_gemm &gemm) {
     int lane = threadIdx.x % 32;
-    uint32_t routes[ROUTE_WORDS];
+    uint32_t routes[WORDS];
 #pragma unroll
-    for (int i = 0; i < ROUTE_WORDS; i++)
+    for (int i = 0; i < WORDS; i++)
         routes[i] = __ldcg(params.routes.order + chunk.first + min(32 * i + lane, chunk.count - 1));
 #pragma unroll
-    for (int i = 0; i < ROUTE_WORDS; i++) {
+    for (int i = 0; i < WORDS; i++) {
         job.routes[32 * i + lane] = routes[i];
         job.input_sectors[i][lane % 8][lane / 8] =
             routes[i] / gemm.routes_per_input * sectors_of_input(gemm);
     }
 }
 
+template <int WORDS>
 MOE4_DEVICE void describe_job(const moe4_prefill_params &params, Job &job, int which,
                               uint32_t ticket) {
     const moe4_gemm &gemm = params.gemms[which];
@@ -29,7 +31,7 @@ MOE4_DEVICE void describe_job(const moe4_prefill_params &params, Job &job, int w
     int panel = ticket % jobs_per_chunk(gemm) * CONSUMERS;
     moe4_chunk chunk = load_chunk(params.routes, index);
     float2 alphas = __ldg(reinterpret_cast<const float2 *>(gemm.packed.alphas) + chunk.expert);
-    look_up_routes(params, job, chunk, gemm);
+    look_up_routes<WORDS>(params, job, chunk, gemm);
     if (threadIdx.x % 32 != 0)
         return;
     job.gemm = which;
@@ -49,6 +51,7 @@ MOE4_DEVICE void describe_job(const moe4_prefill_params &params, Job &job, int w
     }
 }
 
+template <int MOST_ROUTES>
 MOE4_DEVICE void schedule_jobs(const moe4_prefill_params &params, Control &control) {
     uint32_t chunks = __ldcg(&params.routes.counters->chunks), wanted_phase = 0;
     for (PipelineState queue;; queue.advance(JOBS)) {
@@ -62,7 +65,7 @@ MOE4_DEVICE void schedule_jobs(const moe4_prefill_params &params, Control &contr
 
         control.job_left[queue.stage].wait(queue.phase ^ 1);
         if (which < params.gemm_count)
-            describe_job(params, control.jobs[queue.stage], which, ticket);
+            describe_job<(MOST_ROUTES + 31) / 32>(params, control.jobs[queue.stage], which, ticket);
         else if (threadIdx.x % 32 == 0)
             control.jobs[queue.stage].count = 0;
         control.job_scheduled[queue.stage].arrive();

@@ -1,4 +1,4 @@
-/* wgmma with A in registers. Only files built for sm_90a may call these. */
+/* wgmma and its operands. Only files built for sm_90a may call these. */
 #pragma once
 
 #include "kernels/ptx/ptx.cuh"
@@ -63,21 +63,29 @@ struct SwizzledRows {
     }
 };
 
+/* The descriptor of an A operand in core matrices of 8 rows by 16 bytes, without a swizzle. Those
+ * of the same rows follow each other, and the next 8 rows are `stride` bytes on. */
+MOE4_DEVICE uint64_t core_matrices_at(uint32_t address, uint32_t stride, int step) {
+    constexpr uint32_t CORE_BYTES = 128;
+    return (static_cast<uint64_t>(stride / 16) << 32 | CORE_BYTES / 16 << 16 | address / 16) +
+           2 * CORE_BYTES / 16 * step;
+}
+
 /* An asm statement needs its operands spelled out, for each width. */
 // clang-format off
-#define MOE4_ACC_AT(as, i) as(d[i]), as(d[i + 1]), as(d[i + 2]), as(d[i + 3])
-#define MOE4_ACC_8(as) MOE4_ACC_AT(as, 0)
-#define MOE4_ACC_16(as) MOE4_ACC_8(as), MOE4_ACC_AT(as, 4)
-#define MOE4_ACC_32(as) MOE4_ACC_16(as), MOE4_ACC_AT(as, 8), MOE4_ACC_AT(as, 12)
-#define MOE4_ACC_48(as) MOE4_ACC_32(as), MOE4_ACC_AT(as, 16), MOE4_ACC_AT(as, 20)
-#define MOE4_ACC_64(as) MOE4_ACC_48(as), MOE4_ACC_AT(as, 24), MOE4_ACC_AT(as, 28)
-#define MOE4_ACC_80(as) MOE4_ACC_64(as), MOE4_ACC_AT(as, 32), MOE4_ACC_AT(as, 36)
-#define MOE4_ACC_96(as) MOE4_ACC_80(as), MOE4_ACC_AT(as, 40), MOE4_ACC_AT(as, 44)
-#define MOE4_ACC_112(as) MOE4_ACC_96(as), MOE4_ACC_AT(as, 48), MOE4_ACC_AT(as, 52)
-#define MOE4_ACC_128(as) MOE4_ACC_112(as), MOE4_ACC_AT(as, 56), MOE4_ACC_AT(as, 60)
-#define MOE4_ACC_144(as) MOE4_ACC_128(as), MOE4_ACC_AT(as, 64), MOE4_ACC_AT(as, 68)
-#define MOE4_ACC_160(as) MOE4_ACC_144(as), MOE4_ACC_AT(as, 72), MOE4_ACC_AT(as, 76)
-#define MOE4_ACC_176(as) MOE4_ACC_160(as), MOE4_ACC_AT(as, 80), MOE4_ACC_AT(as, 84)
+#define MOE4_ACC_AT(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define MOE4_ACC_8 MOE4_ACC_AT(0)
+#define MOE4_ACC_16 MOE4_ACC_8, MOE4_ACC_AT(4)
+#define MOE4_ACC_32 MOE4_ACC_16, MOE4_ACC_AT(8), MOE4_ACC_AT(12)
+#define MOE4_ACC_48 MOE4_ACC_32, MOE4_ACC_AT(16), MOE4_ACC_AT(20)
+#define MOE4_ACC_64 MOE4_ACC_48, MOE4_ACC_AT(24), MOE4_ACC_AT(28)
+#define MOE4_ACC_80 MOE4_ACC_64, MOE4_ACC_AT(32), MOE4_ACC_AT(36)
+#define MOE4_ACC_96 MOE4_ACC_80, MOE4_ACC_AT(40), MOE4_ACC_AT(44)
+#define MOE4_ACC_112 MOE4_ACC_96, MOE4_ACC_AT(48), MOE4_ACC_AT(52)
+#define MOE4_ACC_128 MOE4_ACC_112, MOE4_ACC_AT(56), MOE4_ACC_AT(60)
+#define MOE4_ACC_144 MOE4_ACC_128, MOE4_ACC_AT(64), MOE4_ACC_AT(68)
+#define MOE4_ACC_160 MOE4_ACC_144, MOE4_ACC_AT(72), MOE4_ACC_AT(76)
+#define MOE4_ACC_176 MOE4_ACC_160, MOE4_ACC_AT(80), MOE4_ACC_AT(84)
 
 #define MOE4_LIST_8 "%0, %1, %2, %3"
 #define MOE4_LIST_16 MOE4_LIST_8 ", %4, %5, %6, %7"
@@ -92,30 +100,57 @@ struct SwizzledRows {
 #define MOE4_LIST_160 MOE4_LIST_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
 #define MOE4_LIST_176 MOE4_LIST_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
 
-/* d += a * b, or d = a * b, for 64 rows of a, 16 in each warp, and N rows of b. */
-#define MOE4_DEFINE_WGMMA(name, N, kind, acc_as, operands)                                         \
-    MOE4_DEVICE void name(float (&d)[N / 2], const uint32_t (&a)[4], uint64_t b) {                 \
-        asm volatile("wgmma.mma_async.sync.aligned.m64n" #N kind " {" MOE4_LIST_##N "}, " operands \
-                     : MOE4_ACC_##N(acc_as)                                                        \
+/* d += a * b for 64 rows of a, 16 in each warp, and N rows of b. */
+#define MOE4_DEFINE_WGMMA(type, N, inputs)                                                         \
+    MOE4_DEVICE void wgmma_##type(float (&d)[N / 2], const uint32_t (&a)[4], uint64_t b) {         \
+        asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." #type "." #type             \
+                     " {" MOE4_LIST_##N "}, " inputs ", 1, 1, 1, 0;"                               \
+                     : MOE4_ACC_##N                                                                \
                      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                        \
     }
 
-#define MOE4_DEFINE_WIDTH(N, inputs)                                                               \
-    MOE4_DEFINE_WGMMA(wgmma_bf16, N, "k16.f32.bf16.bf16", "+f", inputs ", 1, 1, 1, 0;")            \
-    MOE4_DEFINE_WGMMA(wgmma_e4m3, N, "k32.f32.e4m3.e4m3", "+f", inputs ", 1, 1, 1;")               \
-    MOE4_DEFINE_WGMMA(wgmma_e4m3_from_zero, N, "k32.f32.e4m3.e4m3", "=f", inputs ", 0, 1, 1;")
+MOE4_DEFINE_WGMMA(f16, 8, "{%4, %5, %6, %7}, %8")
+MOE4_DEFINE_WGMMA(bf16, 8, "{%4, %5, %6, %7}, %8")
+MOE4_DEFINE_WGMMA(bf16, 16, "{%8, %9, %10, %11}, %12")
+MOE4_DEFINE_WGMMA(bf16, 32, "{%16, %17, %18, %19}, %20")
+MOE4_DEFINE_WGMMA(bf16, 48, "{%24, %25, %26, %27}, %28")
+MOE4_DEFINE_WGMMA(bf16, 64, "{%32, %33, %34, %35}, %36")
+MOE4_DEFINE_WGMMA(bf16, 80, "{%40, %41, %42, %43}, %44")
+MOE4_DEFINE_WGMMA(bf16, 96, "{%48, %49, %50, %51}, %52")
+MOE4_DEFINE_WGMMA(bf16, 112, "{%56, %57, %58, %59}, %60")
+MOE4_DEFINE_WGMMA(bf16, 128, "{%64, %65, %66, %67}, %68")
+MOE4_DEFINE_WGMMA(bf16, 144, "{%72, %73, %74, %75}, %76")
+MOE4_DEFINE_WGMMA(bf16, 160, "{%80, %81, %82, %83}, %84")
+MOE4_DEFINE_WGMMA(bf16, 176, "{%88, %89, %90, %91}, %92")
 
-MOE4_DEFINE_WGMMA(wgmma_f16, 8, "k16.f32.f16.f16", "+f", "{%4, %5, %6, %7}, %8, 1, 1, 1, 0;")
-MOE4_DEFINE_WIDTH(8, "{%4, %5, %6, %7}, %8")
-MOE4_DEFINE_WIDTH(16, "{%8, %9, %10, %11}, %12")
-MOE4_DEFINE_WIDTH(32, "{%16, %17, %18, %19}, %20")
-MOE4_DEFINE_WIDTH(48, "{%24, %25, %26, %27}, %28")
-MOE4_DEFINE_WIDTH(64, "{%32, %33, %34, %35}, %36")
-MOE4_DEFINE_WIDTH(80, "{%40, %41, %42, %43}, %44")
-MOE4_DEFINE_WIDTH(96, "{%48, %49, %50, %51}, %52")
-MOE4_DEFINE_WIDTH(112, "{%56, %57, %58, %59}, %60")
-MOE4_DEFINE_WIDTH(128, "{%64, %65, %66, %67}, %68")
-MOE4_DEFINE_WIDTH(144, "{%72, %73, %74, %75}, %76")
-MOE4_DEFINE_WIDTH(160, "{%80, %81, %82, %83}, %84")
-MOE4_DEFINE_WIDTH(176, "{%88, %89, %90, %91}, %92")
+#define MOE4_WGMMA_E4M3(N, adds, inputs)                                                           \
+    "{\n"                                                                                          \
+    ".reg .pred adds;\n"                                                                           \
+    "setp.ne.u32 adds, %" #adds ", 0;\n"                                                           \
+    "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3"                                     \
+    " {" MOE4_LIST_##N "}, " inputs ", adds, 1, 1;\n"                                              \
+    "}"
+
+/* The same in E4M3, but d = a * b unless it `adds`. a is a fragment, or a descriptor. The numbers are
+ * those of the operands after d. */
+#define MOE4_DEFINE_WGMMA_E4M3(N, n0, n1, n2, n3, n4, n5)                                          \
+    MOE4_DEVICE void wgmma_e4m3(float (&d)[N / 2], const uint32_t (&a)[4], uint64_t b, int adds) { \
+        asm volatile(MOE4_WGMMA_E4M3(N, n0, "{%" #n2 ", %" #n3 ", %" #n4 ", %" #n5 "}, %" #n1)     \
+                     : MOE4_ACC_##N                                                                \
+                     : "r"(adds), "l"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));             \
+    }                                                                                              \
+    MOE4_DEVICE void wgmma_e4m3(float (&d)[N / 2], uint64_t a, uint64_t b, int adds) {             \
+        asm volatile(MOE4_WGMMA_E4M3(N, n0, "%" #n2 ", %" #n1)                                     \
+                     : MOE4_ACC_##N                                                                \
+                     : "r"(adds), "l"(b), "l"(a));                                                 \
+    }
+
+MOE4_DEFINE_WGMMA_E4M3(8, 4, 5, 6, 7, 8, 9)
+MOE4_DEFINE_WGMMA_E4M3(16, 8, 9, 10, 11, 12, 13)
+MOE4_DEFINE_WGMMA_E4M3(32, 16, 17, 18, 19, 20, 21)
+MOE4_DEFINE_WGMMA_E4M3(48, 24, 25, 26, 27, 28, 29)
+MOE4_DEFINE_WGMMA_E4M3(64, 32, 33, 34, 35, 36, 37)
+MOE4_DEFINE_WGMMA_E4M3(80, 40, 41, 42, 43, 44, 45)
+MOE4_DEFINE_WGMMA_E4M3(96, 48, 49, 50, 51, 52, 53)
+MOE4_DEFINE_WGMMA_E4M3(112, 56, 57, 58, 59, 60, 61)
 // clang-format on
