@@ -8,6 +8,7 @@
 #include "common/numeric/e4m3.h"
 #include "golden/cases/case.h"
 #include "gpu/pack.h"
+#include "kernels/formats/segment_packing.h"
 #include "tests/support/test.h"
 
 TEST(packing, every_byte_of_codes_keeps_to_its_own_pair) {
@@ -112,6 +113,35 @@ static float stored_operand(const moe4_bank *bank, int32_t expert, int64_t row, 
     return code * moe4_e4m3_to_f32(scales[column / 16]) / 128;
 }
 
+/* A weight under w8a8 or w4a8: its E4M3 operand times its scales. */
+static double promoted_weight(const moe4_packed *sizes, const uint8_t *panel, int row, int column) {
+    int64_t index = column / MOE4_SEGMENT_COLUMNS * MOE4_PANEL_TILES + row / MOE4_TILE_ROWS;
+    const void *at = panel + index * sizes->unit_bytes;
+    int r = row % 8, half = row / 8 % 2, step = column / 32 % MOE4_UNIT_STEPS;
+    if (sizes->codec == MOE4_CODEC_W8A8) {
+        const moe4_w8a8_unit *unit = at;
+        return (double)moe4_e4m3_to_f32(unit->codes[half][column / 16 % 8][r][column % 16]) *
+               unit->scales[sizes->unit_bytes == MOE4_W8A8_BLOCKS_BYTES ? 0 : r][half];
+    }
+    const moe4_w4a8_unit *unit = at;
+    uint32_t word = unit->codes[step / 2][4 * r + column % 16 / 4][step % 2 * 2 + half];
+    int later = column / 16 % 2, byte = column % 4;
+    uint8_t magnitude = (word & MOE4_W4A8_MAGNITUDES) >> (16 * later + 4 * byte) & 0xf;
+    uint8_t sign = (uint8_t)((word << 4 * later & MOE4_W4A8_SIGNS) >> 8 * byte);
+    int drop = (uint8_t)((unit->drops[r][half] & MOE4_W4A8_DROPS) >> 8 * step) / 8;
+    return (double)moe4_e4m3_to_f32(moe4_fold_code(magnitude, drop) | sign) *
+           moe4_folded_row_scale(moe4_unpack_top_scale(unit->drops[r][half]));
+}
+
+static double stored_weight(const moe4_bank *bank, int32_t expert, int64_t row, int column) {
+    double weights[MOE4_RUN_COLUMNS] = {0};
+    if (row < bank->rows && column < bank->columns) {
+        moe4_stored_run run = moe4_bank_run(bank, expert, row, column - column % MOE4_RUN_COLUMNS);
+        run.format->dequantize(&run, weights);
+    }
+    return weights[column % MOE4_RUN_COLUMNS];
+}
+
 static void check_panel(moe4_pack_source source, int32_t expert, int32_t panel) {
     moe4_packed sizes = moe4_packed_sizes(source);
     void *packed = test_alloc(moe4_panel_bytes(source));
@@ -122,9 +152,12 @@ static void check_panel(moe4_pack_source source, int32_t expert, int32_t panel) 
     for (int row = 0; row < MOE4_PANEL_ROWS; row++) {
         const moe4_bank *bank = &source.layer->banks[source.halves[row / 8 % 2]];
         int64_t stored_row = gated ? panel * 64 + row / 16 * 8 + row % 8 : panel * 128 + row;
-        for (int column = 0; column < sizes.units * MOE4_UNIT_COLUMNS; column++)
-            wrong += operand_of(&sizes, packed, row, column) !=
-                     stored_operand(bank, expert, stored_row, column);
+        for (int column = 0; column < sizes.units * moe4_unit_columns(sizes.codec); column++)
+            wrong += (int)sizes.codec < MOE4_BF16_CODEC_COUNT
+                         ? operand_of(&sizes, packed, row, column) !=
+                               stored_operand(bank, expert, stored_row, column)
+                         : promoted_weight(&sizes, packed, row, column) !=
+                               stored_weight(bank, expert, stored_row, column);
     }
     CHECK_EQUAL(wrong, 0);
 }
@@ -141,8 +174,8 @@ static const char *format_name(int row) {
     return moe4_formats[row].name;
 }
 
-static void check_layer(moe4_format format, int32_t group_size, moe4_dtype scale_dtype,
-                        moe4_fp8_scale_kind fp8_scales) {
+static void check_layer(const char *variant, moe4_format format, int32_t group_size,
+                        moe4_dtype scale_dtype, moe4_fp8_scale_kind fp8_scales) {
     moe4_case_spec spec = {
         .gate_up_format = format,
         .down_format = format,
@@ -156,6 +189,7 @@ static void check_layer(moe4_format format, int32_t group_size, moe4_dtype scale
         .top_k = 1,
         .values = MOE4_VALUES_SCALES,
     };
+    CHECK_OK(moe4_find_variant(variant, &spec.variant));
     moe4_spec_fit(&spec);
     moe4_case *c = test_alloc(sizeof *c);
     test_defer(free_case, c);
@@ -176,9 +210,16 @@ TEST_ROWS(packing, holds_every_operand_and_pads_with_zeros, MOE4_FORMAT_COUNT, f
     if (row == MOE4_FORMAT_FP8)
         kinds = MOE4_GROUP_SIZE_COUNT * MOE4_FP8_SCALE_KIND_COUNT;
     for (int kind = 0; kind < kinds; kind++)
-        check_layer((moe4_format)row, moe4_group_sizes[kind % MOE4_GROUP_SIZE_COUNT],
+        check_layer(NULL, (moe4_format)row, moe4_group_sizes[kind % MOE4_GROUP_SIZE_COUNT],
                     (moe4_dtype)(kind / MOE4_GROUP_SIZE_COUNT % MOE4_SCALE_DTYPE_COUNT),
                     (moe4_fp8_scale_kind)(kind % MOE4_FP8_SCALE_KIND_COUNT));
+}
+
+TEST(packing, holds_every_weight_of_the_fp8_recipes) {
+    check_layer("w4a8", MOE4_FORMAT_MXFP4, 0, MOE4_BF16, 0);
+    for (int kind = 0; kind < MOE4_FP8_SCALE_KIND_COUNT; kind++)
+        check_layer("w8a8", MOE4_FORMAT_FP8, MOE4_SEGMENT_COLUMNS, MOE4_F32,
+                    (moe4_fp8_scale_kind)kind);
 }
 
 #else
