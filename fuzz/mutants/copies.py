@@ -70,7 +70,7 @@ class Copy:
         codecs = {
             source.stem.removesuffix("_sm90a"): source
             for source in sources
-            if "MOE4_CODEC_KERNELS(" in (self.folder / source).read_text(encoding="utf-8")
+            if "_CODEC_KERNELS(" in (self.folder / source).read_text(encoding="utf-8")
         }
         if codecs.pop(patch.codec, None) is None:
             raise MutantError(f"{patch.path}: kernels/ has no codec {patch.codec}")
