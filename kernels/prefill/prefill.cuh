@@ -154,7 +154,9 @@ struct Consumer {
         float acc[TILES][N / 2] = {};
         int units = uniform(cta.gemm(job).packed.units);
         if constexpr (PROMOTES<Decoder>)
-            PromotedMainloop<Decoder, N>{cta, pipeline, first_tile<TILES>()}.run(acc, units);
+            PromotedMainloop<Decoder, N>{cta, pipeline, first_tile<TILES>(),
+                                         cta.gemm(job).epilogue == MOE4_EPILOGUE_GATED}
+                .run(acc, units);
         else
             mainloop<N, TILES>(acc, units);
 

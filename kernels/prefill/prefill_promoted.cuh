@@ -25,6 +25,7 @@ struct PromotedMainloop {
     const Cta &cta;
     StageCursor &pipeline;
     uint32_t first_tile;
+    bool is_gated;
     uint32_t unit_bytes = Decoder::unit_bytes(cta.params.gemms[0].packed);
     uint32_t weights_at = cta.weights_at() + first_tile * unit_bytes;
     uint32_t scales_at = cta.input_scales_at() + threadIdx.x % 4 * sizeof(float4);
@@ -46,7 +47,7 @@ struct PromotedMainloop {
         const float4 *from = reinterpret_cast<const float4 *>(cta.memory + at.stage + scales_at);
 #pragma unroll
         for (int granule = FIRST; granule < END; granule++) {
-            float4 four = from[granule * GRANULE / 4];
+            [[maybe_unused]] float4 four = from[granule * GRANULE / 4];
             scales[2 * granule] = {four.x, four.y}, scales[2 * granule + 1] = {four.z, four.w};
         }
     }
@@ -140,8 +141,9 @@ struct PromotedMainloop {
         fence_operands(sums[0]), fence_operands(sums[1]);
     }
 
-    /* wgmma reads the codes where they lie, a half of the panel's tiles at a time. */
-    template <bool BY_BLOCKS>
+    /* wgmma reads the codes where they lie, a half of the panel's tiles at a time. A lane's four
+     * rows have so many `SCALES`, and each costs a multiplication for every route. */
+    template <int SCALES>
     MOE4_DEVICE void run_in_place(Sums (&sums)[2], int units) const {
         uint32_t panel_at =
             uniform(memory_at + weights_at - first_tile % MOE4_PANEL_TILES * unit_bytes);
@@ -163,7 +165,7 @@ struct PromotedMainloop {
             start(chains, 0);
             load<0, GRANULES>(scales, pipeline);
             fetch(first, 0, pipeline.stage);
-            if (BY_BLOCKS)
+            if (SCALES <= 2)
                 second = first;
             else
                 fetch(second, 1, pipeline.stage);
@@ -174,17 +176,20 @@ struct PromotedMainloop {
             cta.advance(pipeline);
             await_chains(chains);
             empty.arrive();
-            promote_half(sums, 1, chains, scales, first.segment_scale(1), second.segment_scale(1));
+            promote_half(sums, 1, chains, scales, first.segment_scale(SCALES > 1),
+                         second.segment_scale(SCALES > 1));
         } while (--units > 0);
     }
 
     MOE4_DEVICE void run(Sums (&sums)[2], int units) const {
         if constexpr (Decoder::FOLDS)
             run_decoding(sums, units);
-        else if (unit_bytes == MOE4_W8A8_BLOCKS_BYTES)
-            run_in_place<true>(sums, units);
+        else if (unit_bytes != MOE4_W8A8_BLOCKS_BYTES)
+            run_in_place<4>(sums, units);
+        else if (uniform(is_gated))
+            run_in_place<2>(sums, units);
         else
-            run_in_place<false>(sums, units);
+            run_in_place<1>(sums, units);
     }
 };
 
