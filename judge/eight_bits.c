@@ -8,7 +8,7 @@
 static const double E4M3_VARIANCE = 1 / (8 * 8 * 12 * 8 / 3.0 * 0.6931471805599453);
 
 /* Room for values that are not spread evenly, and for the 13 bits of Hopper's FP8 sums. */
-static const double UNEVEN = 1.15;
+static const double UNEVEN = 1.2;
 
 /* How far h may lie from the reference, in deviations. */
 static const double REACH = 4;
@@ -61,7 +61,8 @@ static double unit_of(moe4_expert_view view, moe4_projection projection,
     return arithmetic->rule == MOE4_RULE_E4M3_POWER_OF_TWO ? exp2(ceil(log2(unit))) : unit;
 }
 
-double moe4_quantize_x(moe4_expert_view view, const moe4_arithmetic *arithmetic, moe4_noisy row) {
+double moe4_quantize_x(moe4_expert_view view, const moe4_arithmetic *arithmetic, int side,
+                       moe4_noisy row) {
     int64_t columns = view.layer->hidden, group = arithmetic->group ? arithmetic->group : columns;
     moe4_block_rule rule = arithmetic->rule;
     double error = rule == MOE4_RULE_E4M3 || rule == MOE4_RULE_INT8 ? MOE4_DIVISION_ERROR : 0;
@@ -74,7 +75,7 @@ double moe4_quantize_x(moe4_expert_view view, const moe4_arithmetic *arithmetic,
         double value = row.values[i];
         double low = quantized(rule, value * (1 - error), unit);
         double high = quantized(rule, value * (1 + error), unit);
-        row.values[i] = (low + high) / 2;
+        row.values[i] = (low + high + side * (high - low)) / 2;
         row.variances[i] = moe4_square(high - low) / 4;
         along += row.variances[i] * value * value;
     }

@@ -5,10 +5,11 @@
 
 #include "judge/model.h"
 
-/* Quantizes the input of gate or up in place. A value at an exact tie, where the order of a
- * kernel's operations decides, is left between its two codes with that variance. Returns the
- * relative variance that those add to the whole row. */
-double moe4_quantize_x(moe4_expert_view view, const moe4_arithmetic *arithmetic, moe4_noisy row);
+/* Quantizes the input of gate or up in place. At an exact tie the order of a kernel's operations
+ * decides, so such a value is left between its two codes with that variance, unless `side` is -1 or
+ * 1 for the smaller or the larger. Returns the relative variance that ties give the whole row. */
+double moe4_quantize_x(moe4_expert_view view, const moe4_arithmetic *arithmetic, int side,
+                       moe4_noisy row);
 
 /* Adds the noise to the variances, and changes the values that surely saturate or underflow. */
 void moe4_quantize_h(moe4_expert_view view, const moe4_arithmetic *arithmetic, moe4_noisy row);

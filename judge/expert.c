@@ -35,7 +35,7 @@ static void project_inputs(moe4_projection projection, moe4_visit *visits, int64
             moe4_add_quantizer_noise(row, columns);
         if (moe4_bits_of(arithmetic) == 8)
             visit->noise->gain_variance =
-                moe4_square(MOE4_INPUT_GAIN) * moe4_quantize_x(view, arithmetic, row);
+                moe4_square(MOE4_INPUT_GAIN) * moe4_quantize_x(view, arithmetic, visit->side, row);
         if (!moe4_is_emulated(arithmetic))
             continue;
         moe4_quantizer quantizer = moe4_quantizer_of(view, projection, arithmetic, peak);

@@ -26,7 +26,7 @@ typedef struct moe4_visit {
     double route_weight;    /* for an arithmetic that weighs h */
     double weight_variance; /* of that, relative */
     bool is_free;           /* see the change's free_routes */
-    int attempt;            /* as in the query */
+    int attempt, side;      /* as in the query */
     uint32_t flips;         /* see moe4_quantize_exact */
     moe4_noisy part;        /* it and the rest are the results */
     moe4_route_noise *noise;

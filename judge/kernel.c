@@ -347,6 +347,14 @@ static moe4_status choose_shared(const moe4_subject *subject, const moe4_change 
     return MOE4_OK;
 }
 
+/* Unlike the median, this sees a scale that only a few tokens tell from another. */
+static double log_remainder(const moe4_subject *subject, const moe4_assessment *assessment) {
+    double sum = 0;
+    for (int64_t token = 0; token < subject->tokens; token++)
+        sum += log(assessment->tokens[token].remainder + DBL_MIN);
+    return sum;
+}
+
 /* `best` starts as `wide`, and stays so unless the candidate shows eight bits or has them stated.
  */
 static moe4_status test_eight_bits(moe4_subject *subject, const moe4_change *change,
@@ -378,10 +386,11 @@ static moe4_status test_eight_bits(moe4_subject *subject, const moe4_change *cha
         MOE4_TRY(choose_shared(subject, change, tokens, samples, &next));
         moe4_assessment tested;
         MOE4_TRY(moe4_assess_as(subject, change, next, pool, &tested));
-        bool is_best = tested.passes
-                           ? is_stated || likeness(subject, wide->reference, tested.reference,
-                                                   scratch) >= EIGHT_BIT_LIKENESS
-                           : is_forced || tested.typical_remainder < best->typical_remainder;
+        bool is_best =
+            tested.passes
+                ? is_stated || likeness(subject, wide->reference, tested.reference, scratch) >=
+                                   EIGHT_BIT_LIKENESS
+                : is_forced || log_remainder(subject, &tested) < log_remainder(subject, best);
         if (!is_best)
             continue;
         *best = tested;

@@ -98,6 +98,7 @@ static moe4_visit routed_visit(const forecast *job, int64_t query, int32_t slot,
                         .rounds_x = asked->arithmetic->rounds,
                         .query = query,
                         .attempt = asked->attempt,
+                        .side = asked->side,
                         .x = moe4_noisy_at(job->routed_x, query * layer->hidden),
                         .input_weight = on_input ? weight : 1,
                         .route_weight = on_input ? 1 : weight,
@@ -127,6 +128,7 @@ static moe4_visit shared_visit(const forecast *job, int64_t query, moe4_noisy lo
                         .rounds_x = arithmetic && asked->arithmetic->rounds,
                         .query = query,
                         .attempt = asked->attempt,
+                        .side = asked->side,
                         .x = moe4_noisy_at(job->x, query * subject->width),
                         .input_weight = 1,
                         .route_weight = 1,
@@ -328,6 +330,25 @@ static moe4_status settle(const forecast *job) {
     return find_residuals(job, &residuals);
 }
 
+/* In a trained layer, one channel of x may reach one of y through all of h and all the routes at
+ * once, which independent variances miss. So the exact ties of eight bits are run both ways. */
+static moe4_status allow_ties(const forecast *job) {
+    int64_t values = job->count * job->subject->width;
+    moe4_change quick = *job->change;
+    quick.values_only = true;
+    moe4_query *ways = MOE4_TAKE(job->pool, moe4_query, 2 * job->count);
+    MOE4_TRY(moe4_pool_check(job->pool));
+    for (int64_t i = 0; i < 2 * job->count; i++) {
+        ways[i] = job->queries[i % job->count];
+        ways[i].side = i < job->count ? -1 : 1;
+    }
+    moe4_prediction both;
+    MOE4_TRY(moe4_predict(job->subject, &quick, ways, 2 * job->count, job->pool, &both));
+    for (int64_t i = 0; i < values; i++)
+        job->out->y.variances[i] += moe4_square(both.y.values[values + i] - both.y.values[i]) / 4;
+    return MOE4_OK;
+}
+
 moe4_status moe4_predict(const moe4_subject *subject, const moe4_change *change,
                          const moe4_query *queries, int64_t count, moe4_pool *pool,
                          moe4_prediction *prediction) {
@@ -362,5 +383,9 @@ moe4_status moe4_predict(const moe4_subject *subject, const moe4_change *change,
     }
     MOE4_TRY(run_experts(&job));
     compute_y(&job);
-    return !change->values_only && moe4_is_emulated(queries->arithmetic) ? settle(&job) : MOE4_OK;
+    if (change->values_only)
+        return MOE4_OK;
+    if (moe4_bits_of(queries->arithmetic) == 8)
+        return allow_ties(&job);
+    return moe4_is_emulated(queries->arithmetic) ? settle(&job) : MOE4_OK;
 }

@@ -176,12 +176,13 @@ typedef struct moe4_query {
     const int32_t *ids;
     const float *weights;
     int attempt; /* each settles the ties from another start; the first, 0, from the exact values */
+    int side;    /* see moe4_quantize_x */
 } moe4_query;
 
 static inline moe4_query moe4_query_of(const moe4_subject *subject, int64_t token,
                                        const moe4_arithmetic *arithmetic) {
     int64_t first = token * subject->top_k;
-    return (moe4_query){token, arithmetic, subject->ids + first, subject->weights + first, 0};
+    return (moe4_query){token, arithmetic, subject->ids + first, subject->weights + first, 0, 0};
 }
 
 /* A value of h whose error, which all the channels share, is much of its route's. */

@@ -43,7 +43,7 @@ static float global_scale(moe4_expert_view view, moe4_projection projection) {
  * lies past the matrix, reads as zero. */
 static uint8_t misread_scale(const moe4_bank *bank, int32_t expert, bool as_tiled, int64_t row,
                              int64_t block) {
-    int64_t blocks = bank->columns / moe4_bank_scale_columns(bank);
+    int64_t blocks = bank->columns / moe4_formats[bank->format].scales.columns;
     if (as_tiled) {
         int64_t offset = moe4_tiled_scale_offset(row, block, blocks);
         row = offset / blocks;

@@ -285,10 +285,10 @@ trained = pytest.mark.skipif(
 )
 
 
-def trained_nvfp4_layer(seed):
+def trained_layers(seed):
     if not granite.CACHE.exists():
         granite.capture_states()
-    return granite.draw(seed, 64)[1]
+    return granite.draw(seed, 64)
 
 
 @trained
@@ -307,15 +307,30 @@ def trained_nvfp4_layer(seed):
     ],
 )
 def test_trained_layers_pass_with_room_to_spare(seed, name, most_used):
-    case = trained_nvfp4_layer(seed)
+    case = trained_layers(seed)[1]
     judgement = judge(correct(CPU_KERNELS[name], case).y, layer_of(case), case.x)
     assert judgement.verdict == "rounding" and judgement.details["bound_used"] < most_used
 
 
 @trained
+def test_a_tie_in_eight_bits_may_reach_one_channel_through_all_of_h():
+    case = layers.fp8_problem(trained_layers(1))
+    judgement = judge(correct(TRITON, case).y, layer_of(case), case.x)
+    assert judgement.verdict == "rounding" and judgement.details["bound_used"] < 0.85
+
+
+@trained
+def test_a_scale_five_percent_off_is_named_where_few_tokens_tell_the_input_scales():
+    case = layers.fp8_problem(trained_layers(17))
+    kernel = EIGHT_BIT_KERNELS["FP8, largest scale"]
+    y = FAULTS["one expert's scale 5% off"].plant(kernel, case).y
+    assert judge(y, layer_of(case), case.x).fault == "expert_scale"
+
+
+@trained
 @pytest.mark.parametrize("given", [0, 2], ids=["no routes", "with routes"])
 def test_settled_ties_do_not_explain_another_input_scale(given):
-    case = trained_nvfp4_layer(3019)
+    case = trained_layers(3019)[1]
     candidate = FAULTS["h takes x's input scale"].plant(CPU_KERNELS["W4A4, largest scale"], case)
     routes = (candidate.ids, candidate.weights)[:given]
     judgement = judge(candidate.y, layer_of(case), case.x, *routes)
