@@ -78,7 +78,7 @@ static void check_chain(moe4_device *device, moe4_case_spec spec, int calls, int
     moe4_device *oracle = test_open_cpu(device->profile);
     const uint16_t *expected = run_chain(make_chain(oracle, block, calls));
     for (const uint16_t *y = expected; y < expected + tokens * hidden; y += hidden)
-        CHECK(y[0] != y[1]);
+        CHECK(memcmp(y, y + 1, (size_t)(hidden - 1) * sizeof *y) != 0); /* not all 0 or NaN */
 
     chain *c = make_chain(device, block, calls);
     for (int run = 0; run < (device->is_gpu ? 20 : 1); run++) {
