@@ -122,7 +122,7 @@ struct PromotingConsumer {
         segment.decoder.fetch(filled.weights[0] + tile * unit_bytes, unit_bytes);
         segment.input_scales =
             reinterpret_cast<const float2 *>(filled.input_scales)[threadIdx.x % 4];
-        decode_segment(segment.decoder, pipeline.fold_table, segment.a);
+        decode_segment<true>(segment.decoder, pipeline.fold_table, segment.a);
     }
 
     /* The next segment is decoded while this one multiplies. */

@@ -35,6 +35,7 @@ struct W8a8Decoder {
             unit->scales[bytes == MOE4_W8A8_BLOCKS_BYTES ? 0 : threadIdx.x % 32 / 4]);
     }
 
+    template <bool>
     MOE4_DEVICE void decode(int step, const FoldTable &, uint32_t (&a)[4]) const {
         uint32_t lane = threadIdx.x % 32;
         ldmatrix(a, unit->codes[lane / 8 % 2][2 * step + lane / 16][lane % 8]);
@@ -69,18 +70,23 @@ struct W4a8Decoder {
             codes[i] = *reinterpret_cast<const uint4 *>(unit.codes[i][threadIdx.x % 32]);
     }
 
+    /* Where the tensor cores are mostly idle, the integer pipe is the limit. A dot product then
+     * picks a byte or a half in another pipe. */
+    template <bool BY_DOT_PRODUCTS>
     MOE4_DEVICE void decode(int step, const FoldTable &table, uint32_t (&a)[4]) const {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            uint32_t offset =
-                __byte_perm((half ? drops.y : drops.x) & MOE4_W4A8_DROPS, 0, 0x4440 + step);
+            uint32_t offsets = (half ? drops.y : drops.x) & MOE4_W4A8_DROPS;
+            uint32_t offset = BY_DOT_PRODUCTS ? __dp4a(offsets, 1u << 8 * step, 0u)
+                                              : __byte_perm(offsets, 0, 0x4440 + step);
             uint2 folded = *reinterpret_cast<const uint2 *>(
                 reinterpret_cast<const uint8_t *>(table.rows) + offset);
             uint32_t word = word_of(codes[step / 2], step % 2 * 2 + half);
             uint32_t magnitudes = word & MOE4_W4A8_MAGNITUDES;
+            uint32_t later =
+                BY_DOT_PRODUCTS ? __dp2a_lo(magnitudes, 1u << 8, 0u) : magnitudes >> 16;
             a[half] = mask_and_set(word, MOE4_W4A8_SIGNS, look_up_bytes(folded, magnitudes));
-            a[half + 2] =
-                mask_and_set(word << 4, MOE4_W4A8_SIGNS, look_up_bytes(folded, magnitudes >> 16));
+            a[half + 2] = mask_and_set(word << 4, MOE4_W4A8_SIGNS, look_up_bytes(folded, later));
         }
     }
 
@@ -96,12 +102,12 @@ struct W4a8Decoder {
 /* The A fragments of a unit. */
 using SegmentOperands = uint32_t[MOE4_UNIT_STEPS][4];
 
-template <class Decoder>
+template <bool BY_DOT_PRODUCTS = false, class Decoder>
 MOE4_DEVICE void decode_segment(const Decoder &decoder, const FoldTable &table,
                                 SegmentOperands &a) {
 #pragma unroll
     for (int step = 0; step < MOE4_UNIT_STEPS; step++)
-        decoder.decode(step, table, a[step]);
+        decoder.template decode<BY_DOT_PRODUCTS>(step, table, a[step]);
 #pragma unroll
     for (int step = 0; step < MOE4_UNIT_STEPS; step++)
         fence_operands(a[step]);
