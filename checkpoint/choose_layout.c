@@ -159,14 +159,12 @@ static moe4_stated_block set_block(moe4_matrix *matrix, moe4_stated_block block)
                                matrix->scale_columns};
 }
 
-/* If the config has several for such weights, a stored input scale tells a static one from the
- * others, of which the first counts. */
+/* If the config has several for such weights, the first counts, until stored input scales tell
+ * that it is the static one. */
 static void fit_scaling(unsigned stated, moe4_matrix *matrix) {
-    unsigned dynamic = stated & ~(1u << MOE4_SCALING_STATIC);
-    if (stated != dynamic && (!dynamic || matrix->tensors[MOE4_PIECE_INPUT_SCALE]))
-        matrix->input_scaling = MOE4_SCALING_STATIC;
-    else if (dynamic)
-        matrix->input_scaling = (moe4_input_scaling)__builtin_ctz(dynamic);
+    matrix->may_be_static = stated >> MOE4_SCALING_STATIC & 1;
+    if (stated)
+        matrix->input_scaling = (moe4_input_scaling)__builtin_ctz(stated);
 }
 
 /* Shapes alone do not tell: 192 columns have two groups of 96, and also two of 128. */

@@ -120,6 +120,7 @@ static moe4_status add_role(locator *l, const moe4_arrangement *arrangement, con
     first.module = module_of(l, arrangement, source, l->sample);
     MOE4_TRY(moe4_choose_layout(&l->config->quantization, &first));
     MOE4_TRY(moe4_fit_layout(&l->config->quantization, &l->config->quantization.block, &first));
+    moe4_matrix *of_role = &l->listing->matrices[l->listing->count];
     for (int32_t expert = 0; expert < experts; expert++) {
         moe4_matrix *matrix = &l->listing->matrices[l->listing->count++];
         *matrix = first;
@@ -128,7 +129,11 @@ static moe4_status add_role(locator *l, const moe4_arrangement *arrangement, con
         MOE4_TRY(moe4_find_pieces(matrix));
         for (int piece = 0; piece < MOE4_PIECE_COUNT; piece++)
             MOE4_TRY(take(l, matrix->names[piece].text));
+        if (first.may_be_static && matrix->tensors[MOE4_PIECE_INPUT_SCALE])
+            first.input_scaling = MOE4_SCALING_STATIC;
     }
+    for (int32_t expert = 0; expert < experts; expert++)
+        of_role[expert].input_scaling = first.input_scaling;
     return MOE4_OK;
 }
 

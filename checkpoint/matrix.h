@@ -51,6 +51,7 @@ typedef struct moe4_matrix {
     bool is_symmetric;   /* as the config has it, so each zero point must be the middle code */
     bool is_dequantized; /* as a whole, so its groups need not suit a bank */
     moe4_input_scaling input_scaling;
+    bool may_be_static; /* which it is if any expert stores an input scale */
     moe4_placement placement;
     moe4_shards *shards;
     moe4_tensor_name module;                      /* "model.layers.3.mlp.experts.7.up_proj" */

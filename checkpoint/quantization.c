@@ -225,7 +225,7 @@ static moe4_status read_settings(const char *file, const json_t *settings,
                                  moe4_quantization *quantization) {
     /* These leave a module of floats as it is. Others, such as BitNet, quantize it as it runs. */
     static const char STORE_CODES[] =
-        "aqlm auto-round bitsandbytes eetq fbgemm_fp8 hqq mxfp8 quark w4afp8";
+        "aqlm auto-round bitsandbytes eetq fbgemm_fp8 hqq quark w4afp8";
     const moe4_quant_method *method = NULL;
     if (!settings)
         return MOE4_OK;

@@ -117,7 +117,8 @@ moe4_status moe4_state_scheme(const json_t *scheme, const moe4_integer_scheme *i
     if (says(scheme, "quant_method", "fp8"))
         state_fp8s_scaling(scheme, stated->scalings);
     stated->by_tensor |=
-        says(scheme, "strategy", "tensor") || says(scheme, "quant_algo", "FP8 MIXED_PRECISION") ||
+        says(scheme, "strategy", "tensor") ||
+        says(scheme, "quant_algo", "FP8 MIXED_PRECISION *NVFP4*") ||
         (says(scheme, "quant_method", "fp8") && !moe4_json_member(scheme, "weight_block_size"));
     moe4_stated_block block = block_of(scheme);
     for (int i = 0; i < stated->count; i++)

@@ -92,6 +92,7 @@ static moe4_status check_format(moe4_format format, bool is_router) {
 
 static moe4_status read_all_but_rows(const moe4_bank *callers, bool is_router, moe4_bank *bank) {
     MOE4_TRY(MOE4_READ_SIZED(moe4_bank, input_scale_names, callers, bank));
+    MOE4_TRY(moe4_check_range("reserved", bank->reserved, 0, 0));
     MOE4_TRY(check_format(bank->format, is_router));
     MOE4_TRY(moe4_check_range("experts", bank->experts, 1, MOE4_MAX_EXPERTS));
     MOE4_TRY(moe4_check_width("columns", bank->columns));

@@ -23,7 +23,7 @@ static moe4_status differs(const char *name) {
                      "%s is not as in the layer, of which only the values can be replaced", name);
 }
 
-static moe4_status check_bank(const moe4_bank *ours, const moe4_bank *theirs) {
+static moe4_status check_bank(const moe4_bank *ours, const moe4_bank *theirs, bool has_segments) {
     CHECK_SAME("experts", experts);
     CHECK_SAME("rows", rows);
     CHECK_SAME("columns", columns);
@@ -31,7 +31,8 @@ static moe4_status check_bank(const moe4_bank *ours, const moe4_bank *theirs) {
     CHECK_SAME("group_size", group_size);
     CHECK_SAME("group_rows", group_rows);
     CHECK_SAME("scale_dtype", scale_dtype);
-    CHECK_SAME("input_scaling", input_scaling);
+    if (has_segments)
+        CHECK_SAME("input_scaling", input_scaling);
     if (!ours->scales != !theirs->scales)
         return differs("scales");
     return !ours->biases == !theirs->biases ? MOE4_OK : differs("biases");
@@ -46,7 +47,8 @@ static moe4_status check_experts(const moe4_layer *ours, const moe4_layer *their
     CHECK_SAME("first_expert", first_expert);
     for (moe4_projection p = 0; p < MOE4_PROJECTION_COUNT; p++)
         MOE4_TRY(moe4_in_context(moe4_projection_names[p],
-                                 check_bank(&ours->banks[p], &theirs->banks[p])));
+                                 check_bank(&ours->banks[p], &theirs->banks[p],
+                                            moe4_layer_traits(ours, p).has_segments)));
     CHECK_SAME("whether gate and up have equal input scales", gate_with_up);
     return MOE4_OK;
 }

@@ -63,6 +63,8 @@ static const struct {
     {"modelopt_mxfp4", "modelopt_mxfp4", NULL, "static", "w4a16, w4a8"},
     {"algorithm_fp8", "modelopt_fp8", MODELOPT("'quantization': {'quant_algo': 'FP8'}"), "static",
      "w4a16, w8a8"},
+    {"algorithm_nvfp4", "modelopt_fp8", MODELOPT("'quant_algo': 'NVFP4', 'group_size': 16"),
+     "group", "w4a16, w8a8"},
     {"algorithm_rows", "modelopt_fp8_rows", MODELOPT("'quant_algo': 'FP8_PER_CHANNEL_PER_TOKEN'"),
      "token", "w4a16, w8a8"},
     {"algorithm_blocks", "compressed_fp8_block", MODELOPT("'quant_algo': 'FP8_PB_WO'"), "group",
@@ -111,6 +113,16 @@ TEST(input_scaling, a_static_scale_that_is_missing_or_zero_is_refused_by_name_wh
         CHECK_OK(build(desc, "w4a16"));
         CHECK_FAILS(build(desc, "w8a8"), MOE4_ERROR_ARGUMENT, names[i]);
     }
+}
+
+TEST(input_scaling, any_experts_scale_tells_that_it_is_static) {
+    test_model *model = test_model_of_layout("compressed_fp8_static");
+    test_model_configure(
+        model, COMPRESSED(GROUP("a", BY_TENSOR, TOKEN) ", " GROUP("b", BY_TENSOR, STATIC)));
+    test_model_remove(model, test_model_tensor(model, "0.down_proj.input_scale")->name);
+    moe4_layer_desc desc;
+    CHECK_OK(test_model_load_block(model, &desc));
+    CHECK_FAILS(build(desc, "w8a8"), MOE4_ERROR_ARGUMENT, "experts.0.down_proj.input_scale");
 }
 
 static const char *variants_in_json(const test_model *model) {

@@ -145,6 +145,12 @@ TEST(fp8_recipes, a_replacement_keeps_the_input_scaling) {
     bank_of(c, MOE4_DOWN)->input_scaling = MOE4_SCALING_GROUP;
     CHECK_FAILS(moe4_layer_replace(layer, &c->desc), MOE4_ERROR_ARGUMENT,
                 "down: input_scaling is not as in the layer");
+    c->desc.variant = "w4a16"; /* which does not read it */
+    layer = (moe4_layer *)cpu_layer(test_cpu(), c);
+    bank_of(c, MOE4_DOWN)->input_scaling = MOE4_SCALING_TOKEN;
+    CHECK_OK(moe4_layer_replace(layer, &c->desc));
+    bank_of(c, MOE4_DOWN)->reserved = 1;
+    CHECK_FAILS(moe4_layer_replace(layer, &c->desc), MOE4_ERROR_ARGUMENT, "down: reserved");
 }
 
 /* Row 5 of expert 1's up, which has three blocks: their scales, and one code in each. */

@@ -182,6 +182,16 @@ def test_the_largest_static_scale_serves_every_expert(folder, tmp_path):
     assert_first_layer(shard.parent, "fp8_static", banks, "w8a8")
 
 
+@pytest.mark.parametrize("scale", [0, float("inf")])
+def test_an_unsound_static_scale_is_refused_by_name(folder, tmp_path, scale):
+    shard = edited(folder("fp8_static"), tmp_path / "model") / "model-00002-of-00003.safetensors"
+    tensors = load_file(shard)
+    tensors["model.layers.0.mlp.experts.3.down_proj.input_scale"].fill_(scale)
+    save_file(tensors, shard)
+    with pytest.raises(moe4.FileContentError, match="w2_input_scale of this rank's expert 3"):
+        assert_first_layer(shard.parent, "fp8_static", None, "w8a8")
+
+
 def test_where_the_recipe_is_refused_activations_stay_bf16_with_a_warning(folder, monkeypatch):
     from moe4.vllm import _support
 

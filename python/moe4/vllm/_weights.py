@@ -209,6 +209,11 @@ class Shard:
             fields["global_scales"] = self._scalars(1 / stored if layout.divides else stored, part)
         if layout.input_scaling == "static":  # as in vLLM, the largest serves every expert
             stored = getattr(module, f"{stem}_input_scale").data.cpu()
+            if len(unsound := (~((stored > 0) & stored.isfinite())).nonzero()):
+                raise FileContentError(
+                    f"{stem}_input_scale of this rank's expert {int(unsound[0, 0])} is not "
+                    "positive and finite"
+                )
             fields["input_scales"] = stored.max().repeat(len(weights))
         if biases is not None:
             fields["biases"] = biases.cpu().float()
