@@ -200,14 +200,21 @@ typedef enum moe4_activation {
     MOE4_ACTIVATION_RELU2 = 2, /* max(x, 0)^2 */
     /* gpt-oss's, which needs a gate: h = (u + 1) * g * sigmoid(1.702 g), with g at most the limit
      * and u within it. */
-    MOE4_ACTIVATION_CLAMPED_SWIGLU = 3
+    MOE4_ACTIVATION_CLAMPED_SWIGLU = 3,
+    /* The operators on buffers take only the four above. */
+    MOE4_ACTIVATION_GELU = 4, /* the exact one, x/2 * (1 + erf(x / sqrt(2))) */
+    /* These need a gate too. L is the limit, and U the limit of u. */
+    MOE4_ACTIVATION_CLAMPED_SILU = 5,     /* silu(min(g, L)) * clamp(u, -U, U) */
+    MOE4_ACTIVATION_SILU_THEN_CLAMP = 6,  /* min(silu(g), L) * clamp(u, -U, U) */
+    MOE4_ACTIVATION_SOFT_CAPPED_SILU = 7 /* L tanh(g / L) * sigmoid(g) * U tanh(u / U) */
 } moe4_activation;
 
 /* What a router makes of its logits. */
 typedef enum moe4_scoring {
     MOE4_SCORING_SOFTMAX = 0,     /* over all the experts */
     MOE4_SCORING_TOP_SOFTMAX = 1, /* over the chosen ones */
-    MOE4_SCORING_SIGMOID = 2
+    MOE4_SCORING_SIGMOID = 2,
+    MOE4_SCORING_SQRT_SOFTPLUS = 3 /* sqrt(log(1 + e^logit)) */
 } moe4_scoring;
 
 /* Chooses the `top_k` highest scores; of equal ones the lower id wins. */
@@ -226,7 +233,23 @@ typedef struct moe4_router {
     float scale;        /* a factor of all the weights; 0: 1 */
     /* If not 0, the model's router does not read x, so a call that routes must give router_x. */
     int32_t needs_router_x;
+    int32_t groups_by_best; /* if not 0, a group is scored by its best expert alone */
+    int32_t bias_on_logits; /* if not 0, selection_bias is added to the logits, not the scores */
+    float logit_cap;        /* c: each logit first becomes c * tanh(logit / c); 0: none */
+    float sum_epsilon;      /* added to the sum that `normalize` divides by; 0: 1e-20; no softmax */
+    /* [vocabulary, top_k]: if not NULL, a token's experts are the row of its token id, and only the
+     * weights come from the logits. It takes no selection_bias or groups. A row may repeat an id. */
+    const int32_t *token_experts;
+    int64_t vocabulary;
 } moe4_router;
+
+/* An RMS norm of each row of a tensor: x / sqrt(mean(x^2) + epsilon) * scales. */
+typedef struct moe4_norm {
+    size_t size;
+    const float *scales; /* one for each column; the factor itself, not 1 less; NULL: all 1 */
+    float epsilon;
+    int32_t scales_first; /* if not 0, it is the norm of x * scales, with no factor after it */
+} moe4_norm;
 
 typedef struct moe4_layer_desc {
     size_t size;
@@ -235,8 +258,9 @@ typedef struct moe4_layer_desc {
     const moe4_bank *down;
     const char *variant; /* NULL: "w4a16" */
     moe4_activation activation;
-    int32_t first_expert;   /* the id of the banks' first expert; ids that they lack are skipped */
-    float activation_limit; /* of MOE4_ACTIVATION_CLAMPED_SWIGLU; 0: 7 */
+    int32_t first_expert; /* the id of the banks' first expert; ids that they lack are skipped */
+    /* Of the activations that need a gate. INFINITY: none. 0: 7 in gpt-oss's, and else none. */
+    float activation_limit;
     int32_t weights_scale_input; /* if not 0, a route's weight multiplies x instead of d */
     /* The rest of a model's MoE block, for moe4_layer_block. Each may be NULL, and each bank holds
      * one matrix. */
@@ -253,6 +277,16 @@ typedef struct moe4_layer_desc {
     /* If not NULL, why the model's shared expert or latent projections are not here. Calls of the
      * whole block then fail with this text. */
     const char *missing_parts;
+    /* More constants of the activations that need a gate. The others refuse them. */
+    float activation_up_limit; /* U; 0: the same as activation_limit */
+    float activation_alpha;    /* the sigmoid is of alpha * g; 0: 1.702 in gpt-oss's, and else 1 */
+    float activation_offset;   /* only in gpt-oss's, in place of the 1 that is added to u; 0: 1 */
+    int32_t reserved;
+    /* The block's norms, in the order in which they run. Each may be NULL. */
+    const moe4_norm *latent_in_norm;  /* after latent_in */
+    const moe4_norm *expert_norm;     /* of each route's d, before its weight */
+    const moe4_norm *latent_out_norm; /* before latent_out */
+    const moe4_norm *output_norm;     /* of the block's sum, with the shared expert in it */
 } moe4_layer_desc;
 
 /* Only moe4_layer_replace changes a layer, so threads and streams may share it. */
@@ -269,6 +303,7 @@ typedef struct moe4_layer_info {
     int64_t block_hidden;   /* the width of a block's x and y: `hidden`, unless that is latent */
     int32_t router_experts; /* these two are the router's; 0 without one */
     int32_t top_k;
+    int64_t vocabulary; /* of the router's token_experts; if not 0, routing needs token_ids */
 } moe4_layer_info;
 
 /* The GPU takes a packed copy of the weights. The CPU reads them in place, so what the entries of
@@ -317,7 +352,11 @@ typedef enum moe4_stage {
     MOE4_STAGE_SHARED_LOGIT = 11, /* f32 [T], of the shared expert's gate */
     MOE4_STAGE_SHARED_D = 12,     /* [T, W], the shared expert's output before its weight */
     MOE4_STAGE_LATENT_X = 13,     /* [T, H], the routed experts' input */
-    MOE4_STAGE_LATENT_Y = 14      /* [T, H], their combine */
+    MOE4_STAGE_LATENT_Y = 14,     /* [T, H], their combine */
+    MOE4_STAGE_UNNORMED_X = 15,   /* [T, H], what latent_in_norm makes latent_x of */
+    MOE4_STAGE_NORMED_D = 16,     /* [T, k, H], d after expert_norm */
+    MOE4_STAGE_NORMED_Y = 17,     /* [T, H], latent_y after latent_out_norm */
+    MOE4_STAGE_UNNORMED_Y = 18    /* [T, W], what output_norm makes y of */
 } moe4_stage;
 
 #define MOE4_MAX_STAGES 32
@@ -339,6 +378,9 @@ typedef struct moe4_forward_args {
     void *stream;                /* a cudaStream_t, or NULL for the default stream */
     void *taps[MOE4_MAX_STAGES]; /* indexed by moe4_stage; NULL: not wanted */
     const void *router_x;        /* what a router that runs sees in place of x; NULL: x */
+    /* [T], read only by a router with token_experts. One outside its vocabulary gives that token
+     * the experts 0 to k - 1, with weights of NaN. */
+    const int32_t *token_ids;
 } moe4_forward_args;
 
 /* Enough for every function below, every schedule and any smaller call. The largest over layers
@@ -400,6 +442,10 @@ typedef struct moe4_top_k_args {
     int32_t *ids;                /* [T, k], in descending score */
     float *weights;              /* [T, k] */
     void *stream;
+    int32_t groups_by_best;
+    int32_t bias_on_logits;
+    float logit_cap;
+    float sum_epsilon;
 } moe4_top_k_args;
 
 /* Top-k routing. A NaN ranks highest, and makes all its token's weights NaN. */
