@@ -35,8 +35,10 @@ bool moe4_report_ok(const moe4_report *report) {
 
 void moe4_report_print_summary(const moe4_report *report, FILE *stream) {
     const size_t *counts = report->counts;
+    const char *ok = report->without_gpu ? "OK for the oracle alone: no GPU was checked ("
+                                         : "OK: no bit differs (";
     moe4_say(stream, "\n%s%zu passed%s).",
-             moe4_report_ok(report) ? "OK: no bit differs ("
+             moe4_report_ok(report) ? ok
                                     : MOE4_TEXT("FAILED (%zu failed, ", counts[MOE4_FAILED]).text,
              counts[MOE4_PASSED],
              counts[MOE4_SKIPPED] ? MOE4_TEXT(", %zu skipped", counts[MOE4_SKIPPED]).text : "");

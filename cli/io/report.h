@@ -38,6 +38,7 @@ typedef struct moe4_report {
     json_t *properties;
     json_t *checks;
     bool incomplete;
+    bool without_gpu; /* no GPU, and no recording of one, took part: the summary says so */
 } moe4_report;
 
 /* A key of the JSON's top level, and unless it is an array or an object a property in the XML.

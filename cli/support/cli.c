@@ -2,8 +2,10 @@
 
 #include "common/base/mapped_file.h"
 
+#include <glob.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 int moe4_exit_code(moe4_status status) {
     if (status == MOE4_OK)
@@ -27,6 +29,31 @@ moe4_status moe4_open_gpu_if_any(moe4_device_choice choice, moe4_device **gpu) {
     moe4_status status = moe4_gpu_open(0, gpu);
     bool optional = choice == MOE4_DEVICE_AUTO && !moe4_gpu_required();
     return status == MOE4_ERROR_NO_GPU && optional ? MOE4_OK : status;
+}
+
+static bool file_begins_with(const char *folder, const char *name, const char *start) {
+    char line[16] = "";
+    FILE *file = fopen(MOE4_TEXT("%s/%s", folder, name).text, "re");
+    if (!file)
+        return false;
+    bool found = fgets(line, sizeof line, file) && strncmp(line, start, strlen(start)) == 0;
+    fclose(file);
+    return found;
+}
+
+bool moe4_machine_has_gpu(const char *root) {
+    static const char nvidia[] = "0x10de", display_controller[] = "0x03";
+    const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+    if (visible && (!visible[0] || visible[0] == '-'))
+        return false;
+    glob_t devices = {0};
+    bool found = access(MOE4_TEXT("%s/dev/nvidiactl", root).text, F_OK) == 0;
+    (void)glob(MOE4_TEXT("%s/sys/bus/pci/devices/*", root).text, GLOB_NOSORT, NULL, &devices);
+    for (size_t i = 0; i < devices.gl_pathc && !found; i++)
+        found = file_begins_with(devices.gl_pathv[i], "vendor", nvidia) &&
+                file_begins_with(devices.gl_pathv[i], "class", display_controller);
+    globfree(&devices);
+    return found;
 }
 
 moe4_status moe4_open_oracle(moe4_cpu_options options, moe4_profile profile, moe4_device **oracle) {

@@ -32,6 +32,10 @@ bool moe4_gpu_required(void);
  * MOE4_DEVICE_CPU, it succeeds with *gpu NULL; in the first case moe4_last_error() says why. */
 moe4_status moe4_open_gpu_if_any(moe4_device_choice choice, moe4_device **gpu);
 
+/* Whether the /sys or /dev under `root` shows an NVIDIA GPU, with or without a working driver, that
+ * an empty CUDA_VISIBLE_DEVICES does not hide. */
+bool moe4_machine_has_gpu(const char *root);
+
 moe4_status moe4_open_oracle(moe4_cpu_options options, moe4_profile profile, moe4_device **oracle);
 
 /* ---- The terminal ---- */

@@ -1,4 +1,4 @@
-/* `moe4 verify`: its options, and the choice between a GPU and the goldens. */
+/* `moe4 verify`: its options, and the choice of what it compares. */
 #include "cli/verify/verify.h"
 
 #include "cli/commands.h"
@@ -10,6 +10,7 @@ typedef struct request {
     const char *checkpoint, *like, *layer, *input, *junit;
     int64_t experts, hidden, intermediate, top_k, group_size;
     uint64_t seed;
+    moe4_device_choice device;
     bool json, shape_given;
     /* Whether an option was given that describes a generated layer, generated inputs, or a GPU's
      * runs. */
@@ -88,19 +89,40 @@ static moe4_status open_files(request *r) {
     return MOE4_OK;
 }
 
+/* Jobs count on a checkpoint's check to fail where their GPU is lost, so it falls back only on a
+ * machine that never had one. */
+static moe4_status open_gpu(const request *r, moe4_device **gpu) {
+    MOE4_TRY(moe4_open_gpu_if_any(r->device, gpu));
+    if (*gpu || !r->checkpoint || r->device == MOE4_DEVICE_CPU)
+        return MOE4_OK;
+    moe4_text cause = MOE4_TEXT("%s", moe4_last_error());
+    if (r->schedule)
+        return MOE4_FAIL(MOE4_ERROR_NO_GPU, "--schedule needs a GPU: %s", cause.text);
+    if (moe4_machine_has_gpu(""))
+        return MOE4_FAIL(MOE4_ERROR_NO_GPU,
+                         "this machine has an NVIDIA GPU that cannot be used (%s); --device cpu "
+                         "checks the oracle alone",
+                         cause.text);
+    return MOE4_OK;
+}
+
 static moe4_status verify(request *r, moe4_report *report) {
     moe4_device *gpu;
     MOE4_TRY(resolve_names(r));
     if (r->checkpoint)
         MOE4_TRY(open_files(r));
-    MOE4_TRY(moe4_open_gpu_if_any(r->checkpoint ? MOE4_DEVICE_GPU : MOE4_DEVICE_AUTO, &gpu));
+    MOE4_TRY(open_gpu(r, &gpu));
     if (gpu) {
         moe4_status status = moe4_verify_device(gpu, &r->plan, report);
         moe4_device_close(gpu);
         return status;
     }
-    moe4_report_set(report, "no_gpu", moe4_json_text(moe4_last_error()));
-    moe4_say(r->plan.text, "No GPU is checked (%s).", moe4_last_error());
+    const char *cause = r->device == MOE4_DEVICE_CPU ? "--device cpu" : moe4_last_error();
+    moe4_report_set(report, "no_gpu", moe4_json_text(cause));
+    moe4_say(r->plan.text, "No GPU is checked (%s).", cause);
+    report->without_gpu = r->checkpoint != NULL;
+    if (r->checkpoint)
+        return moe4_verify_paths(&r->plan, report);
     if (r->layer_described || r->calls_described || r->runs_described)
         moe4_note("with no GPU the goldens fix the cases, so of the options that describe one only "
                   "--shape applies");
@@ -114,6 +136,8 @@ static const char *conflict(const request *r) {
         return "a CHECKPOINT has its own shape, sizes, format, scales and activation";
     if (r->input && r->calls_described)
         return "--input has its own tokens, routes and values";
+    if (r->schedule && r->device == MOE4_DEVICE_CPU)
+        return "--schedule is a GPU's, so it conflicts with --device cpu";
     return NULL;
 }
 
@@ -124,6 +148,8 @@ static bool parse(int argc, char **argv, request *r, moe4_parsed *parsed) {
          .text = &r->layer},
         {"input", "IN", "as 'moe4 run' takes it (default: generated)", .text = &r->input},
         MOE4_LIKE_OPTION(&r->like),
+        {"device", "DEVICE", "cpu, gpu, or auto (default): the GPU if there is one",
+         .device = &r->device},
         {"shape", "NAME", "of the generated layer: gemma4 (the default), qwen3 or fixture",
          .text = &r->shape, .given = &r->shape_given},
         {"experts", "E", "in place of the shape's", .integer = &r->experts, .min = 1,
@@ -163,8 +189,9 @@ static bool parse(int argc, char **argv, request *r, moe4_parsed *parsed) {
         .name = "verify",
         .usage = "[CHECKPOINT] [OPTIONS]",
         .about = "Compares the GPU with the oracle, bit for bit, at every stage and in every\n"
-                 "schedule, on a generated layer or on a checkpoint's. With no GPU and no\n"
-                 "checkpoint it compares the oracle with the goldens recorded on a GPU.",
+                 "schedule, on a generated layer or on a checkpoint's. Without a GPU it checks\n"
+                 "only the oracle: on a checkpoint its paths against each other and against\n"
+                 "float64, and else against the goldens. '--device gpu' forbids that.",
         .examples = "moe4 verify\n"
                     "moe4 verify --shape qwen3 --tokens 1,64,8192 --junit verify.xml\n"
                     "moe4 verify --variant w8a8 --fp8-scales rows --input-scaling token\n"

@@ -163,8 +163,11 @@ TEST(verify, without_a_gpu_or_goldens_fails) {
 TEST(verify, a_gpu_that_is_required_and_absent_gives_3) {
     const char *junit = test_format("%s/verify.xml", test_folder());
     test_hide_gpu();
-    CHECK_EXIT(RUN_MOE4("verify", test_project_path("tests/data/granite/checkpoint")), 3);
+    const char *model = test_project_path("tests/data/granite/checkpoint");
+    CHECK_EXIT(RUN_MOE4("verify", model, "--device=gpu"), 3);
+    CHECK_EXIT(RUN_MOE4("verify", model, "--schedule=all"), 3);
     test_setenv("REQUIRE_GPU", "1");
+    CHECK_EXIT(RUN_MOE4("verify", model), 3);
     test_output out = RUN_MOE4("verify", "--json", "--junit", junit);
     CHECK_EXIT(out, 3);
     CHECK_TEXT(out.out, "");
@@ -184,6 +187,7 @@ TEST(verify, bad_usage_names_its_cause) {
         {"--tokens=1,-1", "--json", "tokens"},
         {"--layer=0", "--json", "need a CHECKPOINT"},
         {"model", "--shape=qwen3", "has its own shape"},
+        {"--device=cpu", "--schedule=decode", "conflicts with --device cpu"},
         {"no-such-folder", "--json", "no-such-folder"},
     };
     for (size_t i = 0; i < MOE4_COUNT_OF(cases); i++) {
@@ -241,7 +245,7 @@ TEST(gpu_verify, probes_the_tensor_core_with_each_set_of_kernels) {
     test_gpu();
     for (int portable = 0; portable < 2; portable++) {
         test_setenv("MOE4_PORTABLE", portable ? "1" : NULL);
-        test_output out = RUN_MOE4("verify", checkpoint, "--tokens=1");
+        test_output out = RUN_MOE4("verify", checkpoint, "--tokens=1", "--device=gpu");
         CHECK_EXIT(out, 0);
         CHECK_CONTAINS(out.out, " in all 5120 sums probed.\n");
     }
