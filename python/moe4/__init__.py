@@ -17,7 +17,7 @@ from moe4._errors import (
 )
 from moe4._layer import Layer
 from moe4._library import function as _function
-from moe4._weights import Bank, Router, SharedExpert
+from moe4._weights import Bank, Norm, Router, SharedExpert
 
 __version__: str = _function("version")().decode()
 
@@ -32,6 +32,7 @@ __all__ = [
     "GpuError",
     "Layer",
     "NoGpuError",
+    "Norm",
     "OutOfMemoryError",
     "Router",
     "SharedExpert",

@@ -15,7 +15,7 @@ from moe4._library import call, choice, failure, flag, function, int32, real, st
 _READERS: dict[str, Callable[[str, Any], float]] = {
     "activation": functools.partial(choice, names=_abi.ACTIVATIONS),
     "scoring": functools.partial(choice, names=_abi.SCORINGS),
-    "normalize": flag,
+    **dict.fromkeys(("normalize", "groups_by_best", "bias_on_logits"), flag),
     "schedule": functools.partial(choice, names=_abi.SCHEDULES),
     **dict.fromkeys(("scale", "global_scale", "input_scale", "epsilon", "activation_limit"), real),
 }

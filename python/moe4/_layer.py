@@ -10,7 +10,7 @@ from moe4._arrays import Array, Arrays, kind_of
 from moe4._device import Device, DeviceLike, as_device
 from moe4._errors import ArgumentError
 from moe4._library import Handle, call, choice, failure, flag, function, int32, struct
-from moe4._weights import Activation, Bank, Description, Router, SharedExpert
+from moe4._weights import ALL_CONSTANTS, Activation, Bank, Description, Norm, Router, SharedExpert
 
 Schedule: TypeAlias = Literal["auto", "decode", "prefill"]
 
@@ -19,7 +19,7 @@ _ARGS_SIZE = ctypes.sizeof(_Args)
 _FORWARD, _EXPERTS = function("layer_forward"), function("layer_experts")
 _ROUTE, _BLOCK = function("layer_route"), function("layer_block")
 _D, _LOGITS, _IDS, _WEIGHTS = map(_abi.STAGES.index, ("d", "logits", "ids", "weights"))
-_SETTINGS = ("variant", "activation", "activation_limit", "first_expert", "weights_scale_input")
+_SETTINGS = ("variant", "activation", *ALL_CONSTANTS, "first_expert", "weights_scale_input")
 _VARIANTS_ON_BF16 = ("w4a16", "reference")
 
 
@@ -39,6 +39,7 @@ class Layer:
     block_hidden: int  # the width of a block's x and y: `hidden`, unless that is latent
     router_experts: int  # these two are the router's, and 0 without one
     top_k: int
+    vocabulary: int  # of the router's `token_experts`; if not 0, routing needs `token_ids`
     variant: str
     weights_scale_input: bool
     device_bytes: int  # what it holds of a GPU's memory
@@ -54,6 +55,9 @@ class Layer:
         device: DeviceLike = "cpu",
         activation: Activation = "silu",
         activation_limit: float | None = None,
+        activation_up_limit: float | None = None,
+        activation_alpha: float | None = None,
+        activation_offset: float | None = None,
         variant: str = "w4a16",
         first_expert: int = 0,
         weights_scale_input: bool = False,
@@ -61,6 +65,10 @@ class Layer:
         shared: SharedExpert | None = None,
         latent_in: Bank | None = None,
         latent_out: Bank | None = None,
+        latent_in_norm: Norm | None = None,
+        expert_norm: Norm | None = None,
+        latent_out_norm: Norm | None = None,
+        output_norm: Norm | None = None,
     ) -> None:
         device = as_device(device)
         parts = Description(str(device))
@@ -70,12 +78,16 @@ class Layer:
             down,
             activation=activation,
             activation_limit=activation_limit,
+            activation_up_limit=activation_up_limit,
+            activation_alpha=activation_alpha,
+            activation_offset=activation_offset,
             variant=variant,
         )
         desc = parts.desc = parts.experts("", routed)
         desc.first_expert = int32("first_expert", first_expert)
         desc.weights_scale_input = flag("weights_scale_input", weights_scale_input)
-        parts.add_block(router, shared, latent_in, latent_out)
+        norms = (latent_in_norm, expert_norm, latent_out_norm, output_norm)
+        parts.add_block(router, shared, latent_in, latent_out, norms)
         self._create(device, parts)
 
     def _create(self, device: Device, parts: Description) -> None:
@@ -101,7 +113,7 @@ class Layer:
         self.hidden, self.intermediate = info.hidden, info.intermediate
         self.block_hidden, self.device_bytes = info.block_hidden, info.device_bytes
         self.router_experts, self.top_k = info.router_experts, info.top_k
-        self.variant = info.variant.decode()
+        self.variant, self.vocabulary = info.variant.decode(), info.vocabulary
         self.weights_scale_input = bool(desc.weights_scale_input)
         self._place = str(device)
         self._workspace_sizes: dict[tuple[int, int], int] = {}
@@ -113,6 +125,8 @@ class Layer:
         optional |= dict.fromkeys(("latent_x", "latent_y"), desc.latent_in)
         optional |= dict.fromkeys(("logits", "ids", "weights"), desc.router)
         optional |= dict(router_input=has_norm, shared_logit=desc.shared_gate, shared_d=desc.shared)
+        optional |= dict(unnormed_x=desc.latent_in_norm, normed_d=desc.expert_norm)
+        optional |= dict(normed_y=desc.latent_out_norm, unnormed_y=desc.output_norm)
         self.stages = tuple(stage for stage in _abi.STAGES if optional.get(stage, True))
 
     def forward(
@@ -155,12 +169,13 @@ class Layer:
         x: Array,
         *,
         router_x: Array | None = None,
+        token_ids: Array | None = None,
         out_logits: Array | None = None,
         schedule: Schedule = "auto",
     ) -> tuple[Array, Array]:
         """The router's ids and weights, each [T, k], for `router_x` or else x. It fills
         `out_logits`, f32 [T, experts]."""
-        kind, args = self._begin_block(x, None, None, router_x, schedule)
+        kind, args = self._begin_block(x, None, None, router_x, schedule, token_ids)
         if out_logits is not None:
             shape = (args.tokens, self.router_experts)
             args.taps[_LOGITS] = kind.output_address("out_logits", out_logits, "f32", shape)
@@ -176,12 +191,14 @@ class Layer:
         weights: Array | None = None,
         *,
         router_x: Array | None = None,
+        token_ids: Array | None = None,
         out: Array | None = None,
         schedule: Schedule = "auto",
     ) -> Array:
         """y by the model's whole block. Given routes take the router's place, and `router_x` is
-        what the router sees in place of x."""
-        kind, args = self._begin_block(x, ids, weights, router_x, schedule)
+        what the router sees in place of x. Only a layer with a `vocabulary` reads `token_ids`,
+        int32 [T]."""
+        kind, args = self._begin_block(x, ids, weights, router_x, schedule, token_ids)
         y, args.y = _output(kind, out, (args.tokens, self.block_hidden), x)
         self._run(_BLOCK, kind, args, x)
         return y
@@ -193,11 +210,12 @@ class Layer:
         weights: Array | None = None,
         *,
         router_x: Array | None = None,
+        token_ids: Array | None = None,
         stages: Iterable[str] | None = None,
         schedule: Schedule = "auto",
     ) -> dict[str, Array]:
         """`block`'s y and the stages on the way to it, by name: all that it has, or `stages`."""
-        kind, args = self._begin_block(x, ids, weights, router_x, schedule)
+        kind, args = self._begin_block(x, ids, weights, router_x, schedule, token_ids)
         of_router = ("router_input", "logits", "ids", "weights")
         present = [stage for stage in self.stages if ids is None or stage not in of_router]
         results = {}
@@ -220,6 +238,10 @@ class Layer:
         shared: SharedExpert | None = None,
         latent_in: Bank | None = None,
         latent_out: Bank | None = None,
+        latent_in_norm: Norm | None = None,
+        expert_norm: Norm | None = None,
+        latent_out_norm: Norm | None = None,
+        output_norm: Norm | None = None,
     ) -> None:
         """Takes new weights, of the same parts, sizes and formats. Captured graphs stay valid.
         It waits for the GPU, and no other thread may call the layer meanwhile."""
@@ -229,7 +251,8 @@ class Layer:
         parts.desc = parts.experts("", SharedExpert(gate, up, down))
         for name, value in self._settings.items():
             setattr(parts.desc, name, value)
-        parts.add_block(router, shared, latent_in, latent_out)
+        norms = (latent_in_norm, expert_norm, latent_out_norm, output_norm)
+        parts.add_block(router, shared, latent_in, latent_out, norms)
         torch = sys.modules.get("torch")
         if self.device.is_gpu and torch and torch.cuda.is_initialized():
             torch.cuda.synchronize(self._place)
@@ -264,9 +287,9 @@ class Layer:
     def _stage_type(self, stage: str, tokens: int, top_k: int) -> tuple[str, tuple[int, ...]]:
         types: dict[tuple[str, ...], tuple[str, tuple[int, ...]]] = {
             ("g", "u", "h", "down_input"): ("bf16", (top_k, self.intermediate)),
-            ("d", "gate_input", "up_input"): ("bf16", (top_k, self.hidden)),
-            ("router_input", "shared_d"): ("bf16", (self.block_hidden,)),
-            ("latent_x", "latent_y"): ("bf16", (self.hidden,)),
+            ("d", "normed_d", "gate_input", "up_input"): ("bf16", (top_k, self.hidden)),
+            ("router_input", "shared_d", "unnormed_y"): ("bf16", (self.block_hidden,)),
+            ("latent_x", "latent_y", "unnormed_x", "normed_y"): ("bf16", (self.hidden,)),
             ("logits",): ("f32", (self.router_experts,)),
             ("ids",): ("i32", (top_k,)),
             ("weights",): ("f32", (top_k,)),
@@ -276,7 +299,7 @@ class Layer:
         return dtype, (tokens, *shape)
 
     def _begin_block(
-        self, x: Any, ids: Any, weights: Any, router_x: Any, schedule: str
+        self, x: Any, ids: Any, weights: Any, router_x: Any, schedule: str, token_ids: Any = None
     ) -> tuple[Arrays, Any]:
         if ids is not None or weights is not None:
             if router_x is not None:
@@ -292,6 +315,10 @@ class Layer:
             args.router_x = kind.address(
                 "router_x", router_x, "bf16", (args.tokens, self.block_hidden)
             )
+        if self.vocabulary:
+            if token_ids is None:
+                raise ArgumentError("token_ids is None, but this layer routes by token id")
+            args.token_ids = kind.address("token_ids", token_ids, "i32", (args.tokens,))
         return kind, args
 
     _why_no_router = "layer has no router, so it needs ids and weights"

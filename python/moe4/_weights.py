@@ -24,9 +24,26 @@ Format: TypeAlias = Literal[
     "fp8",
     "mxfp8",
 ]
-Activation: TypeAlias = Literal["silu", "gelu_tanh", "relu2", "clamped_swiglu"]
+Activation: TypeAlias = Literal[
+    "silu",
+    "gelu_tanh",
+    "relu2",
+    "clamped_swiglu",
+    "gelu",
+    "clamped_silu",
+    "silu_then_clamp",
+    "soft_capped_silu",
+]
 InputScaling: TypeAlias = Literal["group", "power_of_two", "token", "static"]
-Scoring: TypeAlias = Literal["softmax", "top_softmax", "sigmoid"]
+Scoring: TypeAlias = Literal["softmax", "top_softmax", "sigmoid", "sqrt_softplus"]
+
+_LIMITS = ("activation_limit", "activation_up_limit", "activation_alpha")
+CONSTANTS: dict[str, tuple[str, ...]] = {  # of the activations that have any
+    "clamped_swiglu": (*_LIMITS, "activation_offset"),
+    **dict.fromkeys(("clamped_silu", "silu_then_clamp", "soft_capped_silu"), _LIMITS),
+}
+ALL_CONSTANTS = CONSTANTS["clamped_swiglu"]
+NORMS = ("latent_in_norm", "expert_norm", "latent_out_norm", "output_norm")
 
 # The weights' type and bits, the scales' types, and a scale's columns if they are fixed.
 _STORAGE: dict[str, tuple[str, int, tuple[str, ...], int]] = {
@@ -91,6 +108,21 @@ class Router:
     norm_scales: "AnyArray | None" = None  # f32 [columns]
     norm_epsilon: float = 0.0
     needs_router_x: bool = False  # it never sees the experts' x, as in Gemma 4
+    groups_by_best: bool = False
+    bias_on_logits: bool = False
+    logit_cap: float | None = None
+    sum_epsilon: float | None = None
+    token_experts: "AnyArray | None" = None  # int32 [vocabulary, top_k]: calls need token_ids
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Norm:
+    """x / sqrt(mean(x^2) + epsilon) * scales, or with `scales_first` the norm of x * scales."""
+
+    scales: "AnyArray | None" = None  # f32 [columns]
+    _: KW_ONLY
+    epsilon: float
+    scales_first: bool = False
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -102,7 +134,10 @@ class SharedExpert:
     down: Bank
     _: KW_ONLY
     activation: Activation = "silu"
-    activation_limit: float | None = None  # clamped_swiglu's, by default 7
+    activation_limit: float | None = None  # these four as in moe4_layer_desc, with None for its 0
+    activation_up_limit: float | None = None
+    activation_alpha: float | None = None
+    activation_offset: float | None = None
     variant: str = "w4a16"
     logit: Bank | None = None
 
@@ -114,11 +149,16 @@ def nonzero(name: str, value: float) -> float:
     return float(value)
 
 
-def limit_of(name: str, limit: float | None, activation: str) -> float:
-    """The library reads 0 as its default, and ignores a limit that the activation lacks."""
-    if limit is not None and activation != "clamped_swiglu":
-        raise ArgumentError(f"{name} is given, but {activation} has no limit")
-    return 0 if limit is None else nonzero(name, limit)
+def optional(name: str, value: float | None) -> float:
+    return 0 if value is None else nonzero(name, value)
+
+
+def constant_of(name: str, value: float | None, activation: str, prefix: str = "") -> float:
+    """The library ignores a limit that the activation lacks."""
+    if value is not None and name not in CONSTANTS.get(activation, ()):
+        what = name.removeprefix("activation_").replace("_", " ")
+        raise ArgumentError(f"{prefix}{name} is given, but {activation} has no {what}")
+    return optional(prefix + name, value)
 
 
 def _on_host(name: str, array: Any, dtypes: tuple[str, ...], shape: Shape) -> tuple[Any, str]:
@@ -275,15 +315,35 @@ class Description:
             logits=self.keep(logits),
             norm_epsilon=real("router.norm_epsilon", router.norm_epsilon),
             scoring=choice("router.scoring", router.scoring, _abi.SCORINGS),
-            normalize=flag("router.normalize", router.normalize),
-            needs_router_x=flag("router.needs_router_x", router.needs_router_x),
             scale=nonzero("router.scale", router.scale),
         )
+        for name in ("normalize", "needs_router_x", "groups_by_best", "bias_on_logits"):
+            setattr(fields, name, flag(f"router.{name}", getattr(router, name)))
+        for name in ("logit_cap", "sum_epsilon"):
+            setattr(fields, name, optional(f"router.{name}", getattr(router, name)))
         for name in ("top_k", "groups", "top_groups"):
             setattr(fields, name, int32(f"router.{name}", getattr(router, name)))
         for name in ("selection_bias", "expert_scales", "norm_scales"):
             count = logits.columns if name == "norm_scales" else logits.rows
             setattr(fields, name, self._vector(f"router.{name}", getattr(router, name), (count,)))
+        if router.token_experts is not None:
+            shape = ("vocabulary", router.top_k)
+            table, _ = _on_host("router.token_experts", router.token_experts, ("i32",), shape)
+            fields.token_experts = self.keep(np.array(table, order="C"))
+            fields.vocabulary = len(table)
+        return self.keep(fields)
+
+    def norm(self, name: str, norm: Norm | None, columns: int) -> int | None:
+        if norm is None:
+            return None
+        if not isinstance(norm, Norm):
+            raise ArgumentError(f"{name} is of type {type(norm).__name__}, but must be a moe4.Norm")
+        fields = struct(
+            "norm",
+            scales=self._vector(f"{name}.scales", norm.scales, (columns,)),
+            epsilon=real(f"{name}.epsilon", norm.epsilon),
+            scales_first=flag(f"{name}.scales_first", norm.scales_first),
+        )
         return self.keep(fields)
 
     def experts(self, prefix: str, experts: SharedExpert) -> Any:
@@ -294,9 +354,10 @@ class Description:
             down=self.keep(self._read_bank(f"{prefix}down", experts.down)),
             variant=text(f"{prefix}variant", experts.variant),
             activation=choice(f"{prefix}activation", experts.activation, _abi.ACTIVATIONS),
-            activation_limit=limit_of(
-                f"{prefix}activation_limit", experts.activation_limit, experts.activation
-            ),
+            **{
+                name: constant_of(name, getattr(experts, name), experts.activation, prefix)
+                for name in ALL_CONSTANTS
+            },
         )
 
     def add_block(
@@ -305,13 +366,19 @@ class Description:
         shared: SharedExpert | None,
         latent_in: Bank | None,
         latent_out: Bank | None,
+        norms: tuple[Norm | None, ...],
     ) -> None:
+        """`norms` are in the order of NORMS."""
         self.desc.router = self.router(router)
         if shared is not None:
             self.desc.shared = self.keep(self.experts("shared.", shared))
             self.desc.shared_gate = self.bank("shared.logit", shared.logit)
         self.desc.latent_in = self.bank("latent_in", latent_in)
         self.desc.latent_out = self.bank("latent_out", latent_out)
+        read_bank = _abi.STRUCTS["bank"].from_address
+        for name, norm in zip(NORMS, norms, strict=True):
+            last = self.desc.latent_out if name == "output_norm" else None
+            setattr(self.desc, name, self.norm(name, norm, read_bank(last or self.desc.down).rows))
 
     def narrow(self, desc: Any, experts: range) -> None:
         """Leaves only `experts` in the routed banks of `desc`."""

@@ -13,7 +13,7 @@ from moe4._device import Device
 from moe4._errors import ArgumentError
 from moe4._layer import Schedule
 from moe4._library import choice, int32
-from moe4._weights import Activation, Scoring, limit_of, nonzero
+from moe4._weights import Activation, Scoring, constant_of, nonzero, optional
 
 __all__ = [
     "affine_dequantize",
@@ -61,6 +61,10 @@ def top_k(
     top_groups: int = 0,
     selection_bias: Array | None = None,
     expert_scales: Array | None = None,
+    groups_by_best: bool = False,
+    bias_on_logits: bool = False,
+    logit_cap: float | None = None,
+    sum_epsilon: float | None = None,
 ) -> tuple[Array, Array]:
     """ids and weights [T, k] from float logits [T, E]. The options are a `Router`'s."""
     call = Call("top_k", "logits", logits)
@@ -69,6 +73,9 @@ def top_k(
         raise ArgumentError(f"k is {k}, but must be from 1 to the {experts} experts")
     call.set(tokens=tokens, experts=experts, top_k=k, scoring=scoring, normalize=normalize)
     call.set(scale=nonzero("scale", scale), groups=groups, top_groups=top_groups)
+    call.set(groups_by_best=groups_by_best, bias_on_logits=bias_on_logits)
+    call.args.logit_cap = optional("logit_cap", logit_cap)
+    call.args.sum_epsilon = optional("sum_epsilon", sum_epsilon)
     for name, vector in (("selection_bias", selection_bias), ("expert_scales", expert_scales)):
         if vector is not None:
             call.input(name, vector, "f32", experts)
@@ -209,7 +216,7 @@ def nvfp4_quantize(x: Array, input_scale: float) -> tuple[Array, Array]:
 
 
 def _set_activation(call: Call, name: str, limit: float | None) -> None:
-    call.set(activation=name, activation_limit=limit_of("activation_limit", limit, name))
+    call.set(activation=name, activation_limit=constant_of("activation_limit", limit, name))
 
 
 def _begin_gated(
