@@ -4,6 +4,8 @@
 #include "common/base/float_mode.h"
 #include "common/base/sized.h"
 
+#include <errno.h>
+#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -87,10 +89,23 @@ static moe4_status find_layers(moe4_checkpoint *checkpoint) {
     return MOE4_OK;
 }
 
+/* "owner/name", perhaps with "@revision". The Python package's command looks for these words. */
+static moe4_status refuse_absent_folder(const char *folder) {
+    static const char id[] = "[[:alnum:]_]*([[:alnum:]_.-])/[[:alnum:]_]*([[:alnum:]_.-])?(@*)";
+    bool is_absent = errno == ENOENT;
+    moe4_status status = moe4_fail_io(folder, "open");
+    if (!is_absent || fnmatch(id, folder, FNM_EXTMATCH) != 0)
+        return status;
+    return MOE4_FAIL(status,
+                     "%s; a hub id needs the Python package, and the moe4 that pip installs or "
+                     "'python -m moe4'",
+                     moe4_last_error());
+}
+
 static moe4_status read_folder(const char *folder, const char *like, moe4_checkpoint *checkpoint) {
     struct stat status;
     if (stat(folder, &status) != 0)
-        return moe4_fail_io(folder, "open");
+        return refuse_absent_folder(folder);
     if (!S_ISDIR(status.st_mode))
         return MOE4_FAIL(MOE4_ERROR_IO, "%s: not a folder; give the one that holds config.json",
                          folder);

@@ -1,12 +1,14 @@
-"""Layers from a checkpoint's folder."""
+"""Layers from a checkpoint's folder, or from the hub."""
 
 import collections
 import ctypes
 import os
 import threading
 import weakref
+from collections.abc import Iterable
 from pathlib import Path
 
+from moe4 import _hub
 from moe4._device import DeviceLike, as_device
 from moe4._errors import ArgumentError, Error
 from moe4._layer import Layer
@@ -40,11 +42,16 @@ class _Files:
 class Checkpoint:
     """A folder with config.json and .safetensors files, which are mapped, not read.
 
+    A string that is no path may be a hub id, "owner/name" or "owner/name@revision". A layer's
+    shards are then downloaded when it is first asked for.
+
     A model_type that moe4 does not know is refused, unless `like` names one to read it as.
     """
 
     def __init__(self, folder: str | os.PathLike[str], *, like: str | None = None) -> None:
         known_type = None if like is None else text("like", like)
+        self._snapshot = _hub.Snapshot(str(folder)) if _hub.is_id(folder) else None
+        folder = self._snapshot.folder if self._snapshot else folder
         self._files: _Files | None = _Files(text("folder", folder), known_type)
         info = struct("checkpoint_info")
         call("checkpoint_describe", self._files.handle, ctypes.byref(info))
@@ -81,6 +88,7 @@ class Checkpoint:
                 f"experts is {experts!r}, but must be a range of one or more consecutive ids "
                 f"within range(0, {self.experts})"
             )
+        self.download([number])
         layer, parts, desc = Layer.__new__(Layer), Description(), struct("layer_desc")
         parts.desc, parts.origin = desc, (files, number)
         release = files.hold(number, parts)
@@ -101,6 +109,13 @@ class Checkpoint:
             release()
             raise
         return layer
+
+    def download(self, layers: Iterable[int] | None = None) -> None:
+        """Of a hub id, downloads the shards of these layers' blocks now, or else every shard."""
+        if self._snapshot and layers is None:
+            self._snapshot.download_shards()
+        elif self._snapshot and layers is not None:
+            self._snapshot.download_layers([int32("layer", n) for n in layers], self.block_of)
 
     def block_of(self, tensor: str) -> int | None:
         """The layer whose MoE block a tensor of this name belongs to, if any."""

@@ -45,6 +45,7 @@ def load_model(
     place = as_device(device)
     with Checkpoint(folder, like=like) as checkpoint:
         config = _read_config(checkpoint, like)
+        checkpoint.download()
         # Later layers predict further tokens, and transformers leaves them out.
         layers = [n for n in checkpoint.layers if n < config.get_text_config().num_hidden_layers]
         files = _dense.open_files(checkpoint.folder)
