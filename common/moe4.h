@@ -28,6 +28,7 @@ extern "C" {
 #define MOE4_MAX_EXPERTS 4096
 #define MOE4_MAX_TOP_K 64
 #define MOE4_MAX_TOKENS 1048576
+#define MOE4_MAX_VOCABULARY 16777216
 
 /* ---- Status ---- */
 
@@ -204,8 +205,8 @@ typedef enum moe4_activation {
     /* The operators on buffers take only the four above. */
     MOE4_ACTIVATION_GELU = 4, /* the exact one, x/2 * (1 + erf(x / sqrt(2))) */
     /* These need a gate too. L is the limit, and U the limit of u. */
-    MOE4_ACTIVATION_CLAMPED_SILU = 5,     /* silu(min(g, L)) * clamp(u, -U, U) */
-    MOE4_ACTIVATION_SILU_THEN_CLAMP = 6,  /* min(silu(g), L) * clamp(u, -U, U) */
+    MOE4_ACTIVATION_CLAMPED_SILU = 5,    /* silu(min(g, L)) * clamp(u, -U, U) */
+    MOE4_ACTIVATION_SILU_THEN_CLAMP = 6, /* min(silu(g), L) * clamp(u, -U, U) */
     MOE4_ACTIVATION_SOFT_CAPPED_SILU = 7 /* L tanh(g / L) * sigmoid(g) * U tanh(u / U) */
 } moe4_activation;
 
@@ -236,9 +237,11 @@ typedef struct moe4_router {
     int32_t groups_by_best; /* if not 0, a group is scored by its best expert alone */
     int32_t bias_on_logits; /* if not 0, selection_bias is added to the logits, not the scores */
     float logit_cap;        /* c: each logit first becomes c * tanh(logit / c); 0: none */
-    float sum_epsilon;      /* added to the sum that `normalize` divides by; 0: 1e-20; no softmax */
+    /* Added to the sum that `normalize` divides by. 0, and in a softmax: 1e-20. */
+    float sum_epsilon;
     /* [vocabulary, top_k]: if not NULL, a token's experts are the row of its token id, and only the
-     * weights come from the logits. It takes no selection_bias or groups. A row may repeat an id. */
+     * weights come from the logits. It takes no selection_bias or groups. A row may repeat an id.
+     */
     const int32_t *token_experts;
     int64_t vocabulary;
 } moe4_router;

@@ -50,6 +50,7 @@ moe4_status moe4_cpu_combine(moe4_device *device, const moe4_call *call) {
                                     .tokens = call->dims[MOE4_DIM_TOKENS],
                                     .top_k = call->dims[MOE4_DIM_TOP_K],
                                     .hidden = call->dims[MOE4_DIM_HIDDEN],
+                                    .first_expert = call->first_expert,
                                     .experts = (int32_t)call->dims[MOE4_DIM_EXPERTS]};
     moe4_combine_ref(&combination, moe4_as_cpu(device)->threads);
     return MOE4_OK;

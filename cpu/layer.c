@@ -182,8 +182,7 @@ static float activate(const moe4_layer *layer, float g, float u) {
     case MOE4_ROUND_NONE:
         break;
     }
-    return layer->has_gate ? moe4_gated(layer->activation, layer->activation_limit, g, u)
-                           : moe4_activate(layer->activation, u);
+    return layer->has_gate ? moe4_gated(&layer->gating, g, u) : moe4_activate(layer->activation, u);
 }
 
 static void gate_up_task(const void *context, int64_t task) {

@@ -2,6 +2,7 @@
 #include "cpu/reference.h"
 
 #include "common/base/check.h"
+#include "common/core/block.h"
 #include "common/internal.h"
 #include "common/numeric/bf16.h"
 #include "cpu/batch.h"
@@ -19,14 +20,29 @@ typedef double block_values[MOE4_BLOCK_INPUTS][MOE4_BLOCK_ROWS];
 typedef struct reference {
     moe4_forward_args args;
     bool x_is_f64;
-    double *y; /* NULL: there is no combine */
+    double *y;                    /* NULL: there is no combine */
+    const moe4_norm *expert_norm; /* in a block, of each d before the combine */
     const moe4_batch *batch;
 } reference;
 
-/* It clamps by comparisons, which pass a NaN on. */
+/* These clamp by comparisons, which pass a NaN on. */
+static double at_most(double x, double limit) {
+    return x > limit ? limit : x;
+}
+
+static double within(double x, double limit) {
+    return fabs(x) > limit ? copysign(limit, x) : x;
+}
+
+static double soft_cap(double x, double cap) {
+    return isinf(cap) ? x : cap * tanh(x / cap);
+}
+
 double moe4_reference_activation(const moe4_layer *layer, double g, double u) {
     const double sqrt_2_over_pi = 0.79788456080286535588;
-    double limit = (double)layer->activation_limit;
+    moe4_constants constants = moe4_constants_of(layer->activation, layer->constants);
+    double limit = (double)constants.limit, up_limit = (double)constants.up_limit;
+    double alpha = constants.alpha == 1.702f ? 1.702 : (double)constants.alpha;
     double x = layer->has_gate ? g : u;
     double factor = layer->has_gate ? u : 1;
     switch (layer->activation) {
@@ -36,12 +52,31 @@ double moe4_reference_activation(const moe4_layer *layer, double g, double u) {
         return x / (1 + exp(-2 * sqrt_2_over_pi * (x + 0.044715 * x * x * x))) * factor;
     case MOE4_ACTIVATION_RELU2:
         return (x < 0 ? 0 : x * x) * factor;
+    case MOE4_ACTIVATION_GELU:
+        return x / 2 * erfc(-x / sqrt(2)) * factor;
     case MOE4_ACTIVATION_CLAMPED_SWIGLU:
-        g = g > limit ? limit : g;
-        u = fabs(u) > limit ? copysign(limit, u) : u;
-        return g / (1 + exp(-1.702 * g)) * (u + 1);
+    case MOE4_ACTIVATION_CLAMPED_SILU:
+        g = at_most(g, limit);
+        return g / (1 + exp(-alpha * g)) * (within(u, up_limit) + (double)constants.offset);
+    case MOE4_ACTIVATION_SILU_THEN_CLAMP:
+        return at_most(g / (1 + exp(-alpha * g)), limit) * within(u, up_limit);
+    case MOE4_ACTIVATION_SOFT_CAPPED_SILU:
+        return soft_cap(g, limit) / (1 + exp(-alpha * g)) * soft_cap(u, up_limit);
     }
     return (double)NAN;
+}
+
+void moe4_reference_norm(const moe4_norm *norm, int64_t rows, int64_t columns, double *values) {
+    for (double *row = values; norm && row < values + rows * columns; row += columns) {
+        double squares = 0;
+        for (int64_t i = 0; i < columns; i++) {
+            double value = norm->scales_first ? row[i] * (double)norm->scales[i] : row[i];
+            squares += value * value;
+        }
+        double rms = sqrt(squares / (double)columns + (double)norm->epsilon);
+        for (int64_t i = 0; i < columns; i++)
+            row[i] *= (double)norm->scales[i] / rms;
+    }
 }
 
 /* A route's weight if it belongs on this side of the experts, else 1. */
@@ -130,13 +165,16 @@ static void combine_task(const void *context, int64_t token) {
     const reference *job = context;
     const moe4_batch *batch = job->batch;
     const moe4_layer *layer = batch->layer;
-    const double *d = batch->stages[MOE4_STAGE_D];
+    double *d = batch->stages[MOE4_STAGE_D];
     double *y = job->y + (batch->first_token + token) * layer->hidden;
     memset(y, 0, (size_t)layer->hidden * sizeof *y);
-    for (int64_t route = token * batch->top_k; route < (token + 1) * batch->top_k; route++)
-        if (moe4_batch_expert(batch, route) >= 0)
-            for (int64_t column = 0; column < layer->hidden; column++)
-                y[column] += weight_of(job, route, false) * d[route * layer->hidden + column];
+    for (int64_t route = token * batch->top_k; route < (token + 1) * batch->top_k; route++) {
+        if (moe4_batch_expert(batch, route) < 0)
+            continue;
+        moe4_reference_norm(job->expert_norm, 1, layer->hidden, d + route * layer->hidden);
+        for (int64_t column = 0; column < layer->hidden; column++)
+            y[column] += weight_of(job, route, false) * d[route * layer->hidden + column];
+    }
 }
 
 static void run_batch(const moe4_batch *batch, const void *context) {
@@ -215,5 +253,13 @@ moe4_status moe4_reference_wide(const moe4_layer *layer, const moe4_forward_args
         return run_dense(layer, args->tokens, x, true, y);
     reference job = {.args = *args, .x_is_f64 = true};
     job.args.x = x;
+    return run_routed(layer, job, NULL, y);
+}
+
+moe4_status moe4_reference_routed(const moe4_layer *layer, const moe4_forward_args *args,
+                                  const double *x, double *y) {
+    reference job = {
+        .args = *args, .x_is_f64 = x != NULL, .expert_norm = moe4_norm_of(layer, MOE4_NORM_EXPERT)};
+    job.args.x = x ? x : args->x;
     return run_routed(layer, job, NULL, y);
 }

@@ -2,6 +2,7 @@
 #include "common/base/check.h"
 #include "common/core/block.h"
 #include "common/internal.h"
+#include "cpu/reference.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -11,7 +12,9 @@ static moe4_status run_latent(const moe4_layer *layer, const moe4_forward_args *
                               double *y, double *projected) {
     MOE4_TRY(
         moe4_reference_dense(moe4_part_of(layer, MOE4_PART_LATENT_IN), args->tokens, args->x, x));
-    MOE4_TRY(moe4_reference_wide(layer, args, x, y));
+    moe4_reference_norm(moe4_norm_of(layer, MOE4_NORM_LATENT_IN), args->tokens, layer->hidden, x);
+    MOE4_TRY(moe4_reference_routed(layer, args, x, y));
+    moe4_reference_norm(moe4_norm_of(layer, MOE4_NORM_LATENT_OUT), args->tokens, layer->hidden, y);
     return moe4_reference_wide(moe4_part_of(layer, MOE4_PART_LATENT_OUT), args, y, projected);
 }
 
@@ -45,9 +48,11 @@ moe4_status moe4_reference_block(const moe4_layer *layer, const moe4_forward_arg
         return MOE4_FAIL(MOE4_ERROR_MEMORY, "out of memory for the float64 reference of a block");
     moe4_status status = moe4_part_of(layer, MOE4_PART_LATENT_IN)
                              ? run_latent(layer, args, scratch, scratch + half, y)
-                             : moe4_reference_forward(layer, args, NULL, y);
+                             : moe4_reference_routed(layer, args, NULL, y);
     if (status == MOE4_OK && moe4_part_of(layer, MOE4_PART_SHARED))
         status = add_shared(layer, args, scratch, scratch + half, y);
+    if (status == MOE4_OK)
+        moe4_reference_norm(moe4_norm_of(layer, MOE4_NORM_OUTPUT), args->tokens, width, y);
     free(scratch);
     return status;
 }

@@ -28,8 +28,7 @@ static moe4_gemm gemm_of(const layer_run *run, moe4_projection projection, const
         .in = in,
         .routes_per_input = 1,
         .rounds_acc = moe4_layer_traits(run->layer, projection).rounds_sum,
-        .activation = run->layer->activation,
-        .activation_limit = run->layer->activation_limit,
+        .gating = run->layer->gating,
         .quantized_in = projection == MOE4_DOWN ? run->quantized_h : run->quantized_x,
     };
 }
@@ -94,8 +93,7 @@ static moe4_status prepare_h(layer_run *run, const void *in, const void *gate) {
                                    .in = in,
                                    .routes_per_input = 1,
                                    .gate = gate,
-                                   .activation = run->layer->activation,
-                                   .activation_limit = run->layer->activation_limit,
+                                   .gating = run->layer->gating,
                                    .out = gate ? tap_or(run, MOE4_LAYER_H, run->h) : NULL,
                                    .input_scales = run->weights->input_scales[MOE4_DOWN],
                                    .quantized = quantizes(run, MOE4_DOWN)

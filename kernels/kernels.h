@@ -5,6 +5,7 @@
 #define MOE4_KERNELS_KERNELS_H
 
 #include "common/moe4.h"
+#include "common/numeric/activation.h"
 #include "common/tables/variants.h"
 #include "kernels/formats/codecs.h"
 
@@ -108,8 +109,7 @@ typedef struct moe4_gemm {
     int32_t routes_per_input; /* k for x, 1 for h */
     bool rounds_acc;          /* the accumulator is rounded to bf16 before alpha */
     moe4_epilogue epilogue;
-    moe4_activation activation;
-    float activation_limit;
+    moe4_gating gating;
     uint16_t *out; /* with the f32 epilogue, a tap or NULL */
     float *out_f32;
     uint16_t *g, *u; /* taps, or NULL */
@@ -190,8 +190,7 @@ typedef struct moe4_prepare_params {
     int32_t routes_per_input;
     const float *weights; /* multiply the input, which is then rounded */
     const uint16_t *gate; /* the input is u, and becomes h */
-    moe4_activation activation;
-    float activation_limit;
+    moe4_gating gating;
     uint16_t *out;             /* may be the input, as may `quantized`, which is written last */
     const float *input_scales; /* [experts] */
     uint16_t *quantized;       /* to NVFP4 and back: code * block scale */

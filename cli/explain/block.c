@@ -76,8 +76,8 @@ static moe4_status replay_norm(const moe4_replay *replay, int64_t channel) {
     moe4_add_operand(part, "epsilon", block->norm_epsilon);
     moe4_add_operand(part, "weight", weight);
     float inverse =
-        moe4_add_operation(part, MOE4_F32, moe4_inverse_rms(row, width, block->norm_epsilon), exact,
-                           "inverse_rms = 1 / sqrt(mean(x^2) + epsilon)");
+        moe4_add_operation(part, MOE4_F32, moe4_inverse_rms(row, NULL, width, block->norm_epsilon),
+                           exact, "inverse_rms = 1 / sqrt(mean(x^2) + epsilon)");
     float value = moe4_add_operation(part, MOE4_F32, moe4_normalized(x, inverse, weight),
                                      x * exact * weight, "v = x * inverse_rms * weight");
     moe4_add_operation(part, MOE4_BF16, value, x * exact * weight, "router_input = bf16(v)");

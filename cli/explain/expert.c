@@ -76,23 +76,35 @@ static moe4_status replay_input(const moe4_replay *replay, moe4_expert_visit *vi
     return moe4_check_part(replay, part, row_of(visit, inputs[projection]), column);
 }
 
+/* The limit, and the constants that the layer was given. */
+static void add_constants(const moe4_layer *layer, moe4_part *part) {
+    moe4_constants given = layer->constants;
+    moe4_add_operand(part, "limit", moe4_constants_of(layer->activation, given).limit);
+    if (given.up_limit != 0)
+        moe4_add_operand(part, "up_limit", given.up_limit);
+    if (given.alpha != 0)
+        moe4_add_operand(part, "alpha", given.alpha);
+    if (given.offset != 0)
+        moe4_add_operand(part, "offset", given.offset);
+}
+
 static void activate(const moe4_layer *layer, float g, float u, moe4_part *part) {
     const char *name = moe4_activation_names[layer->activation];
-    bool is_clamped = layer->activation == MOE4_ACTIVATION_CLAMPED_SWIGLU;
+    bool is_joint = moe4_activation_needs_gate(layer->activation);
     double exact = moe4_reference_activation(layer, g, u);
     if (layer->has_gate)
         moe4_add_operand(part, "g", g);
     moe4_add_operand(part, "u", u);
-    if (is_clamped)
-        moe4_add_operand(part, "limit", layer->activation_limit);
+    if (is_joint)
+        add_constants(layer, part);
     else if (layer->has_gate)
         moe4_add_operation(part, MOE4_F32, moe4_activate(layer->activation, g),
                            moe4_reference_activation(layer, g, 1), "a = %s(g)", name);
-    float h = layer->has_gate ? moe4_gated(layer->activation, layer->activation_limit, g, u)
-                              : moe4_activate(layer->activation, u);
-    if (is_clamped || !layer->has_gate)
+    float h =
+        layer->has_gate ? moe4_gated(&layer->gating, g, u) : moe4_activate(layer->activation, u);
+    if (is_joint || !layer->has_gate)
         moe4_add_operation(part, MOE4_F32, h, exact, "v = %s(%s)", name,
-                           is_clamped ? "g, u, limit" : "u");
+                           is_joint ? "g, u, limit" : "u");
     else
         moe4_add_operation(part, MOE4_F32, h, exact, "v = a * u");
     moe4_add_operation(part, MOE4_BF16, h, exact, "%s = bf16(v)", part->stage);

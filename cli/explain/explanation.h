@@ -6,7 +6,7 @@
 #include "cli/run/call.h"
 #include "cpu/sums.h"
 
-enum { MOE4_NO_INDEX = MOE4_NO_LANE, MOE4_FORMULA_SIZE = 80, MOE4_MOST_OPERANDS_SHOWN = 5 };
+enum { MOE4_NO_INDEX = MOE4_NO_LANE, MOE4_FORMULA_SIZE = 80, MOE4_MOST_OPERANDS_SHOWN = 6 };
 
 /* One column of a sum. What a format or a recipe lacks is MOE4_NO_INDEX or 0. */
 typedef struct moe4_product {

@@ -47,6 +47,14 @@ moe4_status moe4_check_routes_on_x(const moe4_layer *layer) {
     return MOE4_OK;
 }
 
+moe4_status moe4_check_routes_without_token_ids(const moe4_layer *layer) {
+    if (moe4_vocabulary(layer))
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
+                         "token_ids is missing: this layer's router looks a token's experts up by "
+                         "its id. Give token_ids, or the routes");
+    return MOE4_OK;
+}
+
 int moe4_block_operand_of(moe4_stage stage) {
     static const int own[] = {
         [MOE4_STAGE_ROUTER_INPUT] = MOE4_BLOCK_ROUTER_INPUT,
@@ -57,6 +65,10 @@ int moe4_block_operand_of(moe4_stage stage) {
         [MOE4_STAGE_SHARED_D] = MOE4_BLOCK_SHARED_D,
         [MOE4_STAGE_LATENT_X] = MOE4_BLOCK_LATENT_X,
         [MOE4_STAGE_LATENT_Y] = MOE4_BLOCK_LATENT_Y,
+        [MOE4_STAGE_UNNORMED_X] = MOE4_BLOCK_UNNORMED_X,
+        [MOE4_STAGE_NORMED_D] = MOE4_BLOCK_NORMED_D,
+        [MOE4_STAGE_NORMED_Y] = MOE4_BLOCK_NORMED_Y,
+        [MOE4_STAGE_UNNORMED_Y] = MOE4_BLOCK_UNNORMED_Y,
     };
     return (int)stage < MOE4_STAGE_COUNT ? MOE4_BLOCK_G + (int)stage : own[stage];
 }
@@ -83,6 +95,7 @@ static moe4_status run_block(moe4_op op, const moe4_layer *layer, const moe4_for
     moe4_call call = call_on(op, layer, args);
     call.tensors[MOE4_BLOCK_X] = (void *)args->x;
     call.tensors[MOE4_BLOCK_ROUTER_X] = (void *)args->router_x;
+    call.tensors[MOE4_BLOCK_TOKEN_IDS] = (void *)args->token_ids;
     call.tensors[MOE4_BLOCK_Y] = args->y;
     MOE4_TRY(moe4_check_pointer("layer", layer));
     if (op != MOE4_OP_ROUTE && layer->missing_parts)
@@ -97,6 +110,8 @@ static moe4_status run_block(moe4_op op, const moe4_layer *layer, const moe4_for
     }
     if (op != MOE4_OP_BLOCK_WITH_ROUTES && args->tokens && !args->router_x)
         MOE4_TRY(moe4_check_routes_on_x(layer));
+    if (op != MOE4_OP_BLOCK_WITH_ROUTES && args->tokens && !args->token_ids)
+        MOE4_TRY(moe4_check_routes_without_token_ids(layer));
     MOE4_TRY(add_taps(args, &call));
     return moe4_dispatch(layer->device, &call);
 }

@@ -15,12 +15,24 @@ typedef enum moe4_block_part {
     MOE4_PART_COUNT
 } moe4_block_part;
 
-typedef enum moe4_router_vector {
+typedef enum moe4_block_norm {
+    MOE4_NORM_LATENT_IN,
+    MOE4_NORM_EXPERT,
+    MOE4_NORM_LATENT_OUT,
+    MOE4_NORM_OUTPUT,
+    MOE4_NORM_COUNT
+} moe4_block_norm;
+
+extern const char *const moe4_norm_names[MOE4_NORM_COUNT]; /* "latent_in_norm"... */
+
+typedef enum moe4_block_vector {
     MOE4_VECTOR_SELECTION_BIAS,
     MOE4_VECTOR_EXPERT_SCALES,
-    MOE4_VECTOR_NORM_WEIGHTS, /* norm_scales / sqrt(H) */
-    MOE4_VECTOR_COUNT
-} moe4_router_vector;
+    MOE4_VECTOR_NORM_WEIGHTS,  /* the router's norm_scales / sqrt(H) */
+    MOE4_VECTOR_TOKEN_EXPERTS, /* int32 */
+    MOE4_VECTOR_BLOCK_NORMS,   /* the scales of each moe4_block_norm */
+    MOE4_VECTOR_COUNT = MOE4_VECTOR_BLOCK_NORMS + MOE4_NORM_COUNT
+} moe4_block_vector;
 
 /* A part or a vector that the block lacks is NULL. */
 struct moe4_block {
@@ -28,8 +40,10 @@ struct moe4_block {
     moe4_layer *parts[MOE4_PART_COUNT];
     void *vectors[MOE4_VECTOR_COUNT]; /* f32, in the device's memory */
     size_t vector_bytes[MOE4_VECTOR_COUNT];
-    moe4_call routing; /* a checked top_k call, without tokens and tensors */
-    float norm_epsilon;
+    moe4_call routing;                /* a checked top_k call, without tokens and tensors */
+    float norm_epsilon;               /* the router's */
+    moe4_norm norms[MOE4_NORM_COUNT]; /* their scales are the vectors */
+    int64_t vocabulary;
     bool needs_router_x;
     size_t device_bytes;
 };
@@ -54,12 +68,26 @@ static inline int32_t moe4_router_dim(const moe4_layer *layer, moe4_dim dim) {
     return layer->block ? (int32_t)layer->block->routing.dims[dim] : 0;
 }
 
+/* NULL if the layer lacks the norm, or is NULL. Its scales are in the device's memory. */
+static inline const moe4_norm *moe4_norm_of(const moe4_layer *layer, moe4_block_norm norm) {
+    return layer && layer->block && layer->block->norms[norm].scales ? &layer->block->norms[norm]
+                                                                     : NULL;
+}
+
+/* 0 unless the layer has a router with token_experts. */
+static inline int64_t moe4_vocabulary(const moe4_layer *layer) {
+    return layer && layer->block ? layer->block->vocabulary : 0;
+}
+
 #define MOE4_NO_ROUTER "layer has no router, so it needs ids and weights"
 
 /* Fails if the router needs a router_x, for a call that routes and has none. */
 moe4_status moe4_check_routes_on_x(const moe4_layer *layer);
 
-enum { MOE4_BLOCK_STAGE_COUNT = MOE4_STAGE_LATENT_Y + 1 };
+/* Likewise for token_ids. */
+moe4_status moe4_check_routes_without_token_ids(const moe4_layer *layer);
+
+enum { MOE4_BLOCK_STAGE_COUNT = MOE4_STAGE_UNNORMED_Y + 1 };
 
 /* A stage's position in a block's tensors. */
 int moe4_block_operand_of(moe4_stage stage);

@@ -3,10 +3,12 @@
 #include "common/base/error.h"
 #include "common/core/block.h"
 
-enum { ALIGNMENT = 128, MOST_STEPS = 9 };
+enum { ALIGNMENT = 128, MOST_STEPS = 14 };
 
 /* After the operands: latent_out's result, on its way to the shared expert's term. */
 enum { PROJECTED_Y = MOE4_BLOCK_Y + 1, BUFFERS };
+
+enum { ROUTES_D = MOE4_BLOCK_G + MOE4_STAGE_D };
 
 typedef struct plan {
     const moe4_call *call;
@@ -46,16 +48,35 @@ static void add_gemm(plan *p, moe4_op op, moe4_block_part which, int from, int t
     step->tensors[op == MOE4_OP_MLP ? MOE4_LAYER_D : MOE4_LAYER_Y] = p->buffers[to];
 }
 
+static const moe4_norm *norm_of(const plan *p, moe4_block_norm which) {
+    return moe4_norm_of(p->call->layer, which);
+}
+
+static moe4_call *add_norm(plan *p, const moe4_norm *norm, int from, int to) {
+    moe4_call *step = add_step(p, MOE4_OP_ROUTER_NORM, NULL);
+    step->settings[MOE4_SETTING_EPSILON] = (double)norm->epsilon;
+    step->settings[MOE4_SETTING_SCALES_FIRST] = norm->scales_first;
+    step->tensors[MOE4_ROUTER_NORM_X] = p->buffers[from];
+    step->tensors[MOE4_ROUTER_NORM_WEIGHTS] = (void *)norm->scales;
+    step->tensors[MOE4_ROUTER_NORM_Y] = p->buffers[to];
+    return step;
+}
+
+/* Of a stage with the experts' width, and `rows` rows for each token. */
+static void add_narrow_norm(plan *p, moe4_block_norm which, int64_t rows, int from, int to) {
+    moe4_call *step = add_norm(p, norm_of(p, which), from, to);
+    step->dims[MOE4_DIM_TOKENS] *= rows;
+    step->dims[MOE4_DIM_HIDDEN] = p->call->layer->hidden;
+}
+
 static void add_router(plan *p) {
     const moe4_block *block = p->call->layer->block;
     int input = p->buffers[MOE4_BLOCK_ROUTER_X] ? MOE4_BLOCK_ROUTER_X : MOE4_BLOCK_X;
     if (block->vectors[MOE4_VECTOR_NORM_WEIGHTS]) {
-        moe4_call *norm = add_step(p, MOE4_OP_ROUTER_NORM, NULL);
-        norm->settings[MOE4_SETTING_EPSILON] = (double)block->norm_epsilon;
-        norm->tensors[MOE4_ROUTER_NORM_X] = p->buffers[input];
-        norm->tensors[MOE4_ROUTER_NORM_WEIGHTS] = block->vectors[MOE4_VECTOR_NORM_WEIGHTS];
+        moe4_norm norm = {.scales = block->vectors[MOE4_VECTOR_NORM_WEIGHTS],
+                          .epsilon = block->norm_epsilon};
+        add_norm(p, &norm, input, MOE4_BLOCK_ROUTER_INPUT);
         input = MOE4_BLOCK_ROUTER_INPUT;
-        norm->tensors[MOE4_ROUTER_NORM_Y] = p->buffers[input];
     }
     add_gemm(p, MOE4_OP_LINEAR_F32, MOE4_PART_ROUTER, input, MOE4_BLOCK_LOGITS);
 
@@ -67,30 +88,60 @@ static void add_router(plan *p) {
     top_k->tensors[MOE4_TOP_K_EXPERT_SCALES] = block->vectors[MOE4_VECTOR_EXPERT_SCALES];
     top_k->tensors[MOE4_TOP_K_IDS] = p->buffers[MOE4_BLOCK_IDS];
     top_k->tensors[MOE4_TOP_K_WEIGHTS] = p->buffers[MOE4_BLOCK_WEIGHTS];
+    top_k->table = (moe4_token_table){.experts = block->vectors[MOE4_VECTOR_TOKEN_EXPERTS],
+                                      .token_ids = p->buffers[MOE4_BLOCK_TOKEN_IDS],
+                                      .vocabulary = (uint32_t)block->vocabulary};
     top_k->stream = p->call->stream;
 }
 
+/* The routes' norms and their combine, after experts that ran without one. */
+static void add_normed_combine(plan *p, int to) {
+    const moe4_layer *layer = p->call->layer;
+    int64_t top_k = p->call->dims[MOE4_DIM_TOP_K];
+    add_narrow_norm(p, MOE4_NORM_EXPERT, top_k, ROUTES_D, MOE4_BLOCK_NORMED_D);
+    moe4_call *sum = add_step(p, MOE4_OP_COMBINE, NULL);
+    sum->dims[MOE4_DIM_TOP_K] = top_k;
+    sum->dims[MOE4_DIM_EXPERTS] = layer->experts;
+    sum->dims[MOE4_DIM_HIDDEN] = layer->hidden;
+    sum->first_expert = layer->first_expert;
+    sum->tensors[MOE4_COMBINE_D] = p->buffers[MOE4_BLOCK_NORMED_D];
+    sum->tensors[MOE4_COMBINE_IDS] = p->buffers[MOE4_BLOCK_IDS];
+    if (!layer->weights_scale_input)
+        sum->tensors[MOE4_COMBINE_WEIGHTS] = p->buffers[MOE4_BLOCK_WEIGHTS];
+    sum->tensors[MOE4_COMBINE_Y] = p->buffers[to];
+}
+
 static void add_routed_experts(plan *p, int from, int to) {
-    moe4_call *step = add_step(p, MOE4_OP_FORWARD, p->call->layer);
+    bool is_normed = norm_of(p, MOE4_NORM_EXPERT);
+    moe4_call *step = add_step(p, is_normed ? MOE4_OP_EXPERTS : MOE4_OP_FORWARD, p->call->layer);
     step->dims[MOE4_DIM_TOP_K] = p->call->dims[MOE4_DIM_TOP_K];
     step->tensors[MOE4_LAYER_X] = p->buffers[from];
     step->tensors[MOE4_LAYER_IDS] = p->buffers[MOE4_BLOCK_IDS];
     step->tensors[MOE4_LAYER_WEIGHTS] = p->buffers[MOE4_BLOCK_WEIGHTS];
-    step->tensors[MOE4_LAYER_Y] = p->buffers[to];
     for (int stage = 0; stage < MOE4_STAGE_COUNT; stage++)
         step->tensors[MOE4_LAYER_G + stage] = p->buffers[MOE4_BLOCK_G + stage];
+    if (is_normed)
+        add_normed_combine(p, to);
+    else
+        step->tensors[MOE4_LAYER_Y] = p->buffers[to];
 }
 
-static void add_latent_experts(plan *p) {
-    int projected = adds_after_latent(p->call) ? PROJECTED_Y : MOE4_BLOCK_Y;
-    add_gemm(p, MOE4_OP_LINEAR, MOE4_PART_LATENT_IN, MOE4_BLOCK_X, MOE4_BLOCK_LATENT_X);
+static void add_latent_experts(plan *p, int to) {
+    int x = norm_of(p, MOE4_NORM_LATENT_IN) ? MOE4_BLOCK_UNNORMED_X : MOE4_BLOCK_LATENT_X;
+    int y = norm_of(p, MOE4_NORM_LATENT_OUT) ? MOE4_BLOCK_NORMED_Y : MOE4_BLOCK_LATENT_Y;
+    int projected = adds_after_latent(p->call) ? PROJECTED_Y : to;
+    add_gemm(p, MOE4_OP_LINEAR, MOE4_PART_LATENT_IN, MOE4_BLOCK_X, x);
+    if (x != MOE4_BLOCK_LATENT_X)
+        add_narrow_norm(p, MOE4_NORM_LATENT_IN, 1, x, MOE4_BLOCK_LATENT_X);
     add_routed_experts(p, MOE4_BLOCK_LATENT_X, MOE4_BLOCK_LATENT_Y);
-    add_gemm(p, MOE4_OP_LINEAR, MOE4_PART_LATENT_OUT, MOE4_BLOCK_LATENT_Y, projected);
-    if (projected == MOE4_BLOCK_Y)
+    if (y != MOE4_BLOCK_LATENT_Y)
+        add_narrow_norm(p, MOE4_NORM_LATENT_OUT, 1, MOE4_BLOCK_LATENT_Y, y);
+    add_gemm(p, MOE4_OP_LINEAR, MOE4_PART_LATENT_OUT, y, projected);
+    if (projected == to)
         return;
     moe4_call *sum = add_step(p, MOE4_OP_COMBINE, NULL); /* one route of weight 1 */
     sum->tensors[MOE4_COMBINE_D] = p->buffers[projected];
-    sum->tensors[MOE4_COMBINE_Y] = p->buffers[MOE4_BLOCK_Y];
+    sum->tensors[MOE4_COMBINE_Y] = p->buffers[to];
 }
 
 /* A call cannot read its routes back, so the combine itself looks for a fused slot. */
@@ -121,21 +172,25 @@ static void add_steps(plan *p) {
                  MOE4_BLOCK_SHARED_LOGIT);
     if (part(p, MOE4_PART_SHARED))
         add_gemm(p, MOE4_OP_MLP, MOE4_PART_SHARED, MOE4_BLOCK_X, MOE4_BLOCK_SHARED_D);
+    int sum = norm_of(p, MOE4_NORM_OUTPUT) ? MOE4_BLOCK_UNNORMED_Y : MOE4_BLOCK_Y;
     if (part(p, MOE4_PART_LATENT_IN))
-        add_latent_experts(p);
+        add_latent_experts(p, sum);
     else
-        add_routed_experts(p, MOE4_BLOCK_X, MOE4_BLOCK_Y);
+        add_routed_experts(p, MOE4_BLOCK_X, sum);
     p->steps[p->step_count - 1].shared = shared_term(p);
+    if (sum != MOE4_BLOCK_Y)
+        add_norm(p, norm_of(p, MOE4_NORM_OUTPUT), sum, MOE4_BLOCK_Y);
 }
 
 /* offsets[i] to offsets[i + 1] is the room of buffer i, for when it is not tapped. The routed
- * experts' own stages need none. */
+ * experts' own stages need none, but for a d that a norm reads. */
 static void lay_out(const moe4_call *call, size_t offsets[BUFFERS + 1]) {
     moe4_signature signature = {0};
     (void)moe4_resolve(call, &signature); /* the call has passed it once */
     offsets[0] = 0;
     for (int i = 0; i < BUFFERS; i++) {
-        bool is_experts = i >= MOE4_BLOCK_G && i < MOE4_BLOCK_G + MOE4_STAGE_COUNT;
+        bool is_experts = i >= MOE4_BLOCK_G && i < MOE4_BLOCK_G + MOE4_STAGE_COUNT &&
+                          !(i == ROUTES_D && moe4_norm_of(call->layer, MOE4_NORM_EXPERT));
         size_t bytes = 0;
         if (i == PROJECTED_Y && adds_after_latent(call))
             bytes = signature.operands[MOE4_BLOCK_Y].bytes;

@@ -102,16 +102,11 @@ static moe4_status check_projection(const moe4_layer *draft, moe4_projection pro
 }
 
 static moe4_status read_activation(const moe4_layer_desc *desc, moe4_layer *draft) {
-    float limit = desc->activation_limit;
-    MOE4_TRY(moe4_check_range("activation", desc->activation, 0, MOE4_ACTIVATION_COUNT - 1));
-    if (!desc->gate && moe4_activation_needs_gate(desc->activation))
-        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "gate is NULL, but activation %s needs one",
-                         moe4_activation_names[desc->activation]);
-    if (isnan(limit) || limit < 0)
-        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "activation_limit is %g, but must be 0 or more",
-                         (double)limit);
+    MOE4_TRY(moe4_check_activation(desc));
     draft->activation = desc->activation;
-    draft->activation_limit = limit > 0 ? limit : MOE4_DEFAULT_ACTIVATION_LIMIT;
+    draft->constants = (moe4_constants){desc->activation_limit, desc->activation_up_limit,
+                                        desc->activation_alpha, desc->activation_offset};
+    draft->gating = moe4_gating_of(draft->activation, draft->constants);
     return MOE4_OK;
 }
 
@@ -201,11 +196,8 @@ moe4_status moe4_layer_memory_size(moe4_device *device, const moe4_layer_desc *d
 
 static moe4_status build_matrix(moe4_device *device, const moe4_bank *callers, bool is_router,
                                 moe4_layer **layer) {
-    moe4_layer draft = {.device = device,
-                        .variant = &moe4_variants[0],
-                        .activation_limit = MOE4_DEFAULT_ACTIVATION_LIMIT,
-                        .is_linear = true,
-                        .experts = 1};
+    moe4_layer draft = {
+        .device = device, .variant = &moe4_variants[0], .is_linear = true, .experts = 1};
     moe4_bank *bank = &draft.banks[MOE4_DOWN];
     MOE4_TRY(moe4_bank_read_matrix(callers, is_router, bank));
     if (bank->format == MOE4_FORMAT_F32)
@@ -281,7 +273,8 @@ moe4_status moe4_layer_describe(const moe4_layer *layer, moe4_layer_info *info) 
                             .device_bytes = layer->device_bytes,
                             .block_hidden = moe4_block_hidden(layer),
                             .router_experts = moe4_router_dim(layer, MOE4_DIM_EXPERTS),
-                            .top_k = moe4_router_dim(layer, MOE4_DIM_TOP_K)};
+                            .top_k = moe4_router_dim(layer, MOE4_DIM_TOP_K),
+                            .vocabulary = moe4_vocabulary(layer)};
     ours.device_bytes += layer->block ? layer->block->device_bytes : 0;
     return MOE4_WRITE_SIZED(moe4_layer_info, top_k, info, &ours);
 }

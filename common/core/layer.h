@@ -2,6 +2,7 @@
 #ifndef MOE4_CORE_LAYER_H
 #define MOE4_CORE_LAYER_H
 
+#include "common/core/gating.h"
 #include "common/moe4.h"
 #include "common/tables/variants.h"
 
@@ -20,7 +21,8 @@ struct moe4_layer {
     moe4_device *device;
     const moe4_variant *variant;
     moe4_activation activation;
-    float activation_limit; /* never 0 */
+    moe4_constants constants; /* as given, so 0 where they are the activation's defaults */
+    moe4_gating gating;       /* what the devices compute with */
     bool has_gate;
     bool weights_scale_input;
     bool is_linear; /* one expert with only a down bank, of any number of rows */

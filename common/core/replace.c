@@ -38,10 +38,20 @@ static moe4_status check_bank(const moe4_bank *ours, const moe4_bank *theirs, bo
     return !ours->biases == !theirs->biases ? MOE4_OK : differs("biases");
 }
 
+static moe4_status check_constants(moe4_constants old, moe4_constants new) {
+    const moe4_constants *ours = &old, *theirs = &new;
+    CHECK_SAME("activation_limit", limit);
+    CHECK_SAME("activation_up_limit", up_limit);
+    CHECK_SAME("activation_alpha", alpha);
+    CHECK_SAME("activation_offset", offset);
+    return MOE4_OK;
+}
+
 static moe4_status check_experts(const moe4_layer *ours, const moe4_layer *theirs) {
     CHECK_SAME("variant", variant);
     CHECK_SAME("activation", activation);
-    CHECK_SAME("activation_limit", activation_limit);
+    MOE4_TRY(check_constants(moe4_constants_of(ours->activation, ours->constants),
+                             moe4_constants_of(theirs->activation, theirs->constants)));
     CHECK_SAME("gate", has_gate);
     CHECK_SAME("weights_scale_input", weights_scale_input);
     CHECK_SAME("first_expert", first_expert);
@@ -60,9 +70,19 @@ static moe4_status check_router(const moe4_block *ours, const moe4_block *theirs
     for (int setting = 0; setting < MOE4_SETTING_COUNT; setting++)
         CHECK_SAME(moe4_operators[MOE4_OP_TOP_K]->settings[setting].name,
                    routing.settings[setting]);
-    for (int vector = 0; vector < MOE4_VECTOR_COUNT; vector++)
+    CHECK_SAME("the size of token_experts", vector_bytes[MOE4_VECTOR_TOKEN_EXPERTS]);
+    for (int vector = 0; vector < MOE4_VECTOR_BLOCK_NORMS; vector++)
         CHECK_SAME("the set of its vectors", vector_bytes[vector]);
     return MOE4_OK;
+}
+
+static moe4_status check_block(const moe4_block *ours, const moe4_block *theirs) {
+    for (int norm = 0; norm < MOE4_NORM_COUNT; norm++) {
+        CHECK_SAME(moe4_norm_names[norm], vector_bytes[MOE4_VECTOR_BLOCK_NORMS + norm]);
+        CHECK_SAME(moe4_norm_names[norm], norms[norm].epsilon);
+        CHECK_SAME(moe4_norm_names[norm], norms[norm].scales_first);
+    }
+    return moe4_in_context("router", check_router(ours, theirs));
 }
 
 static moe4_status check_alike(const moe4_layer *ours, const moe4_layer *theirs) {
@@ -76,8 +96,9 @@ static moe4_status check_alike(const moe4_layer *ours, const moe4_layer *theirs)
         if (old)
             MOE4_TRY(moe4_in_context(part_names[part], check_experts(old, new)));
     }
-    return ours->block ? moe4_in_context("router", check_router(ours->block, theirs->block))
-                       : MOE4_OK;
+    if (!ours->block != !theirs->block)
+        return differs("the set of norms");
+    return ours->block ? check_block(ours->block, theirs->block) : MOE4_OK;
 }
 
 /* `from` is left with the old banks, and frees them. */

@@ -14,7 +14,15 @@ typedef struct moe4_routing {
     const float *expert_scales;  /* [experts], or NULL */
     int32_t *ids;                /* [tokens, top_k] */
     float *weights;
+    moe4_token_table table;
 } moe4_routing;
+
+/* A token's row of the table, or NULL if its id is outside the vocabulary. */
+MOE4_INLINE const int32_t *moe4_table_row(const moe4_routing *routing, int32_t token_id) {
+    if ((uint32_t)token_id >= routing->table.vocabulary)
+        return NULL;
+    return routing->table.experts + (int64_t)token_id * routing->rule.top_k;
+}
 
 moe4_call moe4_top_k_call(const moe4_top_k_args *args);
 

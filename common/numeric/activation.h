@@ -1,8 +1,9 @@
 /* The activations, from multiplications, additions and fmaf alone, so that every machine gives the
  * same bits. They have no division, whose slow path would put a branch in the GPU's epilogue.
  *
- * On every bf16 input the relative error is at most 2^-16 where the result is above 2^-40.
- * A NaN or -Inf gives NaN, and +Inf gives +Inf, as in PyTorch. */
+ * On every bf16 input the relative error is at most 2^-16 where the result is above 2^-40; in the
+ * exact GELU it is 2^-15, and each soft cap adds 2^-14. A NaN or -Inf gives NaN, and +Inf gives
+ * +Inf, as in PyTorch, unless a clamp or a cap bounds it. */
 #ifndef MOE4_NUMERIC_ACTIVATION_H
 #define MOE4_NUMERIC_ACTIVATION_H
 
@@ -10,6 +11,7 @@
 #include "common/numeric/bits.h"
 
 #include <math.h>
+#include <stdbool.h>
 
 /* 1 / d for d from 1 to 2^126: a guess good to 5%, a cubic step and a quadratic one. */
 MOE4_INLINE float moe4_reciprocal(float d) {
@@ -19,13 +21,13 @@ MOE4_INLINE float moe4_reciprocal(float d) {
     return fmaf(r, fmaf(-d, r, 1.0f), r);
 }
 
-/* 1 / (1 + 2^t), and 0 for a t above 125 or NaN. */
-MOE4_INLINE float moe4_logistic2(float t) {
+/* 2^max(t, least) + addend, for a t below 127. A `least` of -127 stands for a power of 0. */
+MOE4_INLINE float moe4_exp2_plus(float t, float least, float addend) {
     const float round_to_integer = 0x1.8p23f;
 #ifdef __CUDA_ARCH__ /* one instruction fewer; what a NaN becomes is not used */
-    float bounded = fmaxf(t, -126.0f);
+    float bounded = fmaxf(t, least);
 #else
-    float bounded = t < -126.0f ? -126.0f : t;
+    float bounded = t < least ? least : t;
 #endif
     float shifted = bounded + round_to_integer;
     float f = bounded - (shifted - round_to_integer);
@@ -37,8 +39,12 @@ MOE4_INLINE float moe4_logistic2(float t) {
     p = fmaf(p, f, 0x1.ebf9bcp-3f);
     p = fmaf(p, f, 0x1.62e42ap-1f);
     p = fmaf(p, f, 1.0f);
+    return fmaf(p, whole, addend);
+}
 
-    float r = moe4_reciprocal(fmaf(p, whole, 1.0f));
+/* 1 / (1 + 2^t), and 0 for a t above 125 or NaN. */
+MOE4_INLINE float moe4_logistic2(float t) {
+    float r = moe4_reciprocal(moe4_exp2_plus(t, -126.0f, 1.0f));
     return t <= 125.0f ? r : 0.0f;
 }
 
@@ -53,6 +59,19 @@ MOE4_INLINE float moe4_gelu_tanh(float x) {
     return x * moe4_logistic2(x * fmaf(x * x, -0x1.a5a7dp-4f, -0x1.26aec2p+1f));
 }
 
+/* x * Phi(x). The polynomial is the minimax fit of log2 Phi(-|x|), and falls for ever. */
+MOE4_INLINE float moe4_gelu(float x) {
+    float a = fabsf(x);
+    float t = fmaf(-0x1.8b9698p-20f, a, 0x1.c0fab8p-15f);
+    t = fmaf(t, a, -0x1.c2c7dcp-11f);
+    t = fmaf(t, a, 0x1.0cc3d8p-7f);
+    t = fmaf(t, a, -0x1.b484eep-5f);
+    t = fmaf(t, a, -0x1.d62e32p-2f);
+    t = fmaf(t, a, -0x1.26a7c6p+0f);
+    float tail = moe4_exp2_plus(fmaf(t, a, -1.0f), -127.0f, 0.0f);
+    return x * (x < 0.0f ? tail : 1.0f - tail);
+}
+
 MOE4_INLINE float moe4_sigmoid(float x) {
     return x != x ? x : moe4_logistic2(x * -0x1.715476p+0f);
 }
@@ -62,24 +81,91 @@ MOE4_INLINE float moe4_relu2(float x) {
     return x < 0.0f ? 0.0f : x * x;
 }
 
-MOE4_INLINE float moe4_clamped_swiglu(float g, float u, float limit) {
-    float gate = g > limit ? limit : g;
-    float up = u > limit ? limit : u < -limit ? -limit : u;
-    return (up + 1.0f) * (gate * moe4_logistic2(gate * -0x1.3a4cbep+1f)); /* 1.702 / ln 2 */
-}
-
 /* Applies any activation that takes one value. */
 MOE4_INLINE float moe4_activate(moe4_activation activation, float x) {
     if (activation == MOE4_ACTIVATION_SILU)
         return moe4_silu(x);
+    if (activation == MOE4_ACTIVATION_GELU)
+        return moe4_gelu(x);
     return activation == MOE4_ACTIVATION_GELU_TANH ? moe4_gelu_tanh(x) : moe4_relu2(x);
 }
 
-/* h before its rounding, in a layer with a gate. */
-MOE4_INLINE float moe4_gated(moe4_activation activation, float limit, float g, float u) {
-    if (activation == MOE4_ACTIVATION_CLAMPED_SWIGLU)
-        return moe4_clamped_swiglu(g, u, limit);
-    return moe4_activate(activation, g) * u;
+/* ---- The activations that need a gate. Limits are positive, and may be infinite. ---- */
+
+/* An activation and its constants, as moe4_gating_of derives them. */
+typedef struct moe4_gating {
+    moe4_activation activation;
+    float slope;               /* the sigmoid is 1 / (1 + 2^(slope * g)) */
+    float limit, up_limit;     /* of g and u; under a soft cap, where its tanh is taken as 1 */
+    float late_limit, offset;  /* of the clamped forms */
+    float inverse, up_inverse; /* of the soft caps */
+} moe4_gating;
+
+MOE4_INLINE float moe4_at_most(float x, float limit) {
+#ifdef __CUDA_ARCH__
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+    return x;
+#else
+    return x > limit ? limit : x;
+#endif
+}
+
+MOE4_INLINE float moe4_within(float x, float limit) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 860
+    asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+    return x;
+#else
+    return x > limit ? limit : x < -limit ? -limit : x;
+#endif
+}
+
+/* The three clamped activations are one form, so that kernels hold its code once. */
+MOE4_INLINE float moe4_clamped(const moe4_gating *gating, float g, float u) {
+    float gate = moe4_at_most(g, gating->limit);
+    float factor = moe4_at_most(gate * moe4_logistic2(gate * gating->slope), gating->late_limit);
+    return (moe4_within(u, gating->up_limit) + gating->offset) * factor;
+}
+
+#define MOE4_TANH_END 5.0f
+
+typedef struct moe4_fraction {
+    float above, below;
+} moe4_fraction;
+
+/* cap * tanh(x / cap), by the minimax fit up to MOE4_TANH_END. `below` is from 1 to 20. An Inf
+ * under an infinite cap gives NaN. */
+MOE4_INLINE moe4_fraction moe4_soft_cap(float x, float limit, float inverse) {
+    float bounded = moe4_within(x, limit);
+    float scaled = bounded * inverse, s = scaled * scaled;
+    moe4_fraction capped = {bounded * fmaf(fmaf(0x1.63610ap-11f, s, 0x1.a4cc1ap-4f), s, 1.0f),
+                            fmaf(fmaf(0x1.a6cfbcp-7f, s, 0x1.be4e4ep-2f), s, 1.0f)};
+    return capped;
+}
+
+/* The two caps and the sigmoid share one reciprocal. */
+MOE4_INLINE float moe4_soft_capped(const moe4_gating *gating, float g, float u) {
+    moe4_fraction gate = moe4_soft_cap(g, gating->limit, gating->inverse);
+    moe4_fraction up = moe4_soft_cap(u, gating->up_limit, gating->up_inverse);
+    float t = g * gating->slope;
+    float r = moe4_reciprocal(gate.below * up.below * moe4_exp2_plus(t, -126.0f, 1.0f));
+    return gate.above * (t <= 116.0f ? r : 0.0f) * up.above;
+}
+
+MOE4_INLINE bool moe4_activation_needs_gate(moe4_activation activation) {
+    return activation >= MOE4_ACTIVATION_CLAMPED_SWIGLU && activation != MOE4_ACTIVATION_GELU;
+}
+
+/* h before its rounding, in a layer with a gate. `form` is the gating's activation, or any other
+ * of the clamped ones for one of those: a kernel passes a constant. */
+MOE4_INLINE float moe4_gated_as(moe4_activation form, const moe4_gating *gating, float g, float u) {
+    if (!moe4_activation_needs_gate(form))
+        return moe4_activate(form, g) * u;
+    return form == MOE4_ACTIVATION_SOFT_CAPPED_SILU ? moe4_soft_capped(gating, g, u)
+                                                    : moe4_clamped(gating, g, u);
+}
+
+MOE4_INLINE float moe4_gated(const moe4_gating *gating, float g, float u) {
+    return moe4_gated_as(gating->activation, gating, g, u);
 }
 
 /* What a grouped GEMM makes of an f32 sum before it rounds it. */

@@ -7,8 +7,11 @@
 
 #ifdef __CUDACC__
 #define MOE4_INLINE static __host__ __device__ __forceinline__
+/* For long code that few calls reach, and that would spread a kernel over more cache lines. */
+#define MOE4_OUT_OF_LINE static inline __host__ __device__ __noinline__
 #else
 #define MOE4_INLINE static inline
+#define MOE4_OUT_OF_LINE static inline
 #endif
 
 #define MOE4_F32_SIGN 0x80000000u

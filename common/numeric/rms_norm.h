@@ -1,5 +1,6 @@
 /* The RMS norm. Thread j of 256 sums the squares of columns j, j + 256... with fmaf. The lanes tree
- * adds each 32 threads, and then those eight sums, padded with zeros. */
+ * adds each 32 threads, and then those eight sums, padded with zeros. Where `first` is not NULL,
+ * the squares are those of x * first. */
 #ifndef MOE4_NUMERIC_RMS_NORM_H
 #define MOE4_NUMERIC_RMS_NORM_H
 
@@ -10,10 +11,11 @@
 
 enum { MOE4_NORM_THREADS = 256, MOE4_NORM_WARPS = MOE4_NORM_THREADS / MOE4_LANES };
 
-MOE4_INLINE float moe4_norm_thread_sum(const uint16_t *x, int64_t columns, int thread) {
+MOE4_INLINE float moe4_norm_thread_sum(const uint16_t *x, const float *first, int64_t columns,
+                                       int thread) {
     float sum = 0.0f;
     for (int64_t column = thread; column < columns; column += MOE4_NORM_THREADS) {
-        float value = moe4_bf16_to_f32(x[column]);
+        float value = moe4_bf16_to_f32(x[column]) * (first ? first[column] : 1.0f);
         sum = fmaf(value, value, sum);
     }
     return sum;
@@ -26,12 +28,13 @@ MOE4_INLINE float moe4_inverse_rms_of(float squares, int64_t columns, float epsi
 }
 
 /* The inverse RMS of one bf16 row, computed by one thread. */
-MOE4_INLINE float moe4_inverse_rms(const uint16_t *x, int64_t columns, float epsilon) {
+MOE4_INLINE float moe4_inverse_rms(const uint16_t *x, const float *first, int64_t columns,
+                                   float epsilon) {
     float warps[MOE4_LANES] = {0};
     for (int warp = 0; warp < MOE4_NORM_WARPS; warp++) {
         float lanes[MOE4_LANES];
         for (int lane = 0; lane < MOE4_LANES; lane++)
-            lanes[lane] = moe4_norm_thread_sum(x, columns, warp * MOE4_LANES + lane);
+            lanes[lane] = moe4_norm_thread_sum(x, first, columns, warp * MOE4_LANES + lane);
         warps[warp] = moe4_lanes_tree(lanes);
     }
     return moe4_inverse_rms_of(moe4_lanes_tree(warps), columns, epsilon);
@@ -45,10 +48,11 @@ MOE4_INLINE float moe4_normalized(float x, float inverse_rms, float weight) {
 #ifdef __CUDACC__
 /* Gives moe4_inverse_rms to every thread of a CTA of MOE4_NORM_THREADS. `warps` is MOE4_NORM_WARPS
  * floats of shared memory, which need a barrier before they are used again. */
-static __device__ __forceinline__ float moe4_cta_inverse_rms(const uint16_t *x, int64_t columns,
-                                                             float epsilon, float *warps) {
+static __device__ __forceinline__ float moe4_cta_inverse_rms(const uint16_t *x, const float *first,
+                                                             int64_t columns, float epsilon,
+                                                             float *warps) {
     unsigned lane = threadIdx.x % MOE4_LANES;
-    float sum = moe4_warp_tree(moe4_norm_thread_sum(x, columns, threadIdx.x));
+    float sum = moe4_warp_tree(moe4_norm_thread_sum(x, first, columns, threadIdx.x));
     if (lane == 0)
         warps[threadIdx.x / MOE4_LANES] = sum;
     __syncthreads();

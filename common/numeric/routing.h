@@ -45,6 +45,29 @@ MOE4_INLINE float moe4_exp(float x) {
     return x < -87.0f ? 0.0f : p * whole;
 }
 
+/* sqrt(log(1 + e^x)), within 2^-22 of it; 0 below -87. With e = e^-|x|, the logarithm is
+ * max(x, 0) + 2 atanh(e / (2 + e)), whose series converges fast. */
+MOE4_OUT_OF_LINE float moe4_sqrt_softplus(float x) {
+    float e = moe4_exp(-fabsf(x));
+    float twice = e / fmaf(0.5f, e, 1.0f), s = 0.25f * twice * twice;
+    float p = fmaf(1.0f / 13, s, 1.0f / 11);
+    p = fmaf(p, s, 1.0f / 9);
+    p = fmaf(p, s, 1.0f / 7);
+    p = fmaf(p, s, 1.0f / 5);
+    p = fmaf(p, s, 1.0f / 3);
+    return sqrtf(fmaf(twice, fmaf(p, s, 1.0f), x > 0.0f ? x : 0.0f));
+}
+
+/* cap * tanh(x / cap), within 2^-21 of it. Near 0, where 1 - e^-2z cancels, it takes Lambert's
+ * continued fraction. */
+MOE4_OUT_OF_LINE float moe4_cap_logit(float x, float cap) {
+    float z = fabsf(x) / cap, s = z * z;
+    if (z < 0.5f)
+        return x * (fmaf(s + 105.0f, s, 945.0f) / fmaf(fmaf(15.0f, s, 420.0f), s, 945.0f));
+    float e = moe4_exp(-2.0f * z);
+    return (x < 0.0f ? -cap : cap) * ((1.0f - e) / (1.0f + e));
+}
+
 /* A checked moe4_router's options. */
 typedef struct moe4_routing_rule {
     moe4_scoring scoring;
@@ -53,9 +76,18 @@ typedef struct moe4_routing_rule {
     int32_t groups; /* 0 if all the groups are kept */
     int32_t top_groups;
     float scale;
+    float logit_cap;   /* 0: none */
+    float sum_epsilon; /* never 0 */
     bool normalize;
     bool has_bias;
+    bool bias_on_logits;
+    bool groups_by_best;
 } moe4_routing_rule;
+
+/* The logit as every function below takes it. */
+MOE4_INLINE float moe4_capped_logit(const moe4_routing_rule *rule, float logit) {
+    return rule->logit_cap != 0.0f ? moe4_cap_logit(logit, rule->logit_cap) : logit;
+}
 
 /* What a token's softmax over all the experts needs. */
 typedef struct moe4_softmax {
@@ -78,13 +110,22 @@ MOE4_INLINE bool moe4_needs_softmax(const moe4_routing_rule *rule) {
 MOE4_INLINE float moe4_score(const moe4_routing_rule *rule, moe4_softmax softmax, float logit) {
     if (rule->scoring == MOE4_SCORING_SOFTMAX)
         return moe4_exp(logit - softmax.highest) / softmax.total;
-    return rule->scoring == MOE4_SCORING_SIGMOID ? moe4_sigmoid(logit) : logit;
+    if (rule->scoring == MOE4_SCORING_SIGMOID)
+        return moe4_sigmoid(logit);
+    return rule->scoring == MOE4_SCORING_SQRT_SOFTPLUS ? moe4_sqrt_softplus(logit) : logit;
 }
 
-/* A group's key, from its two highest. An expert's key is that of its score plus its bias, or
+MOE4_INLINE float moe4_biased(const moe4_routing_rule *rule, moe4_softmax softmax, float logit,
+                              float bias) {
+    return (rule->bias_on_logits ? logit : moe4_score(rule, softmax, logit)) + bias;
+}
+
+/* A group's key, from its two highest. An expert's key is that of moe4_biased, or
  * without a bias that of its logit, which still tells apart what the score has rounded together. */
 MOE4_INLINE uint32_t moe4_group_key(const moe4_routing_rule *rule, moe4_softmax softmax,
                                     uint32_t best, uint32_t second) {
+    if (rule->groups_by_best)
+        return best;
     float a = moe4_key_value(best);
     float b = moe4_key_value(second);
     if (rule->has_bias)
@@ -106,12 +147,13 @@ MOE4_INLINE bool moe4_token_is_nan(moe4_softmax softmax, uint32_t highest_key) {
     return highest_key == MOE4_KEY_NAN || moe4_f32_is_nan(softmax.total);
 }
 
-/* `total` is the sum of the token's terms. The models' 10^-20 keeps sigmoids that are all 0 from
- * giving NaN, and is lost in a softmax's total, which is at least 1. */
+/* `total` is the sum of the token's terms. The epsilon keeps scores that are all 0 from giving
+ * NaN. A softmax's is 10^-20, and is lost in its total, which is at least 1. */
 MOE4_INLINE float moe4_slot_weight(const moe4_routing_rule *rule, bool token_is_nan, float term,
                                    float total, float expert_scale) {
     bool divides = rule->normalize || rule->scoring == MOE4_SCORING_TOP_SOFTMAX;
-    float weight = (divides ? term / (total + 1e-20f) : term) * rule->scale * expert_scale;
+    float weight =
+        (divides ? term / (total + rule->sum_epsilon) : term) * rule->scale * expert_scale;
     return token_is_nan || moe4_f32_is_nan(weight) ? moe4_f32_from_bits(MOE4_F32_NAN) : weight;
 }
 

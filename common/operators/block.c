@@ -5,7 +5,7 @@
 
 #include <inttypes.h>
 
-_Static_assert(MOE4_BLOCK_G + MOE4_STAGE_COUNT == MOE4_BLOCK_LATENT_Y, "the experts' own stages");
+_Static_assert(MOE4_BLOCK_G + MOE4_STAGE_COUNT == MOE4_BLOCK_NORMED_D, "the experts' own stages");
 
 static int64_t block_hidden(const moe4_call *call) {
     return call->layer ? moe4_block_hidden(call->layer) : call->dims[MOE4_DIM_HIDDEN];
@@ -32,6 +32,26 @@ static bool has_latent(const moe4_layer *layer) {
     return moe4_part_of(layer, MOE4_PART_LATENT_IN);
 }
 
+static bool has_table(const moe4_layer *layer) {
+    return moe4_vocabulary(layer) != 0;
+}
+
+static bool norms_latent_x(const moe4_layer *layer) {
+    return moe4_norm_of(layer, MOE4_NORM_LATENT_IN);
+}
+
+static bool norms_d(const moe4_layer *layer) {
+    return moe4_norm_of(layer, MOE4_NORM_EXPERT);
+}
+
+static bool norms_latent_y(const moe4_layer *layer) {
+    return moe4_norm_of(layer, MOE4_NORM_LATENT_OUT);
+}
+
+static bool norms_y(const moe4_layer *layer) {
+    return moe4_norm_of(layer, MOE4_NORM_OUTPUT);
+}
+
 static bool quantizes(const moe4_layer *layer) {
     return layer && moe4_variant_uses_input_scales(layer->variant);
 }
@@ -51,7 +71,7 @@ static moe4_status check_routed_call(const moe4_call *call) {
 
 /* clang-format off */
 #define TOKEN_ROWS MOE4_SHAPE(MOE4_BF16, DIM_T, MOE4_DERIVED(block_hidden))
-#define LATENT_ROWS MOE4_SHAPE(MOE4_BF16, DIM_T, DIM_H), .is_present = has_latent
+#define LATENT_ROWS MOE4_SHAPE(MOE4_BF16, DIM_T, DIM_H)
 
 /* A block's experts, hidden size and intermediate size are those of its routed experts. */
 #define BLOCK_ROW(text) MOE4_ON_LAYER(text, MOE4_TAKES_ROUTER), .sizes = MOE4_ROUTED_SIZES
@@ -65,6 +85,8 @@ static moe4_status check_routed_call(const moe4_call *call) {
                             MOE4_SHAPE(MOE4_F32, DIM_T, DIM_K)}
 
 #define ROUTER_STAGES                                                                              \
+    [MOE4_BLOCK_TOKEN_IDS] = {MOE4_INPUT("token_ids", TOKEN_IDS), MOE4_SHAPE(MOE4_I32, DIM_T),     \
+                              .is_present = has_table},                                            \
     [MOE4_BLOCK_ROUTER_INPUT] = {MOE4_TAP("router_input"), TOKEN_ROWS, .is_present = has_norm},    \
     [MOE4_BLOCK_LOGITS] = {MOE4_TAP("logits"),                                                     \
                            MOE4_SHAPE(MOE4_F32, DIM_T, MOE4_DERIVED(router_experts))}
@@ -73,7 +95,8 @@ static moe4_status check_routed_call(const moe4_call *call) {
     [MOE4_BLOCK_SHARED_LOGIT] = {MOE4_TAP("shared_logit"), MOE4_SHAPE(MOE4_F32, DIM_T),            \
                                  .is_present = has_shared_gate},                                   \
     [MOE4_BLOCK_SHARED_D] = {MOE4_TAP("shared_d"), TOKEN_ROWS, .is_present = has_shared},          \
-    [MOE4_BLOCK_LATENT_X] = {MOE4_TAP("latent_x"), LATENT_ROWS},                                   \
+    [MOE4_BLOCK_UNNORMED_X] = {MOE4_TAP("unnormed_x"), LATENT_ROWS, .is_present = norms_latent_x}, \
+    [MOE4_BLOCK_LATENT_X] = {MOE4_TAP("latent_x"), LATENT_ROWS, .is_present = has_latent},         \
     [MOE4_BLOCK_G + MOE4_STAGE_G] = {MOE4_TAP("g"), MOE4_ROUTE_ROWS(DIM_I)},                       \
     [MOE4_BLOCK_G + MOE4_STAGE_U] = {MOE4_TAP("u"), MOE4_ROUTE_ROWS(DIM_I)},                       \
     [MOE4_BLOCK_G + MOE4_STAGE_H] = {MOE4_TAP("h"), MOE4_ROUTE_ROWS(DIM_I)},                       \
@@ -84,7 +107,10 @@ static moe4_status check_routed_call(const moe4_call *call) {
                                             .is_present = quantizes},                              \
     [MOE4_BLOCK_G + MOE4_STAGE_DOWN_INPUT] = {MOE4_TAP("down_input"), MOE4_ROUTE_ROWS(DIM_I),      \
                                               .is_present = quantizes},                            \
-    [MOE4_BLOCK_LATENT_Y] = {MOE4_TAP("latent_y"), LATENT_ROWS},                                   \
+    [MOE4_BLOCK_NORMED_D] = {MOE4_TAP("normed_d"), MOE4_ROUTE_ROWS(DIM_H), .is_present = norms_d}, \
+    [MOE4_BLOCK_LATENT_Y] = {MOE4_TAP("latent_y"), LATENT_ROWS, .is_present = has_latent},         \
+    [MOE4_BLOCK_NORMED_Y] = {MOE4_TAP("normed_y"), LATENT_ROWS, .is_present = norms_latent_y},     \
+    [MOE4_BLOCK_UNNORMED_Y] = {MOE4_TAP("unnormed_y"), TOKEN_ROWS, .is_present = norms_y},         \
     [MOE4_BLOCK_Y] = {MOE4_OUTPUT("y"), TOKEN_ROWS}
 
 const moe4_operator moe4_route_row = {

@@ -1,4 +1,4 @@
-/* Top-k routing, and the norm that may come before a router's logits. */
+/* Top-k routing, and the norm of a router's input or of any other stage of a block. */
 #include "common/core/routing.h"
 #include "common/base/check.h"
 #include "common/operators/rows.h"
@@ -36,12 +36,16 @@ const moe4_operator moe4_top_k_row = {
     .settings = {
         MOE4_CHOICE(DTYPE, "dtype", MOE4_F32, MOE4_F16, MOE4_BF16),
         MOE4_CHOICE(SCORING, "scoring", MOE4_SCORING_SOFTMAX, MOE4_SCORING_TOP_SOFTMAX,
-                    MOE4_SCORING_SIGMOID),
+                    MOE4_SCORING_SIGMOID, MOE4_SCORING_SQRT_SOFTPLUS),
         MOE4_CHOICE(NORMALIZE, "normalize", 1, 0),
         MOE4_REAL(SCALE, "scale", -FLT_MAX, FLT_MAX, 1, 2.5),
         /* No other values suit every size. */
         MOE4_REAL(GROUPS, "groups", 0, MOE4_MAX_EXPERTS, 0),
         MOE4_REAL(TOP_GROUPS, "top_groups", 0, MOE4_MAX_EXPERTS, 0),
+        MOE4_SWITCH(GROUPS_BY_BEST, "groups_by_best"),
+        MOE4_SWITCH(BIAS_ON_LOGITS, "bias_on_logits"),
+        MOE4_REAL_OPTION(LOGIT_CAP, "logit_cap", FLT_MAX, 3),
+        MOE4_REAL_OPTION(SUM_EPSILON, "sum_epsilon", FLT_MAX, 0x1p-10),
     },
     .operands = {
         [MOE4_TOP_K_LOGITS] = {MOE4_INPUT("logits", LOGITS), MOE4_SHAPE_IN_SET_DTYPE(DIM_T, DIM_E),
@@ -56,7 +60,8 @@ const moe4_operator moe4_top_k_row = {
 const moe4_operator moe4_router_norm_row = {
     .name = "router_norm",
     .sizes = {MOE4_TOKENS("tokens"), MOE4_HIDDEN("hidden", 16)},
-    .settings = {MOE4_REAL(EPSILON, "epsilon", 0, FLT_MAX, 0x1p-20, 0)},
+    .settings = {MOE4_REAL(EPSILON, "epsilon", 0, FLT_MAX, 0x1p-20, 0),
+                 MOE4_SWITCH(SCALES_FIRST, "scales_first")},
     .operands = {
         [MOE4_ROUTER_NORM_X] = {MOE4_INPUT("x", VALUES), MOE4_SHAPE(MOE4_BF16, DIM_T, DIM_H)},
         [MOE4_ROUTER_NORM_WEIGHTS] = {MOE4_INPUT("weights", VALUES), MOE4_SHAPE(MOE4_F32, DIM_H)},
@@ -74,7 +79,11 @@ moe4_call moe4_top_k_call(const moe4_top_k_args *args) {
                      [MOE4_SETTING_NORMALIZE] = args->normalize != 0,
                      [MOE4_SETTING_SCALE] = args->scale != 0 ? (double)args->scale : 1,
                      [MOE4_SETTING_GROUPS] = args->groups,
-                     [MOE4_SETTING_TOP_GROUPS] = args->top_groups},
+                     [MOE4_SETTING_TOP_GROUPS] = args->top_groups,
+                     [MOE4_SETTING_GROUPS_BY_BEST] = args->groups_by_best != 0,
+                     [MOE4_SETTING_BIAS_ON_LOGITS] = args->bias_on_logits != 0,
+                     [MOE4_SETTING_LOGIT_CAP] = (double)args->logit_cap,
+                     [MOE4_SETTING_SUM_EPSILON] = (double)args->sum_epsilon},
         .tensors = {[MOE4_TOP_K_LOGITS] = (void *)args->logits,
                     [MOE4_TOP_K_SELECTION_BIAS] = (void *)args->selection_bias,
                     [MOE4_TOP_K_EXPERT_SCALES] = (void *)args->expert_scales,
@@ -83,23 +92,35 @@ moe4_call moe4_top_k_call(const moe4_top_k_args *args) {
         .stream = args->stream};
 }
 
-moe4_routing moe4_routing_of(const moe4_call *call) {
+static moe4_routing_rule rule_of(const moe4_call *call) {
     const double *settings = call->settings;
     int32_t groups = (int32_t)settings[MOE4_SETTING_GROUPS];
     int32_t top_groups = (int32_t)settings[MOE4_SETTING_TOP_GROUPS];
-    return (moe4_routing){.rule = {.scoring = (moe4_scoring)settings[MOE4_SETTING_SCORING],
-                                   .experts = (int32_t)call->dims[MOE4_DIM_EXPERTS],
-                                   .top_k = (int32_t)call->dims[MOE4_DIM_TOP_K],
-                                   .groups = top_groups < groups ? groups : 0,
-                                   .top_groups = top_groups,
-                                   .scale = (float)settings[MOE4_SETTING_SCALE],
-                                   .normalize = settings[MOE4_SETTING_NORMALIZE] != 0,
-                                   .has_bias = call->tensors[MOE4_TOP_K_SELECTION_BIAS] != NULL},
+    moe4_scoring scoring = (moe4_scoring)settings[MOE4_SETTING_SCORING];
+    float epsilon = (float)settings[MOE4_SETTING_SUM_EPSILON];
+    bool is_softmax = scoring == MOE4_SCORING_SOFTMAX || scoring == MOE4_SCORING_TOP_SOFTMAX;
+    return (moe4_routing_rule){.scoring = scoring,
+                               .experts = (int32_t)call->dims[MOE4_DIM_EXPERTS],
+                               .top_k = (int32_t)call->dims[MOE4_DIM_TOP_K],
+                               .groups = top_groups < groups ? groups : 0,
+                               .top_groups = top_groups,
+                               .scale = (float)settings[MOE4_SETTING_SCALE],
+                               .logit_cap = (float)settings[MOE4_SETTING_LOGIT_CAP],
+                               .sum_epsilon = is_softmax || epsilon == 0 ? 1e-20f : epsilon,
+                               .normalize = settings[MOE4_SETTING_NORMALIZE] != 0,
+                               .has_bias = call->tensors[MOE4_TOP_K_SELECTION_BIAS] != NULL,
+                               .bias_on_logits = settings[MOE4_SETTING_BIAS_ON_LOGITS] != 0,
+                               .groups_by_best = settings[MOE4_SETTING_GROUPS_BY_BEST] != 0};
+}
+
+moe4_routing moe4_routing_of(const moe4_call *call) {
+    return (moe4_routing){.rule = rule_of(call),
                           .tokens = (int32_t)call->dims[MOE4_DIM_TOKENS],
-                          .dtype = (moe4_dtype)settings[MOE4_SETTING_DTYPE],
+                          .dtype = (moe4_dtype)call->settings[MOE4_SETTING_DTYPE],
                           .logits = call->tensors[MOE4_TOP_K_LOGITS],
                           .selection_bias = call->tensors[MOE4_TOP_K_SELECTION_BIAS],
                           .expert_scales = call->tensors[MOE4_TOP_K_EXPERT_SCALES],
                           .ids = call->tensors[MOE4_TOP_K_IDS],
-                          .weights = call->tensors[MOE4_TOP_K_WEIGHTS]};
+                          .weights = call->tensors[MOE4_TOP_K_WEIGHTS],
+                          .table = call->table};
 }

@@ -56,6 +56,11 @@ static inline int64_t moe4_routes_extent(const moe4_call *call) {
     [MOE4_SETTING_##setting] = {.name = (argument), .count = MOE4_HOW_MANY(double, __VA_ARGS__),   \
                                 .values = {__VA_ARGS__}, .is_real = true, .least = (from),         \
                                 .most = (to)}
+#define MOE4_SWITCH(setting, argument)                                                             \
+    [MOE4_SETTING_##setting] = {.name = (argument), .count = 2, .values = {0, 1}, .is_option = true}
+#define MOE4_REAL_OPTION(setting, argument, to, to_try)                                            \
+    [MOE4_SETTING_##setting] = {.name = (argument), .count = 2, .values = {0, (to_try)},           \
+                                .is_real = true, .most = (to), .is_option = true}
 #define MOE4_GATED_SETTINGS                                                                        \
     MOE4_CHOICE(ACTIVATION, "activation", MOE4_ACTIVATION_SILU, MOE4_ACTIVATION_GELU_TANH,         \
                 MOE4_ACTIVATION_RELU2, MOE4_ACTIVATION_CLAMPED_SWIGLU),                            \

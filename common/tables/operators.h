@@ -71,18 +71,23 @@ enum {
     MOE4_TOP_K_WEIGHTS
 };
 enum { MOE4_ROUTER_NORM_X, MOE4_ROUTER_NORM_WEIGHTS, MOE4_ROUTER_NORM_Y };
-enum { /* block; route ends with the weights, and block_with_routes takes ids and weights */
+enum { /* block; route ends with the token ids, and block_with_routes takes ids and weights */
        MOE4_BLOCK_X,
        MOE4_BLOCK_ROUTER_X,
        MOE4_BLOCK_ROUTER_INPUT,
        MOE4_BLOCK_LOGITS,
        MOE4_BLOCK_IDS,
        MOE4_BLOCK_WEIGHTS,
+       MOE4_BLOCK_TOKEN_IDS,
        MOE4_BLOCK_SHARED_LOGIT,
        MOE4_BLOCK_SHARED_D,
+       MOE4_BLOCK_UNNORMED_X,
        MOE4_BLOCK_LATENT_X,
        MOE4_BLOCK_G, /* and the routed experts' other stages */
-       MOE4_BLOCK_LATENT_Y = MOE4_BLOCK_G + MOE4_LAYER_Y - MOE4_LAYER_G,
+       MOE4_BLOCK_NORMED_D = MOE4_BLOCK_G + MOE4_LAYER_Y - MOE4_LAYER_G,
+       MOE4_BLOCK_LATENT_Y,
+       MOE4_BLOCK_NORMED_Y,
+       MOE4_BLOCK_UNNORMED_Y,
        MOE4_BLOCK_Y
 };
 enum { /* d = c + a * transposed b: a [T, 64, 16], b [T, 8, 16], c and d f32 [T, 64, 8]. In
@@ -124,8 +129,20 @@ typedef enum moe4_setting {
     MOE4_SETTING_GROUPS,
     MOE4_SETTING_TOP_GROUPS,
     MOE4_SETTING_WEIGHTS_DTYPE,
+    MOE4_SETTING_GROUPS_BY_BEST,
+    MOE4_SETTING_BIAS_ON_LOGITS,
+    MOE4_SETTING_LOGIT_CAP,
+    MOE4_SETTING_SUM_EPSILON,
+    MOE4_SETTING_SCALES_FIRST,
     MOE4_SETTING_COUNT
 } moe4_setting;
+
+/* Routes that are looked up, not chosen. All its memory is the device's. */
+typedef struct moe4_token_table {
+    const int32_t *experts;   /* [vocabulary, k]; NULL: there is no table */
+    const int32_t *token_ids; /* [T] */
+    uint32_t vocabulary;
+} moe4_token_table;
 
 /* One call of any operator. The public functions fill one, and so do harnesses. */
 typedef struct moe4_call {
@@ -138,7 +155,10 @@ typedef struct moe4_call {
     void *workspace;
     size_t workspace_bytes;
     void *stream;
-    moe4_shared_term shared; /* of a forward or a combine, set only by a block, past the checks */
+    /* These are set only by a block, past the checks. */
+    moe4_shared_term shared; /* of a forward or a combine */
+    moe4_token_table table;  /* of a top_k */
+    int32_t first_expert;    /* of a combine */
 } moe4_call;
 
 static inline int moe4_int_setting(const moe4_call *call, moe4_setting setting) {
@@ -164,6 +184,7 @@ typedef struct moe4_setting_rule {
     double values[MOE4_MAX_SETTING_VALUES]; /* all that it takes; of a real, some to try */
     bool is_real;                           /* it takes every float from `least` to `most` */
     float least, most;
+    bool is_option; /* 0 turns it off, and a case's name and file then leave it out */
 } moe4_setting_rule;
 
 typedef enum moe4_role {
@@ -185,7 +206,8 @@ typedef enum moe4_meaning {
     MOE4_MEANS_CODES,        /* any bits */
     MOE4_MEANS_SCALE_BYTES,  /* E4M3 */
     MOE4_MEANS_GROUP_SCALES, /* of affine groups, as are the next */
-    MOE4_MEANS_GROUP_OFFSETS
+    MOE4_MEANS_GROUP_OFFSETS,
+    MOE4_MEANS_TOKEN_IDS /* below moe4_vocabulary */
 } moe4_meaning;
 
 /* Wide is the device's own alignment, which is for its vector loads. */

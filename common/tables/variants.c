@@ -16,6 +16,10 @@ const char *const moe4_activation_names[MOE4_ACTIVATION_COUNT] = {
     [MOE4_ACTIVATION_GELU_TANH] = "gelu_tanh",
     [MOE4_ACTIVATION_RELU2] = "relu2",
     [MOE4_ACTIVATION_CLAMPED_SWIGLU] = "clamped_swiglu",
+    [MOE4_ACTIVATION_GELU] = "gelu",
+    [MOE4_ACTIVATION_CLAMPED_SILU] = "clamped_silu",
+    [MOE4_ACTIVATION_SILU_THEN_CLAMP] = "silu_then_clamp",
+    [MOE4_ACTIVATION_SOFT_CAPPED_SILU] = "soft_capped_silu",
 };
 
 const char *const moe4_schedule_names[MOE4_SCHEDULE_COUNT] = {

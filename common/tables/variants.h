@@ -2,11 +2,13 @@
 #ifndef MOE4_TABLES_VARIANTS_H
 #define MOE4_TABLES_VARIANTS_H
 
+#include "common/numeric/activation.h"
 #include "common/tables/formats.h"
 #include "common/tables/rules.h"
 
 enum {
-    MOE4_ACTIVATION_COUNT = MOE4_ACTIVATION_CLAMPED_SWIGLU + 1,
+    MOE4_ACTIVATION_COUNT = MOE4_ACTIVATION_SOFT_CAPPED_SILU + 1,
+    MOE4_OPERATOR_ACTIVATION_COUNT = MOE4_ACTIVATION_CLAMPED_SWIGLU + 1, /* those on buffers */
     MOE4_SCHEDULE_COUNT = MOE4_SCHEDULE_PREFILL + 1,
     MOE4_PROFILE_COUNT = MOE4_PROFILE_SM80 + 1,
     MOE4_SCALING_COUNT = MOE4_SCALING_STATIC + 1,
@@ -45,10 +47,6 @@ typedef struct moe4_variant {
 } moe4_variant;
 
 #define MOE4_DEFAULT_ACTIVATION_LIMIT 7.0f
-
-static inline bool moe4_activation_needs_gate(moe4_activation activation) {
-    return activation == MOE4_ACTIVATION_CLAMPED_SWIGLU;
-}
 
 /* Whether it quantizes its inputs, and so has the three stages that hold them. */
 static inline bool moe4_variant_uses_input_scales(const moe4_variant *variant) {

@@ -1,7 +1,7 @@
 /* The definitions of the affine operators. Rows hold whole words and whole groups, so a tensor is
  * one stream, and a weight's index finds its code and its group. */
 #include "common/numeric/affine.h"
-#include "common/numeric/activation.h"
+#include "common/core/gating.h"
 #include "common/numeric/lanes.h"
 #include "common/operators/affine.h"
 #include "cpu/device.h"
@@ -84,7 +84,7 @@ static void pair_route(const void *context, int64_t route) {
     int64_t id = ((const int32_t *)call->tensors[MOE4_PAIR_IDS])[route];
     bool held = id >= 0 && id < call->dims[MOE4_DIM_EXPERTS];
     matrix gate = matrix_at(call, MOE4_PAIR_GATE), up = matrix_at(call, MOE4_PAIR_UP);
-    moe4_activation activation = (moe4_activation)moe4_int_setting(call, MOE4_SETTING_ACTIVATION);
+    moe4_gating gating = moe4_gating_of_call(call);
     const uint16_t *x =
         (const uint16_t *)call->tensors[MOE4_PAIR_X] + route / call->dims[MOE4_DIM_TOP_K] * columns;
     uint16_t *g = call->tensors[MOE4_PAIR_G], *u = call->tensors[MOE4_PAIR_U];
@@ -93,9 +93,8 @@ static void pair_route(const void *context, int64_t route) {
         g[at] = held ? dot(&gate, id * rows + row, x, columns) : 0;
         u[at] = held ? dot(&up, id * rows + row, x, columns) : 0;
         if (h) /* every activation makes +0 of a skipped route's zeros */
-            h[at] =
-                moe4_f32_to_bf16(moe4_gated(activation, moe4_real_setting(call, MOE4_SETTING_LIMIT),
-                                            moe4_bf16_to_f32(g[at]), moe4_bf16_to_f32(u[at])));
+            h[at] = moe4_f32_to_bf16(
+                moe4_gated(&gating, moe4_bf16_to_f32(g[at]), moe4_bf16_to_f32(u[at])));
     }
 }
 

@@ -1,7 +1,7 @@
 /* The definitions of the NVFP4 operators and of the gated activation, a row at a time. */
 #include "common/operators/nvfp4.h"
 
-#include "common/numeric/activation.h"
+#include "common/core/gating.h"
 #include "common/numeric/nvfp4_quantize.h"
 #include "common/numeric/rms_norm.h"
 #include "common/numeric/scale_tiles.h"
@@ -18,9 +18,8 @@ static float bf16_at(const moe4_call *call, int tensor, int64_t index) {
 }
 
 static uint16_t gated(const moe4_call *call, float g, float u) {
-    moe4_activation activation = (moe4_activation)moe4_int_setting(call, MOE4_SETTING_ACTIVATION);
-    return moe4_f32_to_bf16(
-        moe4_gated(activation, moe4_real_setting(call, MOE4_SETTING_LIMIT), g, u));
+    moe4_gating gating = moe4_gating_of_call(call);
+    return moe4_f32_to_bf16(moe4_gated(&gating, g, u));
 }
 
 static void gate_row(const void *context, int64_t row) {
@@ -79,7 +78,7 @@ static void quantize_row(const void *context, int64_t row) {
     uint8_t *codes = call->tensors[MOE4_QUANTIZE_CODES];
     uint8_t *scales = call->tensors[MOE4_QUANTIZE_SCALES];
     if (call->op == MOE4_OP_NVFP4_NORM_QUANTIZE)
-        inverse_rms[row] = moe4_inverse_rms(x + row * columns, columns,
+        inverse_rms[row] = moe4_inverse_rms(x + row * columns, NULL, columns,
                                             moe4_real_setting(call, MOE4_SETTING_EPSILON));
     for (int64_t block = 0; block < blocks; block++) {
         uint16_t values[BLOCK];

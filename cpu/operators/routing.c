@@ -1,4 +1,4 @@
-/* The oracle of top-k routing, and of the router's norm. */
+/* The oracle of top-k routing, and of a block's norms. */
 #include "common/core/routing.h"
 #include "common/numeric/elements.h"
 #include "common/numeric/rms_norm.h"
@@ -82,20 +82,28 @@ static void route_token(const void *context, int64_t index) {
     token_state token = {.rule = rule};
     for (int expert = 0; expert < rule->experts; expert++) {
         token.logits[expert] =
-            moe4_load_element(routing->dtype, routing->logits, index * rule->experts + expert);
+            moe4_capped_logit(rule, moe4_load_element(routing->dtype, routing->logits,
+                                                      index * rule->experts + expert));
         token.keys[expert] = moe4_key_of(token.logits[expert]);
     }
     if (moe4_needs_softmax(rule))
         find_softmax(&token);
     for (int expert = 0; rule->has_bias && expert < rule->experts; expert++)
-        token.keys[expert] = moe4_key_of(moe4_score(rule, token.softmax, token.logits[expert]) +
-                                         routing->selection_bias[expert]);
+        token.keys[expert] = moe4_key_of(moe4_biased(rule, token.softmax, token.logits[expert],
+                                                     routing->selection_bias[expert]));
     bool is_nan = moe4_token_is_nan(token.softmax, token.keys[best_of(token.keys, rule->experts)]);
     if (rule->groups)
         keep_top_groups(&token);
     int32_t *ids = routing->ids + index * rule->top_k;
-    for (int slot = 0; slot < rule->top_k; slot++)
-        ids[slot] = take_best(token.keys, rule->experts);
+    if (routing->table.experts) {
+        const int32_t *row = moe4_table_row(routing, routing->table.token_ids[index]);
+        is_nan |= !row;
+        for (int slot = 0; slot < rule->top_k; slot++)
+            ids[slot] = row ? row[slot] : slot;
+    } else {
+        for (int slot = 0; slot < rule->top_k; slot++)
+            ids[slot] = take_best(token.keys, rule->experts);
+    }
     weigh(&token, routing->expert_scales, is_nan, ids, routing->weights + index * rule->top_k);
 }
 
@@ -113,7 +121,8 @@ static void normalize_token(const void *context, int64_t token) {
     const uint16_t *x = (const uint16_t *)call->tensors[MOE4_ROUTER_NORM_X] + token * hidden;
     const float *weights = call->tensors[MOE4_ROUTER_NORM_WEIGHTS];
     uint16_t *y = (uint16_t *)call->tensors[MOE4_ROUTER_NORM_Y] + token * hidden;
-    float inverse = moe4_inverse_rms(x, hidden, (float)call->settings[MOE4_SETTING_EPSILON]);
+    const float *first = call->settings[MOE4_SETTING_SCALES_FIRST] != 0 ? weights : NULL;
+    float inverse = moe4_inverse_rms(x, first, hidden, (float)call->settings[MOE4_SETTING_EPSILON]);
     for (int64_t i = 0; i < hidden; i++)
         y[i] = moe4_f32_to_bf16(moe4_normalized(moe4_bf16_to_f32(x[i]), inverse, weights[i]));
 }

@@ -1,5 +1,6 @@
 /* The operators on NVFP4 and affine buffers. */
 #include "kernels/operators/matrix.h"
+#include "common/core/gating.h"
 #include "common/numeric/lanes.h"
 #include "common/numeric/nvfp4.h"
 #include "common/operators/affine.h"
@@ -8,11 +9,6 @@
 
 static int64_t pieces_of(const moe4_call *call) {
     return call->dims[MOE4_DIM_TOKENS] * call->dims[MOE4_DIM_HIDDEN] / MOE4_PIECE;
-}
-
-static moe4_gating gating_of(const moe4_call *call) {
-    return (moe4_gating){(moe4_activation)moe4_int_setting(call, MOE4_SETTING_ACTIVATION),
-                         moe4_real_setting(call, MOE4_SETTING_LIMIT)};
 }
 
 /* ---- NVFP4 ---- */
@@ -63,7 +59,7 @@ moe4_status moe4_gpu_nvfp4_quantize(moe4_device *device, const moe4_call *call) 
         .scales = call->tensors[MOE4_QUANTIZE_SCALES],
         .input_scale = moe4_real_setting(call, MOE4_SETTING_SCALE),
         .epsilon = moe4_real_setting(call, MOE4_SETTING_EPSILON),
-        .gating = gating_of(call),
+        .gating = moe4_gating_of_call(call),
     };
     const moe4_kernel *kernel = &moe4_nvfp4_quantize_kernel;
     if (call->op == MOE4_OP_NVFP4_GATED_QUANTIZE) {
@@ -82,7 +78,7 @@ moe4_status moe4_gpu_gated_activation(moe4_device *device, const moe4_call *call
         .g = call->tensors[MOE4_GATED_G],
         .u = call->tensors[MOE4_GATED_U],
         .h = call->tensors[MOE4_GATED_H],
-        .gating = gating_of(call),
+        .gating = moe4_gating_of_call(call),
     };
     return moe4_launch_threads(device, &moe4_gated_activation_kernel, pieces_of(call), &params,
                                call->stream);
@@ -139,7 +135,7 @@ moe4_status moe4_gpu_affine_pair(moe4_device *device, const moe4_call *call) {
         .g = call->tensors[MOE4_PAIR_G],
         .u = call->tensors[MOE4_PAIR_U],
         .h = call->tensors[MOE4_PAIR_H],
-        .gating = gating_of(call),
+        .gating = moe4_gating_of_call(call),
     };
     int64_t warps = outputs < most_warps ? outputs : most_warps;
     return moe4_launch_threads(device, &moe4_affine_pair_kernel, warps * MOE4_LANES, &params,

@@ -18,6 +18,7 @@ moe4_status moe4_gpu_combine(moe4_device *device, const moe4_call *call) {
         .ids = call->tensors[MOE4_COMBINE_IDS],
         .weights = call->tensors[MOE4_COMBINE_WEIGHTS],
         .y = call->tensors[MOE4_COMBINE_Y],
+        .first_expert = call->first_expert,
     };
     return moe4_launch_combine(device, call, params);
 }

@@ -85,6 +85,7 @@ moe4_status moe4_gpu_router_norm(moe4_device *device, const moe4_call *call) {
         .y = call->tensors[MOE4_ROUTER_NORM_Y],
         .hidden = (int32_t)call->dims[MOE4_DIM_HIDDEN],
         .epsilon = (float)call->settings[MOE4_SETTING_EPSILON],
+        .scales_first = call->settings[MOE4_SETTING_SCALES_FIRST] != 0,
     };
     return moe4_launch(device, &moe4_router_norm_kernel, call->dims[MOE4_DIM_TOKENS], &params,
                        call->stream);

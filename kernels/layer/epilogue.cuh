@@ -56,30 +56,61 @@ MOE4_DEVICE void round_in_place(float (&acc)[N]) {
     }
 }
 
-/* Calls work(activation) with a constant, so that a run of values shares one branch. */
+/* These call work(form) with a constant, so that a run of values shares one branch. */
 template <class Work>
-MOE4_DEVICE auto with_constant(moe4_activation activation, Work work) {
-    switch (activation) {
-    case MOE4_ACTIVATION_SILU:
+MOE4_DEVICE auto with_ungated_form(moe4_activation activation, Work work) {
+    if (activation == MOE4_ACTIVATION_SILU)
         return work(MOE4_ACTIVATION_SILU);
-    case MOE4_ACTIVATION_GELU_TANH:
+    if (activation == MOE4_ACTIVATION_GELU_TANH)
         return work(MOE4_ACTIVATION_GELU_TANH);
-    case MOE4_ACTIVATION_RELU2:
+    if (activation == MOE4_ACTIVATION_RELU2)
         return work(MOE4_ACTIVATION_RELU2);
-    default:
-        return work(MOE4_ACTIVATION_CLAMPED_SWIGLU);
-    }
+    return work(MOE4_ACTIVATION_GELU);
 }
 
-MOE4_DEVICE uint32_t gated_pair(moe4_activation activation, float limit, uint32_t g, uint32_t u) {
-    return round_pair(moe4_gated(activation, limit, low_of(g), low_of(u)),
-                      moe4_gated(activation, limit, high_of(g), high_of(u)));
+template <class Work>
+MOE4_DEVICE auto with_form(moe4_activation activation, Work work) {
+    if (activation == MOE4_ACTIVATION_SILU || !moe4_activation_needs_gate(activation))
+        return with_ungated_form(activation, work);
+    if (activation == MOE4_ACTIVATION_SOFT_CAPPED_SILU)
+        return work(MOE4_ACTIVATION_SOFT_CAPPED_SILU);
+    return work(MOE4_ACTIVATION_CLAMPED_SILU);
 }
 
 /* These overloads compute h of a run of 2 or 8 bf16. */
-MOE4_DEVICE uint32_t gated(moe4_activation activation, float limit, uint32_t g, uint32_t u) {
-    return with_constant(activation,
-                         [&](moe4_activation known) { return gated_pair(known, limit, g, u); });
+MOE4_DEVICE uint32_t gated_as(moe4_activation form, const moe4_gating &gating, uint32_t g,
+                              uint32_t u) {
+    return round_pair(moe4_gated_as(form, &gating, low_of(g), low_of(u)),
+                      moe4_gated_as(form, &gating, high_of(g), high_of(u)));
+}
+
+MOE4_DEVICE uint4 gated_as(moe4_activation form, const moe4_gating &gating, uint4 g, uint4 u) {
+    return {gated_as(form, gating, g.x, u.x), gated_as(form, gating, g.y, u.y),
+            gated_as(form, gating, g.z, u.z), gated_as(form, gating, g.w, u.w)};
+}
+
+template <class Run>
+MOE4_DEVICE Run gated(const moe4_gating &gating, Run g, Run u) {
+    return with_form(
+        gating.activation, [&](moe4_activation form) __attribute__((always_inline)) {
+            return gated_as(form, gating, g, u);
+        });
+}
+
+constexpr uint32_t ONES = 0x3f803f80; /* act(u) is act(u) * 1, to the bit */
+
+MOE4_DEVICE uint32_t activated(const moe4_gating &gating, uint32_t u) {
+    return with_ungated_form(
+        gating.activation, [&](moe4_activation form) __attribute__((always_inline)) {
+            return gated_as(form, gating, u, ONES);
+        });
+}
+
+MOE4_DEVICE uint4 activated(const moe4_gating &gating, uint4 u) {
+    return with_ungated_form(
+        gating.activation, [&](moe4_activation form) __attribute__((always_inline)) {
+            return gated_as(form, gating, u, uint4{ONES, ONES, ONES, ONES});
+        });
 }
 
 /* A pair whose activation is a call, for a kernel with too many epilogues to inline it in each. */
@@ -87,28 +118,20 @@ struct CalledPair {
     uint32_t bits;
 };
 
-static inline __device__ __noinline__ CalledPair gated(moe4_activation activation, float limit,
-                                                       CalledPair g, CalledPair u) {
-    return {gated(activation, limit, g.bits, u.bits)};
+/* The activation comes by value, so that one without constants waits for no load. */
+static inline __device__ __noinline__ uint32_t call_gated(moe4_activation activation,
+                                                          const moe4_gating &gating, uint32_t g,
+                                                          uint32_t u) {
+    return with_form(activation,
+                     [&](moe4_activation form) { return gated_as(form, gating, g, u); });
 }
 
-MOE4_DEVICE uint4 gated(moe4_activation activation, float limit, uint4 g, uint4 u) {
-    return with_constant(
-        activation, [&](moe4_activation known) __attribute__((always_inline)) {
-            return uint4{gated_pair(known, limit, g.x, u.x), gated_pair(known, limit, g.y, u.y),
-                         gated_pair(known, limit, g.z, u.z), gated_pair(known, limit, g.w, u.w)};
-        });
+MOE4_DEVICE CalledPair gated(const moe4_gating &gating, CalledPair g, CalledPair u) {
+    return {call_gated(gating.activation, gating, g.bits, u.bits)};
 }
 
-constexpr uint32_t ONES = 0x3f803f80; /* act(u) is act(u) * 1, to the bit */
-
-template <class Pair>
-MOE4_DEVICE Pair activated(moe4_activation activation, Pair u) {
-    return gated(activation, 0, u, Pair{ONES});
-}
-
-MOE4_DEVICE uint4 activated(moe4_activation activation, uint4 u) {
-    return gated(activation, 0, u, uint4{ONES, ONES, ONES, ONES});
+MOE4_DEVICE CalledPair activated(const moe4_gating &gating, CalledPair u) {
+    return gated(gating, u, CalledPair{ONES});
 }
 
 /* A route and a column of the tensors that are in route order. */
@@ -138,13 +161,13 @@ MOE4_DEVICE void store_gated(const moe4_gemm &gemm, Where place, Run g, Run u) {
     int width = gemm.packed.rows / 2;
     store_if_wanted(gemm.g, width, place, g);
     store_if_wanted(gemm.u, width, place, u);
-    store_run(gemm.out, width, place, gated(gemm.activation, gemm.activation_limit, g, u));
+    store_run(gemm.out, width, place, gated(gemm.gating, g, u));
 }
 
 template <class Where, class Run>
 MOE4_DEVICE void store_activated(const moe4_gemm &gemm, Where place, Run u) {
     store_if_wanted(gemm.u, gemm.packed.rows, place, u);
-    store_run(gemm.out, gemm.packed.rows, place, activated(gemm.activation, u));
+    store_run(gemm.out, gemm.packed.rows, place, activated(gemm.gating, u));
 }
 
 template <class Where, class Run>

@@ -85,8 +85,7 @@ MOE4_DEVICE void store(const moe4_gemm &gemm, int route, int tile, const float (
         int width = gemm.packed.rows / 2;
         store_if_wanted(gemm.g, width, place, rounded(values[0]));
         store_if_wanted(gemm.u, width, place, rounded(values[1]));
-        *place.in(gemm.out, width) =
-            rounded(moe4_gated(gemm.activation, gemm.activation_limit, values[0], values[1]));
+        *place.in(gemm.out, width) = rounded(moe4_gated(&gemm.gating, values[0], values[1]));
         return;
     }
 #pragma unroll
@@ -96,7 +95,7 @@ MOE4_DEVICE void store(const moe4_gemm &gemm, int route, int tile, const float (
             store_unrounded(gemm, place, values[half]);
         } else if (gemm.epilogue == MOE4_EPILOGUE_ACTIVATED) {
             store_if_wanted(gemm.u, gemm.packed.rows, place, rounded(values[half]));
-            store_plain(gemm, place, rounded(moe4_activate(gemm.activation, values[half])));
+            store_plain(gemm, place, rounded(moe4_activate(gemm.gating.activation, values[half])));
         } else {
             store_plain(gemm, place, rounded(values[half]));
         }

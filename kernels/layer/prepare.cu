@@ -68,8 +68,7 @@ __global__ void __launch_bounds__(THREADS)
         gate.load(params.gate + at);
 #pragma unroll
         for (int i = 0; i < PIECES; i++)
-            run.pieces[i] =
-                gated(params.activation, params.activation_limit, gate.pieces[i], run.pieces[i]);
+            run.pieces[i] = gated(params.gating, gate.pieces[i], run.pieces[i]);
     }
     if (params.out)
         run.store(params.out + at);

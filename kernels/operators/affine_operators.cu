@@ -161,8 +161,8 @@ __global__ void __launch_bounds__(THREADS)
         params.g[at] = static_cast<uint16_t>(pair);
         params.u[at] = static_cast<uint16_t>(pair >> 16);
         if (params.h)
-            params.h[at] = moe4_f32_to_bf16(moe4_gated(
-                params.gating.activation, params.gating.limit, low_of(pair), high_of(pair)));
+            params.h[at] =
+                moe4_f32_to_bf16(moe4_gated(&params.gating, low_of(pair), high_of(pair)));
     }
 }
 

@@ -36,11 +36,6 @@ typedef struct moe4_tiled_matrix {
     uint32_t rows, blocks, tiles_across;
 } moe4_tiled_matrix;
 
-typedef struct moe4_gating {
-    moe4_activation activation;
-    float limit;
-} moe4_gating;
-
 typedef struct moe4_quantize_params {
     moe4_tiled_matrix matrix;
     const void *x;      /* or g */

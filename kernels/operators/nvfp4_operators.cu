@@ -33,10 +33,8 @@ MOE4_DEVICE uint4 map_pieces(uint4 a, uint4 b, Function function) {
     return {pair(a.x, b.x), pair(a.y, b.y), pair(a.z, b.z), pair(a.w, b.w)};
 }
 
-MOE4_DEVICE uint4 gated_piece(moe4_gating gating, uint4 g, uint4 u) {
-    return map_pieces(g, u, [&](float gate, float up) {
-        return moe4_gated(gating.activation, gating.limit, gate, up);
-    });
+MOE4_DEVICE uint4 gated_piece(const moe4_gating &gating, uint4 g, uint4 u) {
+    return map_pieces(g, u, [&](float gate, float up) { return moe4_gated(&gating, gate, up); });
 }
 
 template <Source SOURCE>
@@ -80,7 +78,7 @@ __global__ void __launch_bounds__(MOE4_NORM_THREADS)
     pdl_wait_and_launch_dependents();
     int64_t columns = params.matrix.blocks * MOE4_NVFP4_BLOCK;
     const uint16_t *x = static_cast<const uint16_t *>(params.x) + blockIdx.x * columns;
-    float inverse = moe4_cta_inverse_rms(x, columns, params.epsilon, warps);
+    float inverse = moe4_cta_inverse_rms(x, nullptr, columns, params.epsilon, warps);
     if (threadIdx.x == 0)
         params.inverse_rms[blockIdx.x] = inverse;
 }

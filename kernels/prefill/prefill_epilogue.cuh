@@ -20,20 +20,24 @@ MOE4_DEVICE void for_each_gated_row(int count, const StagedRow *staged, const St
             store(row, staged[row][2 * tile], staged[row][2 * tile + 1]);
 }
 
+/* Only the first GEMM can be gated. At a fixed place, its constants take no registers. */
+MOE4_DEVICE const moe4_gemm &gated_gemm(const Cta &cta) {
+    return cta.params.gemms[0];
+}
+
 /* A panel gives a unit of h. A thread's rows are multiples of 8 apart, so it has one swizzle. */
 MOE4_DEVICE void store_tile_of_h(const Cta &cta, const Job &job, int panel,
                                  const StagedRow *staged) {
-    const moe4_gemm &gemm = cta.gemm(job);
     uint8_t *to = cta.tile_of_h(job, panel) + (threadIdx.x ^ threadIdx.x / 8) % 8 * 16;
     for_each_gated_row(job.count, staged, [&](int row, uint4 g, uint4 u) {
         *reinterpret_cast<uint4 *>(after_sectors(to, row * sectors_of(MOE4_UNIT_COLUMNS))) =
-            gated(gemm.activation, gemm.activation_limit, g, u);
+            gated(gated_gemm(cta).gating, g, u);
     });
 }
 
 /* A job's two panels give a segment of h, which is quantized for down. A staged row past the count
  * is computed, since the whole warp shuffles, but not stored. */
-MOE4_DEVICE void store_segment_of_h(const Cta &cta, const Job &job, moe4_activation activation) {
+MOE4_DEVICE void store_segment_of_h(const Cta &cta, const Job &job, moe4_activation form) {
     const moe4_gemm &down = cta.params.gemms[1];
     const moe4_e4m3_rows &to = down.quantized_in;
     uint32_t thread = threadIdx.x % EPILOGUE_THREADS, tile = thread % SEGMENT_LANES;
@@ -47,7 +51,7 @@ MOE4_DEVICE void store_segment_of_h(const Cta &cta, const Job &job, moe4_activat
 #pragma unroll
         for (int panel = 0; panel < CONSUMERS; panel++) {
             const uint4 *staged = &cta.staged(panel)[row][2 * tile];
-            uint4 h = gated(activation, cta.params.gemms[0].activation_limit, staged[0], staged[1]);
+            uint4 h = gated_as(form, gated_gemm(cta).gating, staged[0], staged[1]);
             share.halves[panel] = SegmentShare::first_column(panel) < columns ? h : uint4{};
         }
         uint32_t sector = (job.routes[row] * down.packed.units + segment) * SEGMENT_SECTORS;
@@ -74,7 +78,7 @@ MOE4_DEVICE void store_panel(const Cta &cta, const Job &job, int panel, const St
             store_tile_of_h(cta, job, panel, staged);
         else if (2 * column < gemm.packed.rows)
             for_each_gated_row(job.count, staged, [&](int row, uint4 g, uint4 u) {
-                store_gated(gemm, SectorPlace{job.routes[row], column}, g, u);
+                store_gated(gated_gemm(cta), SectorPlace{job.routes[row], column}, g, u);
             });
     } else {
         int piece = thread % 16, column = panel * MOE4_PANEL_ROWS + piece * 8;
@@ -113,11 +117,11 @@ MOE4_DEVICE void run_epilogues(const Cta &cta) {
         if (PROMOTES && job->gemm + 1 < cta.params.gemm_count) {
             for (Mbarrier &full : cta.control().staging_full)
                 full.wait_idly(turn % 2);
-            with_constant(
-                cta.params.gemms[0].activation, [&](moe4_activation known)
-                                                    __attribute__((always_inline)) {
-                                                        store_segment_of_h(cta, *job, known);
-                                                    });
+            with_form(
+                gated_gemm(cta).gating.activation, [&](moe4_activation form)
+                                                       __attribute__((always_inline)) {
+                                                           store_segment_of_h(cta, *job, form);
+                                                       });
             for (Mbarrier &empty : cta.control().staging_empty)
                 empty.arrive();
         } else {

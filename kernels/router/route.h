@@ -65,6 +65,7 @@ typedef struct moe4_router_norm_params {
     uint16_t *y;
     int32_t hidden;
     float epsilon;
+    bool scales_first;
 } moe4_router_norm_params;
 
 MOE4_EXTERN const moe4_kernel moe4_router_norm_kernel;

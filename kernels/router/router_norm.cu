@@ -1,4 +1,4 @@
-/* The router's norm: y = bf16(rms_norm(x) * weights), with a CTA for each token. */
+/* A norm of a block: y = bf16(rms_norm(x) * weights), with a CTA for each row. */
 #include "common/numeric/rms_norm.h"
 #include "kernels/builds.cuh"
 #include "kernels/ptx/ptx.cuh"
@@ -12,7 +12,11 @@ __global__ void __launch_bounds__(MOE4_NORM_THREADS)
     const uint16_t *x = params.x + static_cast<size_t>(blockIdx.x) * params.hidden;
     uint16_t *y = params.y + static_cast<size_t>(blockIdx.x) * params.hidden;
     pdl_wait_and_launch_dependents();
-    float inverse = moe4_cta_inverse_rms(x, params.hidden, params.epsilon, warps);
+    /* Two calls, so that the usual one's loop has no weights in it. */
+    float inverse =
+        params.scales_first
+            ? moe4_cta_inverse_rms(x, params.weights, params.hidden, params.epsilon, warps)
+            : moe4_cta_inverse_rms(x, nullptr, params.hidden, params.epsilon, warps);
     for (int column = 8 * threadIdx.x; column < params.hidden; column += 8 * MOE4_NORM_THREADS) {
         uint4 piece = __ldcg(reinterpret_cast<const uint4 *>(x + column));
         uint32_t pairs[] = {piece.x, piece.y, piece.z, piece.w};

@@ -157,6 +157,17 @@ struct Token {
                             [&](int, uint16_t bits) { return widen(params.dtype, bits); });
     }
 
+    MOE4_DEVICE void cap_logits() {
+        uint32_t highest = MOE4_KEY_NONE;
+#pragma unroll 1
+        for (int expert = lane(); expert < params.rule.experts; expert += 32) {
+            keys[expert] =
+                moe4_key_of(moe4_cap_logit(moe4_key_value(keys[expert]), params.rule.logit_cap));
+            highest = max(highest, keys[expert]);
+        }
+        highest_key = warp_max(highest);
+    }
+
     MOE4_DEVICE void find_softmax() {
         float sum = 0.0f;
         softmax.highest = moe4_key_value(highest_key);
@@ -168,7 +179,7 @@ struct Token {
 
     MOE4_DEVICE void add_bias() {
         set_keys<false>(params.selection_bias, [&](int expert, float bias) {
-            return moe4_score(&params.rule, softmax, moe4_key_value(keys[expert])) + bias;
+            return moe4_biased(&params.rule, softmax, moe4_key_value(keys[expert]), bias);
         });
     }
 
@@ -204,6 +215,21 @@ struct Token {
 #pragma unroll
             for (int i = 0; i < LANE_SLOTS; i++)
                 chosen[i] = slot == 32 * i + lane() ? best : chosen[i];
+        }
+    }
+
+    /* Fills `chosen` likewise, from the table. Its rule has no bias, so keys are the logits'. */
+    MOE4_DEVICE void look_up(Entry (&chosen)[LANE_SLOTS], size_t index) {
+        const int32_t *row = moe4_table_row(&params, __ldcg(params.table.token_ids + index));
+        highest_key = row ? highest_key : MOE4_KEY_NAN;
+        __syncwarp(); /* all keys are written */
+#pragma unroll
+        for (int i = 0; i < LANE_SLOTS; i++) {
+            int slot = 32 * i + lane();
+            if (slot < params.rule.top_k) {
+                uint32_t expert = row ? __ldcg(row + slot) : slot;
+                chosen[i] = {keys[expert], expert};
+            }
         }
     }
 
@@ -248,7 +274,8 @@ struct Token {
         uint32_t highest = MOE4_KEY_NONE;
 #pragma unroll
         for (int i = 0; i < SLOTS; i++) {
-            own[i] = rule.has_bias ? logit(chosen[i].index) : moe4_key_value(chosen[i].key);
+            own[i] = rule.has_bias ? moe4_capped_logit(&rule, logit(chosen[i].index))
+                                   : moe4_key_value(chosen[i].key);
             scales[i] =
                 params.expert_scales ? __ldcg(params.expert_scales + chosen[i].index) : 1.0f;
             if (32 * i + lane() < rule.top_k)
@@ -277,16 +304,21 @@ struct Token {
     /* Writes the ids and weights of token `index`. */
     MOE4_DEVICE void route(size_t index) {
         load_logits();
+        if (params.rule.logit_cap != 0.0f)
+            cap_logits();
         if (moe4_needs_softmax(&params.rule))
             find_softmax();
         if (params.rule.has_bias)
             add_bias();
         if (params.rule.groups)
             keep_top_groups();
-        if (params.rule.experts <= COLUMNS && params.rule.top_k <= 32)
+        if (!params.table.experts && params.rule.experts <= COLUMNS && params.rule.top_k <= 32)
             return weigh<1>({choose_among_few()}, index);
         Entry chosen[LANE_SLOTS] = {};
-        choose(chosen);
+        if (params.table.experts)
+            look_up(chosen, index);
+        else
+            choose(chosen);
         weigh(chosen, index);
     }
 };

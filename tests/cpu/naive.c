@@ -301,7 +301,9 @@ static float *project(const visit *at, moe4_projection projection, uint16_t *x) 
 static void add_route(const visit *at, const moe4_layer_desc *desc, float *sums) {
     const moe4_layer *layer = at->layer;
     float weight = at->args->weights[at->route];
-    float limit = desc->activation_limit > 0 ? desc->activation_limit : 7;
+    moe4_gating gating = moe4_gating_of(
+        desc->activation, (moe4_constants){desc->activation_limit, desc->activation_up_limit,
+                                           desc->activation_alpha, desc->activation_offset});
     const uint16_t *token = at->args->x;
     token += at->route / at->args->top_k * layer->hidden;
     uint16_t *x = test_alloc((size_t)layer->hidden * sizeof *x);
@@ -312,7 +314,7 @@ static void add_route(const visit *at, const moe4_layer_desc *desc, float *sums)
     const float *u = project(at, MOE4_UP, x);
     uint16_t *h = tap_row(at, MOE4_STAGE_H, layer->intermediate);
     for (int64_t i = 0; i < layer->intermediate; i++)
-        h[i] = moe4_f32_to_bf16(g ? moe4_gated(desc->activation, limit, g[i], u[i])
+        h[i] = moe4_f32_to_bf16(g ? moe4_gated(&gating, g[i], u[i])
                                   : moe4_activate(desc->activation, u[i]));
     const float *d = project(at, MOE4_DOWN, h);
     for (int64_t i = 0; i < layer->hidden; i++)

@@ -48,14 +48,22 @@ static double textbook_activation(moe4_activation activation, double x) {
         return x * (1 + tanh(x / 2)) / 2;
     if (activation == MOE4_ACTIVATION_RELU2)
         return x * fmax(x, 0);
+    if (activation == MOE4_ACTIVATION_GELU)
+        return x * (1 + erf(x * M_SQRT1_2)) / 2;
     return x * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * pow(x, 3)))) / 2;
 }
 
 static double textbook_h(const moe4_layer *layer, double g, double u) {
-    double limit = layer->activation_limit;
+    double limit = layer->constants.limit, within = fmin(fmax(u, -limit), limit);
     if (layer->activation == MOE4_ACTIVATION_CLAMPED_SWIGLU)
-        return (fmin(fmax(u, -limit), limit) + 1) *
-               textbook_activation(MOE4_ACTIVATION_SILU, 1.702 * fmin(g, limit)) / 1.702;
+        return (within + 1) * textbook_activation(MOE4_ACTIVATION_SILU, 1.702 * fmin(g, limit)) /
+               1.702;
+    if (layer->activation == MOE4_ACTIVATION_CLAMPED_SILU)
+        return textbook_activation(MOE4_ACTIVATION_SILU, fmin(g, limit)) * within;
+    if (layer->activation == MOE4_ACTIVATION_SILU_THEN_CLAMP)
+        return fmin(textbook_activation(MOE4_ACTIVATION_SILU, g), limit) * within;
+    if (layer->activation == MOE4_ACTIVATION_SOFT_CAPPED_SILU)
+        return limit * limit * tanh(g / limit) * tanh(u / limit) * (1 + tanh(g / 2)) / 2;
     return layer->has_gate ? textbook_activation(layer->activation, g) * u
                            : textbook_activation(layer->activation, u);
 }

@@ -207,7 +207,7 @@ TEST_ON_BOTH(affine, a_skipped_id_gives_zeros_and_a_nan_stays_one) {
     const float x[128] = {[77] = -NAN};
     const int32_t skipped[] = {-1, 1, INT32_MIN, INT32_MAX};
     moe4_affine_pair_args args = constant_pair(device, 4, x);
-    for (int activation = 0; activation < MOE4_ACTIVATION_COUNT; activation++) {
+    for (int activation = 0; activation < MOE4_OPERATOR_ACTIVATION_COUNT; activation++) {
         args.activation = (moe4_activation)activation;
         check_pair(device, args, 0, NAN, NAN, NAN);
         check_pair(device, args, skipped[activation % 4], 0, 0, 0);

@@ -136,7 +136,7 @@ TEST(nvfp4, each_warp_takes_one_whole_sector_of_the_tiles) {
 
 TEST_ON_BOTH(nvfp4, gates_known_values) {
     const float g[16] = {1, -2, 20, NAN}, u[16] = {2, 3, -9, 1};
-    static const float h[MOE4_ACTIVATION_COUNT][16] = {
+    static const float h[MOE4_OPERATOR_ACTIVATION_COUNT][16] = {
         [MOE4_ACTIVATION_SILU] = {1.4621172f, -0.7152175f, -180, NAN},
         [MOE4_ACTIVATION_GELU_TANH] = {1.6823840f, -0.1362069f, -180, NAN},
         [MOE4_ACTIVATION_RELU2] = {2, 0, -3600, NAN},
@@ -148,7 +148,7 @@ TEST_ON_BOTH(nvfp4, gates_known_values) {
                                        .g = to_device(device, bf16_of(g, 16), 32),
                                        .u = to_device(device, bf16_of(u, 16), 32),
                                        .h = to_device(device, NULL, 32)};
-    for (int activation = 0; activation < MOE4_ACTIVATION_COUNT; activation++) {
+    for (int activation = 0; activation < MOE4_OPERATOR_ACTIVATION_COUNT; activation++) {
         args.activation = (moe4_activation)activation;
         CHECK_OK(moe4_gated_activation(device, &args));
         CHECK_ON_DEVICE(device, args.h, bf16_of(h[activation], 16), 32);
@@ -164,7 +164,8 @@ TEST_ON_BOTH(nvfp4, gating_and_quantizing_at_once_is_one_after_the_other) {
     const void *g = to_device(device, random_bf16(1, COUNT), BYTES);
     const void *u = to_device(device, random_bf16(2, COUNT), BYTES);
     void *h = to_device(device, NULL, BYTES);
-    for (moe4_activation activation = 0; activation < (int)MOE4_ACTIVATION_COUNT; activation++) {
+    for (moe4_activation activation = 0; activation < (int)MOE4_OPERATOR_ACTIVATION_COUNT;
+         activation++) {
         quantized q = make_room(device, ROWS, COLUMNS);
         moe4_gated_activation_args alone = {sizeof alone, ROWS, COLUMNS, activation, 3, g, u, h,
                                             NULL};

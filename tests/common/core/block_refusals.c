@@ -28,7 +28,7 @@ TEST(block_desc, a_wrong_router) {
     WRONG(router.top_k, ROUTED + 1, "router: top_k is 13");
     WRONG(router.top_k, 7, "top_groups leaves only 6");
     WRONG(router.groups, 5, "does not divide");
-    WRONG(router.scoring, (moe4_scoring)3, "scoring is 3");
+    WRONG(router.scoring, (moe4_scoring)4, "scoring is 4");
     WRONG(router.scale, NAN, "scale is nan");
     WRONG(router.norm_epsilon, -1, "norm_epsilon is -1");
     WRONG(router.norm_epsilon, NAN, "norm_epsilon is nan");

@@ -80,7 +80,23 @@ TEST(layer_create, takes_no_gate_unless_the_activation_needs_one) {
     NOT_BUILT(f->desc.activation, MOE4_ACTIVATION_CLAMPED_SWIGLU, "gate is NULL, but activation");
     CHECK_OK(core_fixture_build(f));
     CHECK(!f->layer->has_gate && !moe4_layer_has(f->layer, MOE4_GATE));
-    CHECK(f->layer->activation_limit == 7);
+    CHECK(f->layer->gating.limit == 7);
+}
+
+TEST(layer_create, refuses_wrong_constants_of_an_activation) {
+    core_fixture *f = core_fixture_new();
+    NOT_BUILT(f->desc.activation_up_limit, 3,
+              "activation_up_limit is 3, but activation silu has no");
+    NOT_BUILT(f->desc.activation_alpha, 2, "activation_alpha is 2, but activation silu has no");
+    f->desc.activation = MOE4_ACTIVATION_SOFT_CAPPED_SILU;
+    NOT_BUILT(f->desc.gate, NULL, "gate is NULL, but activation soft_capped_silu");
+    NOT_BUILT(f->desc.activation_offset, 2, "activation_offset is 2, but activation soft_capped");
+    NOT_BUILT(f->desc.activation_limit, 1e-40f,
+              "activation_limit is 9.99995e-41, but must be from");
+    NOT_BUILT(f->desc.activation_up_limit, -1, "activation_up_limit is -1, but must be from");
+    NOT_BUILT(f->desc.activation_alpha, NAN, "activation_alpha is nan, but must be from");
+    f->desc.activation = MOE4_ACTIVATION_CLAMPED_SWIGLU;
+    NOT_BUILT(f->desc.activation_offset, INFINITY, "activation_offset is inf, but must be from");
 }
 
 TEST(layer_create, refuses_a_wrong_mxfp4_bank) {

@@ -253,7 +253,7 @@ TEST(top_k, names_each_wrong_argument) {
     WRONG(top_k, 13, "top_k is 13");
     WRONG(top_k, 5, "top_groups leaves only 4");
     WRONG(dtype, MOE4_I32, "dtype is I32");
-    WRONG(scoring, (moe4_scoring)3, "scoring is 3");
+    WRONG(scoring, (moe4_scoring)4, "scoring is 4");
     WRONG(scale, INFINITY, "scale is inf");
     WRONG(scale, NAN, "scale is nan");
     WRONG(groups, -3, "groups is -3");

@@ -33,3 +33,22 @@ TEST(routing_exp, has_exact_ends) {
     CHECK(moe4_exp(-87) >= FLT_MIN && moe4_exp(-87.5f) == 0 && moe4_exp(-INFINITY) == 0);
     CHECK(isnan(moe4_exp(NAN)));
 }
+
+TEST(routing_scores, are_within_their_bounds) {
+    for (uint32_t bits = moe4_f32_bits(0x1p-30f); bits <= moe4_f32_bits(0x1p30f); bits += 2003) {
+        float x = moe4_f32_from_bits(bits % 2 ? bits | MOE4_F32_SIGN : bits);
+        double softplus = x > 40 ? (double)x : log1p(exp((double)x));
+        double root = moe4_sqrt_softplus(x), capped = moe4_cap_logit(x, 30);
+        CHECK_THAT(x < -87 ? root == 0 : fabs(root / sqrt(softplus) - 1) <= 0x1p-22,
+                   "the square root of softplus(%a) is not %a", (double)x, root);
+        CHECK_THAT(fabs(capped / (30 * tanh((double)x / 30)) - 1) <= 0x1p-21,
+                   "%a is not capped to %a", (double)x, capped);
+    }
+}
+
+TEST(routing_scores, have_exact_ends) {
+    CHECK(moe4_sqrt_softplus(-INFINITY) == 0 && moe4_sqrt_softplus(INFINITY) == INFINITY);
+    CHECK(moe4_cap_logit(-INFINITY, 3) == -3 && moe4_cap_logit(INFINITY, 3) == 3);
+    CHECK(moe4_cap_logit(0, 3) == 0);
+    CHECK(isnan(moe4_sqrt_softplus(NAN)) && isnan(moe4_cap_logit(NAN, 3)));
+}
