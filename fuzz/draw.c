@@ -45,8 +45,21 @@ static void draw_segments(moe4_stream *s, moe4_case_spec *spec) {
         spec->input_scales = MOE4_INPUT_SCALES_COMMON;
 }
 
+/* Ordinary values pass most limits. */
+static void draw_constants(moe4_stream *s, moe4_case_spec *spec) {
+    static const float limits[] = {0, 0.75f, 1.3f, 0.1f, 4, 30, INFINITY};
+    static const float alphas[] = {0, 1.702f, 0.3f, 1, 9}, offsets[] = {0, 0.5f, -1, 0x1p-12f};
+    const int limit_count = sizeof limits / sizeof *limits;
+    spec->constants.limit = limits[moe4_draw_between(s, 0, limit_count - 1)];
+    if (moe4_one_in(s, 3))
+        return;
+    spec->constants.up_limit = limits[favour_first(s, limit_count)];
+    spec->constants.alpha = alphas[favour_first(s, sizeof alphas / sizeof *alphas)];
+    if (spec->activation == MOE4_ACTIVATION_CLAMPED_SWIGLU)
+        spec->constants.offset = offsets[favour_first(s, sizeof offsets / sizeof *offsets)];
+}
+
 static void draw_layer(moe4_stream *s, const moe4_combination_row *row, moe4_case_spec *spec) {
-    static const float limits[] = {0, 0.75f, 1.3f, 30};
     if (!row->fixes_storage)
         draw_storage(s, row->mixes_formats, spec);
     spec->input_scales = (moe4_input_scale_kind)favour_first(s, MOE4_INPUT_SCALE_KIND_COUNT);
@@ -56,7 +69,7 @@ static void draw_layer(moe4_stream *s, const moe4_combination_row *row, moe4_cas
         draw_scales(s, spec);
     spec->activation = (moe4_activation)moe4_draw_below(s, MOE4_ACTIVATION_COUNT);
     if (moe4_activation_needs_gate(spec->activation))
-        spec->activation_limit = limits[moe4_draw_below(s, sizeof limits / sizeof *limits)];
+        draw_constants(s, spec);
     else if (moe4_one_in(s, 4))
         spec->gate = MOE4_GATE_NONE;
     spec->bias = moe4_one_in(s, 3);
@@ -71,6 +84,8 @@ static void draw_layer(moe4_stream *s, const moe4_combination_row *row, moe4_cas
     if (moe4_one_in(s, 5))
         spec->block.format = MOE4_FORMAT_F32;
     spec->block.latent = moe4_one_in(s, 4);
+    if (moe4_one_in(s, spec->block.latent ? 2 : 5))
+        spec->block.norms = moe4_draw_below(s, MOE4_EVERY_NORM + 1);
 }
 
 /* A router has a row for every id below the layer's too. */
@@ -87,6 +102,8 @@ static void draw_settings(moe4_stream *s, unsigned fixed, moe4_case_spec *spec) 
     for (moe4_setting setting = 0; setting < MOE4_SETTING_COUNT; setting++) {
         const moe4_setting_rule *rule = &moe4_operators[spec->op]->settings[setting];
         if (!rule->name || fixed >> setting & 1)
+            continue;
+        if (rule->is_option && !moe4_one_in(s, 2))
             continue;
         float value = (float)rule->values[favour_first(s, rule->count)];
         if (rule->is_real && moe4_one_in(s, 4))

@@ -43,7 +43,7 @@ static void add_format(moe4_format format) {
         int turn = (int)i + call_count / 4;
         spec.tokens = batches[i].tokens;
         spec.top_k = batches[i].top_k;
-        spec.activation = (moe4_activation)(turn % MOE4_ACTIVATION_COUNT);
+        moe4_spec_set_activation(&spec, (moe4_activation)(turn % MOE4_ACTIVATION_COUNT));
         spec.gate = spec.activation == MOE4_ACTIVATION_RELU2 ? MOE4_GATE_NONE : MOE4_GATE_LIKE_UP;
         spec.bias = turn % 3 == 0;
         spec.fp8_scales = (moe4_fp8_scale_kind)(turn % MOE4_FP8_SCALE_KIND_COUNT);
@@ -92,6 +92,9 @@ static void add_e4m3_variant(moe4_case_spec plain) {
         spec.fp8_scales = (moe4_fp8_scale_kind)(turn % MOE4_FP8_SCALE_KIND_COUNT);
         spec.gate = turn % 3 == 2 ? MOE4_GATE_NONE : MOE4_GATE_LIKE_UP;
         spec.bias = turn % 3 == 1;
+        if (spec.gate != MOE4_GATE_NONE)
+            moe4_spec_set_activation(&spec,
+                                     (moe4_activation)(MOE4_ACTIVATION_COUNT - 1 - turn / 2));
         spec.weights_scale_input = turn == 3 || turn == 4;
         add(spec, turn % 2 ? MOE4_SCHEDULE_PREFILL : MOE4_SCHEDULE_DECODE, turn % 3 == 0);
     }
@@ -160,6 +163,23 @@ static void add_f32_router(void) {
     add(spec, MOE4_SCHEDULE_PREFILL, true);
 }
 
+/* The table of tokens, in each of the router's kernels and with ids that it lacks, and each norm.
+ */
+static void add_table_and_norms(void) {
+    moe4_case_spec spec = ragged;
+    spec.op = MOE4_OP_ROUTE;
+    spec.values = MOE4_VALUES_SPECIALS;
+    spec.block = (moe4_block_spec){MOE4_ROUTER_TOKEN_TABLE, .format = MOE4_FORMAT_BF16};
+    for (spec.tokens = 8; spec.tokens <= 16; spec.tokens += 8)
+        add(spec, MOE4_SCHEDULE_AUTO, false);
+    spec = ragged;
+    spec.op = MOE4_OP_BLOCK;
+    spec.first_expert = 2;
+    spec.block = (moe4_block_spec){MOE4_ROUTER_SIGMOID_LOGIT_BIASED, MOE4_SHARED_PLAIN,
+                                   MOE4_FORMAT_BF16, .latent = true, .norms = MOE4_EVERY_NORM};
+    add(spec, MOE4_SCHEDULE_AUTO, false);
+}
+
 static void list_calls(void) {
     for (int format = 0; format < MOE4_FORMAT_COUNT; format++)
         add_format((moe4_format)format);
@@ -169,6 +189,7 @@ static void list_calls(void) {
         add_operator(op);
     add_shared_panels();
     add_f32_router();
+    add_table_and_norms();
 }
 
 const moe4_sample_call *moe4_fuzz_sample(int index) {

@@ -85,6 +85,12 @@ static bool reads_input_scales(const moe4_variant *variant, const moe4_bank *ban
                                                  : moe4_variant_uses_input_scales(variant);
 }
 
+/* To state a default changes no digest. */
+static void append_if_unusual(char *text, const char *name, float value, float usual) {
+    if (value != 0 && value != usual)
+        moe4_append_to_name(text, " %s %.9g", name, (double)value);
+}
+
 /* `names` are those of the description, gate, up and down. */
 static moe4_status put_layer(json_t *digests, const char *const *names,
                              const moe4_layer_desc *desc) {
@@ -99,8 +105,13 @@ static moe4_status put_layer(json_t *digests, const char *const *names,
     if (!desc->gate || desc->gate->format != up->format)
         moe4_append_to_name(text, " gate %s",
                             desc->gate ? moe4_formats[desc->gate->format].name : "none");
-    if (desc->activation == MOE4_ACTIVATION_CLAMPED_SWIGLU)
+    if (moe4_activation_needs_gate(desc->activation))
         moe4_append_to_name(text, " limit %.9g", (double)desc->activation_limit);
+    moe4_constants usual =
+        moe4_constants_of(desc->activation, (moe4_constants){.limit = desc->activation_limit});
+    append_if_unusual(text, "up_limit", desc->activation_up_limit, usual.up_limit);
+    append_if_unusual(text, "alpha", desc->activation_alpha, usual.alpha);
+    append_if_unusual(text, "offset", desc->activation_offset, usual.offset);
     if (desc->weights_scale_input)
         moe4_append_to_name(text, " weights_scale_input");
     if (moe4_variant_has_e4m3_inputs(variant))
@@ -126,8 +137,32 @@ static moe4_status put_router(json_t *digests, const moe4_router *router) {
     append_vector(text, router->selection_bias, router->logits->rows);
     append_vector(text, router->expert_scales, router->logits->rows);
     append_vector(text, router->norm_scales, router->logits->columns);
+    append_if_unusual(text, "groups_by_best", router->groups_by_best != 0, 0);
+    append_if_unusual(text, "bias_on_logits", router->bias_on_logits != 0, 0);
+    append_if_unusual(text, "logit_cap", router->logit_cap, 0);
+    append_if_unusual(text, "sum_epsilon", router->sum_epsilon, 1e-20f);
     MOE4_TRY(put_text(digests, "routing", text));
+    size_t table_bytes = (size_t)(router->vocabulary * router->top_k) * sizeof(int32_t);
+    if (router->token_experts)
+        MOE4_TRY(
+            put(digests, "token_experts", moe4_digest_bytes(router->token_experts, table_bytes)));
     return put_bank(digests, "router", router->logits, false);
+}
+
+static moe4_status put_norms(json_t *digests, const moe4_layer_desc *desc) {
+    const moe4_norm *norms[MOE4_NORM_COUNT] = {desc->latent_in_norm, desc->expert_norm,
+                                               desc->latent_out_norm, desc->output_norm};
+    for (int which = 0; which < MOE4_NORM_COUNT; which++) {
+        const moe4_norm *norm = norms[which];
+        if (!norm)
+            continue;
+        bool is_wide = which == MOE4_NORM_OUTPUT && desc->latent_out;
+        char text[MOE4_SPEC_NAME_SIZE];
+        snprintf(text, sizeof text, "%.9g %d", (double)norm->epsilon, norm->scales_first != 0);
+        append_vector(text, norm->scales, (is_wide ? desc->latent_out : desc->down)->rows);
+        MOE4_TRY(put_text(digests, moe4_norm_names[which], text));
+    }
+    return MOE4_OK;
 }
 
 static moe4_status put_block(json_t *digests, const moe4_layer_desc *desc) {
@@ -136,6 +171,7 @@ static moe4_status put_block(json_t *digests, const moe4_layer_desc *desc) {
         MOE4_TRY(put_router(digests, desc->router));
     if (desc->shared)
         MOE4_TRY(put_layer(digests, shared, desc->shared));
+    MOE4_TRY(put_norms(digests, desc));
     MOE4_TRY(put_bank(digests, "shared_gate", desc->shared_gate, false));
     MOE4_TRY(put_bank(digests, "latent_in", desc->latent_in, false));
     return put_bank(digests, "latent_out", desc->latent_out, false);

@@ -55,8 +55,11 @@ static moe4_status resolve_names(request *r) {
     spec->hidden = r->hidden ? r->hidden : spec->hidden;
     spec->intermediate = r->intermediate ? r->intermediate : spec->intermediate;
     MOE4_TRY(resolve_storage(r, spec));
-    if (r->activation)
-        MOE4_TRY(moe4_find_activation(r->activation, &spec->activation));
+    if (r->activation) {
+        moe4_activation activation;
+        MOE4_TRY(moe4_find_activation(r->activation, &activation));
+        moe4_spec_set_activation(spec, activation);
+    }
     if (r->routes)
         MOE4_TRY(moe4_find_route_kind(r->routes, &spec->routes));
     if (r->values)

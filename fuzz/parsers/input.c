@@ -13,6 +13,8 @@ static void touch_input(const moe4_input *input) {
                       "top-k is in range");
     moe4_fuzz_touch(input->x, x_bytes);
     moe4_fuzz_touch(input->router_x, input->router_x ? x_bytes : 0);
+    moe4_fuzz_touch(input->token_ids,
+                    input->token_ids ? (size_t)input->tokens * sizeof(int32_t) : 0);
     moe4_fuzz_touch(input->ids, routes * sizeof *input->ids);
     moe4_fuzz_touch(input->weights, routes * sizeof *input->weights);
 }

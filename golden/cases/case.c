@@ -85,9 +85,14 @@ static moe4_status generate(const moe4_case_spec *given, const moe4_layer_desc *
         MOE4_TRY(moe4_generate_layer(&spec, out));
     MOE4_TRY(resolve_operands(out));
     MOE4_TRY(allocate_inputs(out, spec.optional_inputs));
-    for (int i = 0; i < MOE4_MAX_OPERANDS; i++)
-        if (out->inputs[i] && out->operands[i].bytes)
+    for (int i = 0; i < MOE4_MAX_OPERANDS; i++) {
+        if (!out->inputs[i] || !out->operands[i].bytes)
+            continue;
+        if (i == MOE4_BLOCK_TOKEN_IDS && moe4_op_takes(spec.op, MOE4_TAKES_ROUTER))
+            moe4_generate_token_ids(&spec, out->desc.router->vocabulary, out->inputs[i]);
+        else
             moe4_generate_input(&spec, i, &out->operands[i], out->inputs[i]);
+    }
     return MOE4_OK;
 }
 

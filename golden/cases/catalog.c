@@ -2,6 +2,8 @@
  * The default recipe in the first formats gets the widest choice of cases. */
 #include "golden/cases/catalog.h"
 
+#include <math.h>
+
 typedef struct walk {
     moe4_catalog_fn *visit;
     void *context;
@@ -119,10 +121,10 @@ static moe4_status add_options(const walk *w, moe4_case_spec plain) {
         moe4_case_spec spec = plain;
         spec.bias = bias;
         spec.activation = MOE4_ACTIVATION_CLAMPED_SWIGLU;
-        spec.activation_limit = bias ? 0.75f : 0;
+        spec.constants.limit = bias ? 0.75f : 0;
         MOE4_TRY(add(w, spec, small, false));
         spec.activation = MOE4_ACTIVATION_RELU2;
-        spec.activation_limit = 0;
+        spec.constants.limit = 0;
         spec.gate = bias ? MOE4_GATE_LIKE_UP : MOE4_GATE_NONE;
         spec.weights_scale_input = bias;
         spec.routes = MOE4_ROUTES_SKIPPED;
@@ -132,12 +134,50 @@ static moe4_status add_options(const walk *w, moe4_case_spec plain) {
 }
 
 static moe4_status add_later_activations(const walk *w, moe4_case_spec spec) {
-    for (spec.activation = MOE4_ACTIVATION_RELU2; spec.activation < (int)MOE4_ACTIVATION_COUNT;
+    for (spec.activation = MOE4_ACTIVATION_RELU2; spec.activation <= MOE4_ACTIVATION_CLAMPED_SWIGLU;
          spec.activation++) {
         moe4_case_spec every_gate = spec;
         every_gate.values = MOE4_VALUES_EVERY_GATE;
         MOE4_TRY(add_value_kinds(w, spec));
         MOE4_TRY(add(w, every_gate, (sizes){4096, 2, 2, 32, 16}, false));
+    }
+    return MOE4_OK;
+}
+
+/* Ordinary values pass these limits. */
+static const struct {
+    moe4_activation activation;
+    moe4_constants constants;
+    moe4_gate_kind gate;
+} gatings[] = {
+    {MOE4_ACTIVATION_GELU, .gate = MOE4_GATE_LIKE_UP},
+    {MOE4_ACTIVATION_GELU, .gate = MOE4_GATE_NONE},
+    {MOE4_ACTIVATION_CLAMPED_SWIGLU, .constants = {0.75f, 1.3f, .alpha = 1.25f, .offset = -0.5f}},
+    {MOE4_ACTIVATION_CLAMPED_SILU, .constants = {.limit = 0.75f}},
+    {MOE4_ACTIVATION_CLAMPED_SILU, .constants = {INFINITY, 1.3f, .alpha = 1.702f}},
+    {MOE4_ACTIVATION_SILU_THEN_CLAMP, .constants = {.limit = 0.3f}},
+    {MOE4_ACTIVATION_SOFT_CAPPED_SILU, .constants = {.limit = 0.75f, .up_limit = 1.3f}},
+    {MOE4_ACTIVATION_SOFT_CAPPED_SILU, .constants = {.limit = 4, .up_limit = INFINITY}},
+};
+
+/* Each on every value of g, and in each variant with few routes and with many. */
+static moe4_status add_gatings(const walk *w, moe4_case_spec spec) {
+    for (size_t row = 0; row < sizeof gatings / sizeof *gatings; row++) {
+        spec.activation = gatings[row].activation;
+        spec.constants = gatings[row].constants;
+        spec.gate = gatings[row].gate;
+        moe4_case_spec every_gate = spec;
+        every_gate.values = MOE4_VALUES_EVERY_GATE;
+        MOE4_TRY(add_value_kinds(w, spec));
+        MOE4_TRY(add(w, every_gate, (sizes){4096, 2, 2, 32, 16}, false));
+        for (int variant = 0; variant < moe4_variant_count; variant++) {
+            moe4_case_spec own = spec;
+            moe4_spec_set_variant(&own, &moe4_variants[variant]);
+            own.bias = row % 2;
+            MOE4_TRY(add(w, own, small, false));
+            if (variant == 0 || moe4_spec_has_e4m3_inputs(&own))
+                MOE4_TRY(add(w, own, (sizes){70, 2, 3, 144, 144}, false));
+        }
     }
     return MOE4_OK;
 }
@@ -236,6 +276,7 @@ static moe4_status add_e4m3_variant(const walk *w, moe4_case_spec spec) {
 static moe4_status add_forward(const walk *w, moe4_case_spec spec) {
     MOE4_TRY(add_first_formats(w, spec));
     MOE4_TRY(add_later_activations(w, spec));
+    MOE4_TRY(add_gatings(w, spec));
     for (int format = 0; format < MOE4_FORMAT_COUNT; format++)
         MOE4_TRY(add_format(w, spec, (moe4_format)format));
     for (int variant = 1; variant < moe4_variant_count; variant++) {
@@ -276,6 +317,28 @@ static moe4_status add_routers(const walk *w, moe4_case_spec spec) {
                                   MOE4_FORMAT_BF16, .latent = kind == 3};
             spec.weights_scale_input = router == MOE4_ROUTER_SIGMOID;
             MOE4_TRY(add(w, spec, (sizes){12, 4, 40, 48, 16}, false));
+            if (router >= MOE4_ROUTER_SQRT_SOFTPLUS) /* the router's kernel for few tokens */
+                MOE4_TRY(add(w, spec, (sizes){5, 6, kind % 2 ? 256 : 40, 48, 16}, false));
+        }
+    }
+    return MOE4_OK;
+}
+
+/* Each alone, the two that need no latent projections, and all. The seeds give each every form. */
+static moe4_status add_norms(const walk *w, moe4_case_spec spec) {
+    static const unsigned sets[] = {1, 2, 4, 8, 2 | 8, 1 | 2 | 4 | 8};
+    static const moe4_value_kind kinds[] = {MOE4_VALUES_ORDINARY, MOE4_VALUES_WIDE,
+                                            MOE4_VALUES_SPECIALS};
+    spec.optional_inputs = 0;
+    spec.routes = MOE4_ROUTES_SKIPPED;
+    for (size_t set = 0; set < sizeof sets / sizeof *sets; set++) {
+        for (int turn = 0; turn < 3; turn++) {
+            spec.seed = 1 + (uint64_t)turn;
+            spec.values = kinds[(set + (size_t)turn) % 3];
+            spec.first_expert = turn == 1 ? 2 : 0;
+            spec.block = (moe4_block_spec){MOE4_ROUTER_SIGMOID_BIASED, (moe4_shared_kind)turn,
+                                           MOE4_FORMAT_BF16, sets[set] != (2 | 8), sets[set]};
+            MOE4_TRY(add(w, spec, (sizes){12, 3, 5, 80, 48}, false));
         }
     }
     return MOE4_OK;
@@ -300,8 +363,24 @@ static moe4_status add_with_layer(const walk *w, moe4_case_spec spec) {
         MOE4_TRY(add_routers(w, spec));
     if (spec.op == MOE4_OP_ROUTE)
         MOE4_TRY(add_f32_router(w, spec));
+    if (spec.op == MOE4_OP_BLOCK || spec.op == MOE4_OP_BLOCK_WITH_ROUTES)
+        MOE4_TRY(add_norms(w, spec));
     MOE4_TRY(add_fixture(w, spec));
     return add_value_kinds(w, spec);
+}
+
+/* The options of top_k where they act: with groups and a bias, under each scoring. */
+static moe4_status add_routing_options(const walk *w, moe4_case_spec plain) {
+    for (int scoring = 0; scoring <= MOE4_SCORING_SQRT_SOFTPLUS; scoring++) {
+        for (int option = MOE4_SETTING_GROUPS_BY_BEST; option <= MOE4_SETTING_SUM_EPSILON;
+             option++) {
+            moe4_case_spec spec = plain;
+            spec.settings[MOE4_SETTING_SCORING] = scoring;
+            spec.settings[option] = moe4_operators[spec.op]->settings[option].values[1];
+            MOE4_TRY(add(w, spec, (sizes){33, 8, 64, 64, 64}, false));
+        }
+    }
+    return MOE4_OK;
 }
 
 /* Each value of each setting beside the first, with the others at their first. */
@@ -324,6 +403,7 @@ static moe4_status add_settings(const walk *w, moe4_case_spec plain) {
     if (moe4_operators[plain.op]->settings[MOE4_SETTING_GROUPS].name) {
         plain.settings[MOE4_SETTING_GROUPS] = 8;
         plain.settings[MOE4_SETTING_TOP_GROUPS] = 4;
+        MOE4_TRY(add_routing_options(w, plain));
     }
     return plain.optional_inputs ? add(w, plain, (sizes){33, 8, 256, 64, 64}, false) : MOE4_OK;
 }

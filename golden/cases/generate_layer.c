@@ -7,7 +7,8 @@
 static const struct {
     moe4_scoring scoring;
     float scale;
-    bool normalize, selection_bias, groups, norm;
+    bool normalize, selection_bias, groups, norm, groups_by_best, bias_on_logits, table;
+    float logit_cap, sum_epsilon;
 } routers[MOE4_ROUTER_KIND_COUNT] = {
     [MOE4_ROUTER_SOFTMAX] = {.scoring = MOE4_SCORING_SOFTMAX},
     [MOE4_ROUTER_SOFTMAX_NORMALIZED] = {.scoring = MOE4_SCORING_SOFTMAX, .normalize = true},
@@ -18,7 +19,21 @@ static const struct {
     [MOE4_ROUTER_SIGMOID_GROUPED] = {MOE4_SCORING_SIGMOID, 2.5f, .normalize = true,
                                      .selection_bias = true, .groups = true},
     [MOE4_ROUTER_RMS_SOFTMAX] = {.scoring = MOE4_SCORING_SOFTMAX, .normalize = true, .norm = true},
+    [MOE4_ROUTER_SQRT_SOFTPLUS] = {MOE4_SCORING_SQRT_SOFTPLUS, 1.5f, .normalize = true,
+                                   .selection_bias = true},
+    [MOE4_ROUTER_TOKEN_TABLE] = {MOE4_SCORING_SQRT_SOFTPLUS, 1.5f, .normalize = true,
+                                 .table = true},
+    [MOE4_ROUTER_SOFTMAX_BIASED] = {MOE4_SCORING_SOFTMAX, .normalize = true,
+                                    .selection_bias = true},
+    [MOE4_ROUTER_SOFTMAX_BEST_GROUPS] = {MOE4_SCORING_SOFTMAX, 16, .groups = true,
+                                         .groups_by_best = true},
+    [MOE4_ROUTER_SOFTMAX_CAPPED] = {MOE4_SCORING_SOFTMAX, .logit_cap = 1.5f},
+    [MOE4_ROUTER_SIGMOID_LOGIT_BIASED] = {MOE4_SCORING_SIGMOID, .normalize = true,
+                                          .selection_bias = true, .bias_on_logits = true,
+                                          .logit_cap = 3, .sum_epsilon = 0.125f},
 };
+
+enum { VOCABULARY = 37 };
 
 static moe4_status generate_experts(const moe4_case_spec *spec, moe4_arena *arena,
                                     moe4_layer_desc *desc) {
@@ -26,7 +41,10 @@ static moe4_status generate_experts(const moe4_case_spec *spec, moe4_arena *aren
                               .variant = spec->variant->name,
                               .activation = spec->activation,
                               .first_expert = spec->first_expert,
-                              .activation_limit = spec->activation_limit,
+                              .activation_limit = spec->constants.limit,
+                              .activation_up_limit = spec->constants.up_limit,
+                              .activation_alpha = spec->constants.alpha,
+                              .activation_offset = spec->constants.offset,
                               .weights_scale_input = spec->weights_scale_input};
     const moe4_bank **banks[MOE4_PROJECTION_COUNT] = {&desc->gate, &desc->up, &desc->down};
     for (moe4_projection p = spec->gate == MOE4_GATE_NONE ? MOE4_UP : MOE4_GATE;
@@ -73,6 +91,16 @@ static int32_t choose_groups(int32_t rows, moe4_router *router) {
     return size * router->groups;
 }
 
+/* A row may name an expert twice. */
+static const int32_t *generate_table(const moe4_case_spec *spec, int64_t rows, moe4_arena *arena) {
+    moe4_stream stream = moe4_stream_at(moe4_purpose_key(spec, "token_experts"), 0);
+    int32_t count = VOCABULARY * spec->top_k;
+    int32_t *table = moe4_arena_alloc(arena, count, sizeof *table);
+    for (int32_t i = 0; table && i < count; i++)
+        table[i] = (int32_t)moe4_draw_below(&stream, (uint32_t)rows);
+    return table;
+}
+
 static moe4_status generate_router(const moe4_case_spec *spec, int64_t width, moe4_arena *arena,
                                    moe4_router *router) {
     moe4_router_kind kind = spec->block.router;
@@ -80,7 +108,11 @@ static moe4_status generate_router(const moe4_case_spec *spec, int64_t width, mo
                             .scoring = routers[kind].scoring,
                             .top_k = spec->top_k,
                             .normalize = routers[kind].normalize,
-                            .scale = routers[kind].scale};
+                            .scale = routers[kind].scale,
+                            .groups_by_best = routers[kind].groups_by_best,
+                            .bias_on_logits = routers[kind].bias_on_logits,
+                            .logit_cap = routers[kind].logit_cap,
+                            .sum_epsilon = routers[kind].sum_epsilon};
     int64_t rows = spec->first_expert + spec->experts;
     rows = rows > spec->top_k ? rows : spec->top_k;
     if (routers[kind].groups)
@@ -88,6 +120,10 @@ static moe4_status generate_router(const moe4_case_spec *spec, int64_t width, mo
 
     if (routers[kind].selection_bias)
         router->selection_bias = generate_vector(spec, "selection_bias", -6, -1, rows, arena);
+    if (routers[kind].table) {
+        router->token_experts = generate_table(spec, rows, arena);
+        router->vocabulary = VOCABULARY;
+    }
     if (routers[kind].norm) {
         router->expert_scales = generate_vector(spec, "expert_scales", -1, 0, rows, arena);
         router->norm_scales = generate_vector(spec, "norm_scales", 2, 4, width, arena);
@@ -111,6 +147,26 @@ static moe4_status generate_shared(const moe4_case_spec *spec, int64_t width, mo
     return desc ? generate_experts(&shared, &c->arena, desc) : MOE4_ERROR_MEMORY;
 }
 
+static moe4_status generate_norms(const moe4_case_spec *spec, int64_t width, moe4_case *c) {
+    const moe4_norm **places[MOE4_NORM_COUNT] = {&c->desc.latent_in_norm, &c->desc.expert_norm,
+                                                 &c->desc.latent_out_norm, &c->desc.output_norm};
+    for (int which = 0; which < MOE4_NORM_COUNT; which++) {
+        if (!(spec->block.norms >> which & 1))
+            continue;
+        moe4_norm *norm = moe4_arena_alloc(&c->arena, 1, sizeof *norm);
+        if (!norm)
+            return MOE4_ERROR_MEMORY;
+        uint64_t form = (spec->seed + (uint64_t)which) % 3;
+        *norm = (moe4_norm){sizeof *norm, .epsilon = 0x1p-17f, .scales_first = form == 1};
+        if (form != 2)
+            norm->scales =
+                generate_vector(spec, moe4_norm_names[which], -1, 1,
+                                which == MOE4_NORM_OUTPUT ? width : spec->hidden, &c->arena);
+        *places[which] = norm;
+    }
+    return MOE4_OK;
+}
+
 static moe4_status generate_block(const moe4_case_spec *spec, moe4_case *c) {
     moe4_format format =
         spec->block.format == MOE4_FORMAT_F32 ? MOE4_FORMAT_BF16 : spec->block.format;
@@ -128,6 +184,7 @@ static moe4_status generate_block(const moe4_case_spec *spec, moe4_case *c) {
     moe4_bank_plan gate = {"shared_gate", .format = format, .rows = 1, .columns = width};
     if (spec->block.shared == MOE4_SHARED_GATED)
         MOE4_TRY(generate_matrix(spec, gate, &c->arena, &c->desc.shared_gate));
+    MOE4_TRY(generate_norms(spec, width, c));
     moe4_router *router = moe4_arena_alloc(&c->arena, 1, sizeof *router);
     c->desc.router = router;
     return router ? generate_router(spec, width, &c->arena, router) : MOE4_ERROR_MEMORY;

@@ -143,3 +143,15 @@ void moe4_generate_permutation(const moe4_case_spec *spec, int64_t count, int32_
             indices[i] = (int32_t)moe4_draw_below(&stream, (uint32_t)count);
     }
 }
+
+void moe4_generate_token_ids(const moe4_case_spec *spec, int64_t vocabulary, int32_t *ids) {
+    const int32_t outside[] = {-1, (int32_t)vocabulary, INT32_MAX, INT32_MIN};
+    bool has_strays = spec->values == MOE4_VALUES_SPECIALS || spec->values == MOE4_VALUES_ANY_BITS;
+    uint64_t key = moe4_purpose_key(spec, "token_ids");
+    for (int64_t token = 0; token < spec->tokens; token++) {
+        moe4_stream stream = moe4_stream_at(key, (uint64_t)(spec->first_token + token));
+        ids[token] = (int32_t)moe4_draw_below(&stream, (uint32_t)vocabulary);
+        if (has_strays && moe4_one_in(&stream, 4))
+            ids[token] = outside[moe4_draw_below(&stream, 4)];
+    }
+}

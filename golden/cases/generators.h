@@ -36,6 +36,9 @@ void moe4_generate_activations(const moe4_value_row *at, uint16_t *values);
 void moe4_generate_routes(const moe4_case_spec *spec, int64_t token, int32_t *ids,
                           uint32_t *weight_bits);
 
+/* One for each token. Under the kinds with NaN, some are outside the vocabulary. */
+void moe4_generate_token_ids(const moe4_case_spec *spec, int64_t vocabulary, int32_t *ids);
+
 /* Each writes `count` values. Sound offsets begin with 0 and end with the number of tokens. */
 void moe4_generate_offsets(const moe4_case_spec *spec, int64_t count, int32_t *offsets);
 void moe4_generate_permutation(const moe4_case_spec *spec, int64_t count, int32_t *indices);

@@ -44,7 +44,8 @@ moe4_status moe4_find_shape(const char *name, const moe4_shape **shape) {
 bool moe4_op_has_input(moe4_op op, moe4_meaning meaning) {
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++) {
         const moe4_operand *operand = &moe4_operators[op]->operands[i];
-        if (operand->role == MOE4_ROLE_INPUT && operand->meaning == meaning)
+        if (operand->role == MOE4_ROLE_INPUT && operand->meaning == meaning &&
+            !operand->is_present) /* or only some layers have it, as they do token ids */
             return true;
     }
     return false;
@@ -103,6 +104,14 @@ void moe4_spec_set_variant(moe4_case_spec *spec, const moe4_variant *variant) {
     spec->gate_up_format = spec->gate_format = spec->down_format;
     spec->group_size = 0;
     spec->scale_dtype = MOE4_F32;
+}
+
+void moe4_spec_set_activation(moe4_case_spec *spec, moe4_activation activation) {
+    bool needs_limit =
+        moe4_activation_needs_gate(activation) && activation != MOE4_ACTIVATION_CLAMPED_SWIGLU;
+    spec->activation = activation;
+    spec->constants =
+        (moe4_constants){.limit = needs_limit ? 0.4f : 0, .up_limit = needs_limit ? 0.75f : 0};
 }
 
 bool moe4_spec_has_e4m3_inputs(const moe4_case_spec *spec) {
@@ -240,6 +249,8 @@ moe4_case_spec moe4_spec_settled(const moe4_case_spec *spec) {
         settled.top_k = 1;
     if (!moe4_op_takes(spec->op, MOE4_TAKES_ROUTER))
         settled.block = (moe4_block_spec){0};
+    if (!settled.block.latent)
+        settled.block.norms &= ~(1u << MOE4_NORM_LATENT_IN | 1u << MOE4_NORM_LATENT_OUT);
     if (!moe4_op_takes(spec->op, MOE4_TAKES_ROUTER) &&
         !moe4_op_takes(spec->op, MOE4_TAKES_EXPERTS)) {
         settled.first_expert = 0;
@@ -248,7 +259,7 @@ moe4_case_spec moe4_spec_settled(const moe4_case_spec *spec) {
     if (moe4_op_takes(spec->op, MOE4_TAKES_LINEAR)) {
         settled.gate = MOE4_GATE_LIKE_UP;
         settled.activation = MOE4_ACTIVATION_SILU;
-        settled.activation_limit = 0;
+        settled.constants = (moe4_constants){0};
     }
     return settled;
 }

@@ -2,6 +2,7 @@
 #ifndef MOE4_GOLDEN_CASES_SPEC_H
 #define MOE4_GOLDEN_CASES_SPEC_H
 
+#include "common/core/block.h"
 #include "common/internal.h"
 
 #include <jansson.h>
@@ -65,13 +66,19 @@ typedef enum moe4_gate_kind {
 } moe4_gate_kind;
 
 typedef enum moe4_router_kind {
-    MOE4_ROUTER_SOFTMAX,            /* OLMoE */
-    MOE4_ROUTER_SOFTMAX_NORMALIZED, /* Mixtral, Qwen */
-    MOE4_ROUTER_TOP_SOFTMAX,        /* gpt-oss, Granite */
-    MOE4_ROUTER_SIGMOID,            /* Llama 4 */
-    MOE4_ROUTER_SIGMOID_BIASED,     /* GLM, Nemotron */
-    MOE4_ROUTER_SIGMOID_GROUPED,    /* DeepSeek */
-    MOE4_ROUTER_RMS_SOFTMAX,        /* Gemma 4 */
+    MOE4_ROUTER_SOFTMAX,             /* OLMoE */
+    MOE4_ROUTER_SOFTMAX_NORMALIZED,  /* Mixtral, Qwen */
+    MOE4_ROUTER_TOP_SOFTMAX,         /* gpt-oss, Granite */
+    MOE4_ROUTER_SIGMOID,             /* Llama 4 */
+    MOE4_ROUTER_SIGMOID_BIASED,      /* GLM, Nemotron */
+    MOE4_ROUTER_SIGMOID_GROUPED,     /* DeepSeek */
+    MOE4_ROUTER_RMS_SOFTMAX,         /* Gemma 4 */
+    MOE4_ROUTER_SQRT_SOFTPLUS,       /* DeepSeek V4 */
+    MOE4_ROUTER_TOKEN_TABLE,         /* its first layers */
+    MOE4_ROUTER_SOFTMAX_BIASED,      /* ERNIE */
+    MOE4_ROUTER_SOFTMAX_BEST_GROUPS, /* DeepSeek V2 */
+    MOE4_ROUTER_SOFTMAX_CAPPED,
+    MOE4_ROUTER_SIGMOID_LOGIT_BIASED, /* with a cap, and an epsilon that shows */
     MOE4_ROUTER_KIND_COUNT
 } moe4_router_kind;
 
@@ -107,6 +114,8 @@ typedef struct moe4_dim_row {
 
 extern const moe4_dim_row moe4_dim_rows[MOE4_DIM_COUNT];
 
+enum { MOE4_EVERY_NORM = (1 << MOE4_NORM_COUNT) - 1 };
+
 /* The router has a row for each id up to the layer's last, and more if top_k or its groups need
  * them. The shared expert is like the routed ones, but wider. */
 typedef struct moe4_block_spec {
@@ -116,6 +125,9 @@ typedef struct moe4_block_spec {
      * router the others are bf16. */
     moe4_format format;
     bool latent; /* x and y are then wider than `hidden` */
+    /* The bit 1 << moe4_block_norm of each; the latent ones count only with `latent`. The seed
+     * decides whether a norm has scales, and on which side. */
+    unsigned norms;
 } moe4_block_spec;
 
 /* Zero is the default of all but the sizes. Every operator takes every kind, and ignores the fields
@@ -137,7 +149,7 @@ typedef struct moe4_case_spec {
     moe4_input_scaling down_scaling;
     moe4_input_scale_kind input_scales;
     moe4_activation activation;
-    float activation_limit;
+    moe4_constants constants;
     bool bias;
     bool strided; /* the same weights, at odd addresses and with gaps between rows */
     bool weights_scale_input;
@@ -168,6 +180,9 @@ const moe4_variant *moe4_spec_variant(const moe4_case_spec *spec);
 /* Also sets the format that a recipe with E4M3 inputs takes, with f32 scales. */
 void moe4_spec_set_variant(moe4_case_spec *spec, const moe4_variant *variant);
 
+/* With constants that ordinary values pass, where the activation has none of its own. */
+void moe4_spec_set_activation(moe4_case_spec *spec, moe4_activation activation);
+
 /* Whether the case's layer has such a recipe. */
 bool moe4_spec_has_e4m3_inputs(const moe4_case_spec *spec);
 bool moe4_spec_reads_input_scales(const moe4_case_spec *spec);
@@ -178,6 +193,12 @@ bool moe4_spec_has_format(const moe4_case_spec *spec, moe4_format format);
 
 /* Whether any bank takes the spec's group size and dtype of scales. */
 bool moe4_spec_chooses_scales(const moe4_case_spec *spec);
+
+/* Whether the operator has the setting, and if that is an option, the spec turns it on. */
+static inline bool moe4_spec_uses_setting(const moe4_case_spec *spec, moe4_setting setting) {
+    const moe4_setting_rule *rule = &moe4_operators[spec->op]->settings[setting];
+    return rule->name && !(rule->is_option && spec->settings[setting] == 0);
+}
 
 int64_t moe4_spec_dim(const moe4_case_spec *spec, moe4_dim dim);
 void moe4_spec_set_dim(moe4_case_spec *spec, moe4_dim dim, int64_t size);
@@ -222,7 +243,7 @@ uint32_t moe4_op_optional_inputs(moe4_op op);
 
 /* One line without spaces that names the fields in use, such as
  * "forward/w4a16/nvfp4+nvfp4/silu/T5,k2,E4,H64,I32/uniform/ordinary/seed1". */
-enum { MOE4_SPEC_NAME_SIZE = 320 };
+enum { MOE4_SPEC_NAME_SIZE = 448 };
 void moe4_spec_name(const moe4_case_spec *spec, char name[MOE4_SPEC_NAME_SIZE]);
 
 /* Adds "bf16" for a dtype, or else such as "bits4", to a name. */

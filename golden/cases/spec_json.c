@@ -17,6 +17,13 @@ static json_t *true_or_nothing(bool value) {
     return value ? json_true() : NULL;
 }
 
+/* JSON has no infinity. */
+static json_t *constant_or_nothing(float value) {
+    if (value == 0)
+        return NULL;
+    return isinf(value) ? json_string("inf") : json_real((double)value);
+}
+
 static const char *gate_name(const moe4_case_spec *spec) {
     if (spec->gate == MOE4_GATE_LIKE_UP)
         return NULL;
@@ -28,7 +35,7 @@ static json_t *layer_to_json(const moe4_case_spec *spec) {
     bool grouped = moe4_spec_chooses_scales(spec);
     bool calibrated = moe4_spec_reads_input_scales(spec), e4m3 = moe4_spec_has_e4m3_inputs(spec);
     return json_pack(
-        "{ss ss ss ss sb sb si ss* so* ss* ss* ss* so* so* so* ss* ss*}", "variant",
+        "{ss ss ss ss sb sb si ss* so* ss* ss* ss* so* so* so* ss* ss* so* so* so*}", "variant",
         spec->variant->name, "gate_up_format", moe4_formats[spec->gate_up_format].name,
         "down_format", moe4_formats[spec->down_format].name, "activation",
         moe4_activation_names[spec->activation], "bias", spec->bias, "strided", spec->strided,
@@ -37,17 +44,21 @@ static json_t *layer_to_json(const moe4_case_spec *spec) {
         grouped ? moe4_scale_dtype_names[spec->scale_dtype] : NULL, "fp8_scales",
         has_fp8 ? moe4_fp8_scale_kind_names[spec->fp8_scales] : NULL, "input_scales",
         calibrated ? moe4_input_scale_kind_names[spec->input_scales] : NULL, "activation_limit",
-        spec->activation_limit != 0 ? json_real((double)spec->activation_limit) : NULL,
-        "weights_scale_input", true_or_nothing(spec->weights_scale_input), "mixes_fp8_scales",
+        constant_or_nothing(spec->constants.limit), "weights_scale_input",
+        true_or_nothing(spec->weights_scale_input), "mixes_fp8_scales",
         true_or_nothing(spec->mixes_fp8_scales), "input_scaling",
         e4m3 ? moe4_input_scaling_names[spec->input_scaling] : NULL, "down_scaling",
-        e4m3 ? moe4_input_scaling_names[spec->down_scaling] : NULL);
+        e4m3 ? moe4_input_scaling_names[spec->down_scaling] : NULL, "activation_up_limit",
+        constant_or_nothing(spec->constants.up_limit), "activation_alpha",
+        constant_or_nothing(spec->constants.alpha), "activation_offset",
+        constant_or_nothing(spec->constants.offset));
 }
 
 static json_t *block_to_json(const moe4_block_spec *block) {
-    return json_pack("{ss ss ss sb}", "router", moe4_router_kind_names[block->router], "shared",
+    return json_pack("{ss ss ss sb so*}", "router", moe4_router_kind_names[block->router], "shared",
                      moe4_shared_kind_names[block->shared], "format",
-                     moe4_formats[block->format].name, "latent", block->latent);
+                     moe4_formats[block->format].name, "latent", block->latent, "norms",
+                     block->norms ? json_integer(block->norms) : NULL);
 }
 
 /* Returns whether it failed. */
@@ -62,7 +73,7 @@ static bool add_call(json_t *object, const moe4_case_spec *spec) {
     for (moe4_setting setting = 0; setting < MOE4_SETTING_COUNT; setting++) {
         const moe4_setting_rule *rule = &op->settings[setting];
         double value = spec->settings[setting];
-        if (rule->name)
+        if (moe4_spec_uses_setting(spec, setting))
             failed |= json_object_set_new(settings, rule->name,
                                           rule->is_real ? json_real(value)
                                                         : json_integer((json_int_t)value));
@@ -94,11 +105,31 @@ json_t *moe4_spec_to_json(const moe4_case_spec *spec) {
     if (moe4_operators[spec->op]->takes_layer)
         failed |= json_object_set_new(object, "layer", layer_to_json(&settled));
     if (moe4_op_takes(spec->op, MOE4_TAKES_ROUTER))
-        failed |= json_object_set_new(object, "block", block_to_json(&spec->block));
+        failed |= json_object_set_new(object, "block", block_to_json(&settled.block));
     if (!failed)
         return object;
     json_decref(object);
     return NULL;
+}
+
+/* The layer checks their ranges. */
+static moe4_status constant_from_json(const json_t *layer, const char *name, float *constant) {
+    const json_t *value = json_object_get(layer, name);
+    bool is_infinite = json_is_string(value) && strcmp(json_string_value(value), "inf") == 0;
+    if (value && !is_infinite &&
+        !(json_is_number(value) && fabs(json_number_value(value)) <= (double)FLT_MAX))
+        return MOE4_FAIL(MOE4_ERROR_FILE, "the case's %s is out of range", name);
+    *constant = is_infinite ? INFINITY : (float)json_number_value(value);
+    return MOE4_OK;
+}
+
+static moe4_status constants_from_json(const json_t *layer, moe4_constants *constants) {
+    MOE4_TRY(constant_from_json(layer, "activation_limit", &constants->limit));
+    MOE4_TRY(constant_from_json(layer, "activation_up_limit", &constants->up_limit));
+    MOE4_TRY(constant_from_json(layer, "activation_alpha", &constants->alpha));
+    if (constants->limit < 0)
+        return MOE4_FAIL(MOE4_ERROR_FILE, "the case's activation_limit is out of range");
+    return constant_from_json(layer, "activation_offset", &constants->offset);
 }
 
 static moe4_status layer_from_json(json_t *object, moe4_case_spec *spec) {
@@ -108,29 +139,26 @@ static moe4_status layer_from_json(json_t *object, moe4_case_spec *spec) {
     const char *input_scaling = moe4_input_scaling_names[0], *down_scaling = input_scaling;
     int bias, strided, weights_scale_input = 0, mixes_fp8_scales = 0, row = 0;
     json_int_t first_expert, group_size = 0;
-    double limit = 0;
     json_error_t error;
     if (!object)
         return MOE4_FAIL(MOE4_ERROR_FILE, "the case has no layer");
     if (json_unpack_ex(
-            object, &error, 0, "{ss ss ss ss sb sb sI s?s s?I s?s s?s s?s s?F s?b s?b s?s s?s}",
+            object, &error, 0, "{ss ss ss ss sb sb sI s?s s?I s?s s?s s?s s?b s?b s?s s?s}",
             "variant", &variant, "gate_up_format", &gate_up, "down_format", &down, "activation",
             &activation, "bias", &bias, "strided", &strided, "first_expert", &first_expert,
             "gate_format", &gate, "group_size", &group_size, "scale_dtype", &dtype, "fp8_scales",
-            &fp8_scales, "input_scales", &input_scales, "activation_limit", &limit,
-            "weights_scale_input", &weights_scale_input, "mixes_fp8_scales", &mixes_fp8_scales,
-            "input_scaling", &input_scaling, "down_scaling", &down_scaling) != 0)
+            &fp8_scales, "input_scales", &input_scales, "weights_scale_input", &weights_scale_input,
+            "mixes_fp8_scales", &mixes_fp8_scales, "input_scaling", &input_scaling, "down_scaling",
+            &down_scaling) != 0)
         return MOE4_FAIL(MOE4_ERROR_FILE, "the case's layer: %s", error.text);
     if (first_expert < 0 || first_expert > INT32_MAX)
         return MOE4_FAIL(MOE4_ERROR_FILE, "the case's first_expert is out of range");
-    if (limit < 0 || limit > (double)FLT_MAX)
-        return MOE4_FAIL(MOE4_ERROR_FILE, "the case's activation_limit is out of range");
+    MOE4_TRY(constants_from_json(object, &spec->constants));
     MOE4_TRY(moe4_check_range("group_size", group_size, 0, MOE4_MAX_WIDTH));
     spec->bias = bias;
     spec->strided = strided;
     spec->first_expert = (int32_t)first_expert;
     spec->group_size = (int32_t)group_size;
-    spec->activation_limit = (float)limit;
     spec->weights_scale_input = weights_scale_input;
     spec->mixes_fp8_scales = mixes_fp8_scales;
     MOE4_TRY(moe4_find_variant(variant, &spec->variant));
@@ -154,11 +182,14 @@ static moe4_status layer_from_json(json_t *object, moe4_case_spec *spec) {
 static moe4_status block_from_json(json_t *object, moe4_block_spec *block) {
     const char *router, *shared, *format;
     int latent, row = 0;
+    json_int_t norms = 0;
     json_error_t error;
-    if (json_unpack_ex(object, &error, 0, "{ss ss ss sb}", "router", &router, "shared", &shared,
-                       "format", &format, "latent", &latent) != 0)
+    if (json_unpack_ex(object, &error, 0, "{ss ss ss sb s?I}", "router", &router, "shared", &shared,
+                       "format", &format, "latent", &latent, "norms", &norms) != 0)
         return MOE4_FAIL(MOE4_ERROR_FILE, "the case's block: %s", error.text);
+    MOE4_TRY(moe4_check_range("norms", norms, 0, MOE4_EVERY_NORM));
     block->latent = latent;
+    block->norms = (unsigned)norms;
     MOE4_TRY(MOE4_FIND_ROW("router", router, moe4_router_kind_names, &row));
     block->router = (moe4_router_kind)row;
     MOE4_TRY(MOE4_FIND_ROW("kind of shared expert", shared, moe4_shared_kind_names, &row));

@@ -47,6 +47,12 @@ const char *const moe4_router_kind_names[MOE4_ROUTER_KIND_COUNT] = {
     [MOE4_ROUTER_SIGMOID_BIASED] = "sigmoid_biased",
     [MOE4_ROUTER_SIGMOID_GROUPED] = "sigmoid_grouped",
     [MOE4_ROUTER_RMS_SOFTMAX] = "rms_softmax",
+    [MOE4_ROUTER_SQRT_SOFTPLUS] = "sqrt_softplus",
+    [MOE4_ROUTER_TOKEN_TABLE] = "token_table",
+    [MOE4_ROUTER_SOFTMAX_BIASED] = "softmax_biased",
+    [MOE4_ROUTER_SOFTMAX_BEST_GROUPS] = "softmax_best_groups",
+    [MOE4_ROUTER_SOFTMAX_CAPPED] = "softmax_capped",
+    [MOE4_ROUTER_SIGMOID_LOGIT_BIASED] = "sigmoid_logit_biased",
 };
 
 const char *const moe4_shared_kind_names[MOE4_SHARED_KIND_COUNT] = {
@@ -133,6 +139,14 @@ static void append_block(char *name, const moe4_block_spec *block) {
         moe4_append_to_name(name, ",%s_shared", moe4_shared_kind_names[block->shared]);
     if (block->latent)
         moe4_append_to_name(name, ",latent");
+    for (int norm = 0; norm < MOE4_NORM_COUNT; norm++)
+        if (block->norms >> norm & 1)
+            moe4_append_to_name(name, ",%s", moe4_norm_names[norm]);
+}
+
+static void append_constant(char *name, const char *label, float value) {
+    if (value != 0)
+        moe4_append_to_name(name, "/%s%g", label, (double)value);
 }
 
 static void append_layer(char *name, const moe4_case_spec *spec) {
@@ -142,8 +156,10 @@ static void append_layer(char *name, const moe4_case_spec *spec) {
     append_formats(name, spec);
     if (!is_linear)
         moe4_append_to_name(name, "/%s", moe4_activation_names[spec->activation]);
-    if (spec->activation_limit != 0)
-        moe4_append_to_name(name, "/limit%g", (double)spec->activation_limit);
+    append_constant(name, "limit", spec->constants.limit);
+    append_constant(name, "up_limit", spec->constants.up_limit);
+    append_constant(name, "alpha", spec->constants.alpha);
+    append_constant(name, "offset", spec->constants.offset);
     moe4_append_to_name(name, "%s%s%s%s", spec->gate == MOE4_GATE_NONE ? "/no_gate" : "",
                         spec->bias ? "/bias" : "", spec->strided ? "/strided" : "",
                         spec->weights_scale_input ? "/weights_scale_input" : "");
@@ -162,7 +178,7 @@ static void append_call(char *name, const moe4_case_spec *spec) {
     const moe4_operator *op = moe4_operators[spec->op];
     const char *separator = "/";
     for (moe4_setting setting = 0; setting < MOE4_SETTING_COUNT; setting++) {
-        if (op->settings[setting].name) {
+        if (moe4_spec_uses_setting(spec, setting)) {
             moe4_append_to_name(name, "%s", separator);
             moe4_append_setting(name, spec->op, setting, spec->settings[setting]);
             separator = ",";

@@ -120,8 +120,7 @@ static void check_e4m3_chains(moe4_device *device) {
     require_kind(device, first_e4m3_kind());
     for (int kind = first_e4m3_kind(); kind < kind_count(); kind++) {
         moe4_case_spec spec = of_kind((moe4_case_spec){0}, kind);
-        spec.activation = MOE4_ACTIVATION_SILU;
-        spec.activation_limit = 0;
+        moe4_spec_set_activation(&spec, MOE4_ACTIVATION_SILU);
         spec.bias = true; /* or static scales would soon leave only zeros */
         check_chains(device, spec, 4);
     }

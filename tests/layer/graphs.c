@@ -100,7 +100,8 @@ TEST_ON_DEVICES(graphs, replay_a_whole_block) {
         spec.block = (moe4_block_spec){.router = (moe4_router_kind)(kind % MOE4_ROUTER_KIND_COUNT),
                                        .shared = (moe4_shared_kind)(kind % MOE4_SHARED_KIND_COUNT),
                                        .format = MOE4_FORMAT_BF16,
-                                       .latent = kind % 4 == 1};
+                                       .latent = kind % 4 == 1,
+                                       .norms = kind % 8 == 1 ? MOE4_EVERY_NORM : 0};
         check_batches(on, of_kind(spec, kind));
     }
 }

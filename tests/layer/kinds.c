@@ -99,7 +99,7 @@ static void set_option(moe4_case_spec *spec, int option) {
         spec->activation = MOE4_ACTIVATION_RELU2;
     } else if (option == CLAMPED) {
         spec->activation = MOE4_ACTIVATION_CLAMPED_SWIGLU;
-        spec->activation_limit = 0.5F;
+        spec->constants.limit = 0.5F;
         spec->bias = true;
     } else if (option == WEIGHTED_INPUT) {
         spec->weights_scale_input = true;

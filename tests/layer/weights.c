@@ -137,7 +137,7 @@ TEST_ON_DEVICES(layer_weights, every_pair_of_formats) {
         spec.down_format = (moe4_format)(pair % MOE4_FORMAT_COUNT);
         spec.group_size = 32;
         spec.scale_dtype = (moe4_dtype)((pair + up) % MOE4_SCALE_DTYPE_COUNT);
-        spec.activation = (moe4_activation)(pair % MOE4_ACTIVATION_COUNT);
+        moe4_spec_set_activation(&spec, (moe4_activation)(pair % MOE4_ACTIVATION_COUNT));
         spec.bias = pair / MOE4_ACTIVATION_COUNT % 2;
         moe4_spec_fit(&spec);
         check_spec(on, spec);
