@@ -76,17 +76,20 @@ static moe4_status find_variant(const char *name, int *row) {
     return MOE4_OK;
 }
 
+static moe4_status add_contender(moe4_layer_bench *bench, moe4_contender contender) {
+    if (bench->contender_count == MOE4_MAX_CONTENDERS)
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "the options name more than %d layers",
+                         MOE4_MAX_CONTENDERS);
+    bench->contenders[bench->contender_count++] = contender;
+    return MOE4_OK;
+}
+
 static moe4_status add_contenders(moe4_layer_bench *bench, moe4_format format, int64_t group_size,
                                   uint64_t variants) {
-    for (int row = 0; row < moe4_variant_count; row++) {
-        if (!(variants >> row & 1) || !moe4_variant_takes_format(&moe4_variants[row], format))
-            continue;
-        if (bench->contender_count == MOE4_MAX_CONTENDERS)
-            return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "the options name more than %d layers",
-                             MOE4_MAX_CONTENDERS);
-        bench->contenders[bench->contender_count++] =
-            (moe4_contender){format, (int32_t)group_size, &moe4_variants[row]};
-    }
+    for (int row = 0; row < moe4_variant_count; row++)
+        if (variants >> row & 1 && moe4_variant_takes_format(&moe4_variants[row], format))
+            MOE4_TRY(add_contender(bench, (moe4_contender){format, (int32_t)group_size,
+                                                           .variant = &moe4_variants[row]}));
     return MOE4_OK;
 }
 
@@ -124,6 +127,28 @@ moe4_status moe4_choose_contenders(moe4_layer_bench *bench, const char *formats,
     const moe4_variant *first = &moe4_variants[__builtin_ctzll(chosen_variants)];
     return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "--variant %s needs --format %s, not %s", first->name,
                      first->recipe->only_format->name, names);
+}
+
+static moe4_status find_activation(const char *name, int *row) {
+    moe4_activation activation = MOE4_ACTIVATION_SILU;
+    MOE4_TRY(moe4_find_activation(name, &activation));
+    *row = (int)activation;
+    return MOE4_OK;
+}
+
+moe4_status moe4_choose_activations(moe4_layer_bench *bench, const char *names) {
+    moe4_layer_bench before = *bench;
+    uint64_t chosen = 0;
+    MOE4_TRY(parse_names(names, MOE4_ACTIVATION_COUNT, find_activation, &chosen));
+    bench->contender_count = 0;
+    for (int i = 0; i < before.contender_count * MOE4_ACTIVATION_COUNT; i++) {
+        moe4_contender contender = before.contenders[i / MOE4_ACTIVATION_COUNT];
+        contender.has_activation = true;
+        contender.activation = (moe4_activation)(i % MOE4_ACTIVATION_COUNT);
+        if (chosen >> contender.activation & 1)
+            MOE4_TRY(add_contender(bench, contender));
+    }
+    return MOE4_OK;
 }
 
 static moe4_status find_routes(const char *name, int *row) {

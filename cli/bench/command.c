@@ -5,6 +5,7 @@
 
 typedef struct request {
     const char *shapes, *routes, *formats, *variants, *schedule, *fp8_scales, *input_scaling;
+    const char *activations;
     moe4_integer_list group_sizes;
     bool sweep, operators, json;
     bool has_tokens, has_layer_options;
@@ -34,6 +35,8 @@ static moe4_status choose_contenders(const request *asked, const moe4_shape *sha
     bool has_fp8 = false, has_e4m3_inputs = false;
     bench->shape_format = shape->spec.down_format;
     MOE4_TRY(moe4_choose_contenders(bench, asked->formats, &asked->group_sizes, asked->variants));
+    if (asked->activations)
+        MOE4_TRY(moe4_choose_activations(bench, asked->activations));
     for (int i = 0; i < bench->contender_count; i++) {
         has_fp8 |= bench->contenders[i].format == MOE4_FORMAT_FP8;
         has_e4m3_inputs |= moe4_variant_has_e4m3_inputs(bench->contenders[i].variant);
@@ -67,7 +70,7 @@ static moe4_status read_request(const request *asked, moe4_layer_bench *bench,
         return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "--router chooses the routes, so takes no --routes");
     if (side_by_side && (bench->router || asked->sweep))
         return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
-                         "--router and --sweep take one format and one variant");
+                         "--router and --sweep take one format, one variant and one activation");
     if (asked->sweep)
         bench->tokens = moe4_sweep_tokens();
     if (side_by_side && !asked->has_tokens)
@@ -135,6 +138,10 @@ int moe4_bench_command(int argc, char **argv) {
          .list = &asked.group_sizes, .min = 32, .max = 128, .given = of_layers},
         {"variant", "LIST", "names from 'moe4 variants', or all (default: w4a16)",
          .text = &asked.variants, .given = of_layers},
+        {"activation", "LIST",
+         "names, or all (default: the shape's own). With silu\namong them, each is also given "
+         "over silu's time",
+         .text = &asked.activations, .given = of_layers},
         MOE4_FP8_OPTIONS(&asked.fp8_scales, &asked.input_scaling, of_layers),
         {"schedule", "NAME", "auto (default), decode or prefill", .text = &asked.schedule,
          .given = of_layers},
@@ -155,14 +162,15 @@ int moe4_bench_command(int argc, char **argv) {
             "Times a generated layer on the GPU, from x, ids and weights to y, and checks the\n"
             "timed outputs against the oracle. The floor is the larger of two times from the\n"
             "same run: reading the experts used, and their products at cuBLAS's dense bf16 rate,\n"
-            "or twice that for w8a8 and w4a8. Several formats or variants are shown side by\n"
-            "side, without floors.",
+            "or twice that for w8a8 and w4a8. Several formats, variants or activations are\n"
+            "shown side by side, without floors.",
         .examples = "moe4 bench --shape qwen3 --tokens 1,64,4096\n"
                     "moe4 bench --shape all --routes uniform,skewed --sweep\n"
                     "moe4 bench --router --tokens 1\n"
                     "moe4 bench --shape gemma4 --variant all\n"
                     "moe4 bench --variant w8a8 --fp8-scales rows --input-scaling token\n"
                     "moe4 bench --format nvfp4,affine4 --group-size 32,64\n"
+                    "moe4 bench --shape qwen3 --activation all --burst\n"
                     "moe4 bench --operators\n"
                     "moe4 bench oracle --help",
         MOE4_OPTIONS(options)};

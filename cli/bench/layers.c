@@ -11,7 +11,13 @@ typedef struct result {
     double read_us, multiply_us; /* both 0 without a floor */
     double terabytes_a_second, teraflops;
     size_t workspace_bytes;
+    double over_silu; /* 0: no such comparison */
 } result;
+
+/* The times of the last series with SiLU, which those after it differ from only in activation. */
+typedef struct baseline {
+    double microseconds[MOE4_BENCH_ROUTES_COUNT][MOE4_MAX_LIST];
+} baseline;
 
 /* The results of one contender on one shape, for each token count. */
 typedef struct series {
@@ -19,6 +25,7 @@ typedef struct series {
     const moe4_shape *shape;
     const moe4_contender *contender;
     moe4_text name; /* "nvfp4/w4a16", "affine4,g64/w4a16" */
+    baseline *silu;
     moe4_timed_layer timed;
     double error; /* 0: not measured */
     result results[MOE4_MAX_LIST];
@@ -90,18 +97,24 @@ static void add_to_report(const series *s, const result *r) {
     moe4_text name =
         MOE4_TEXT("%s/%s/%s/T%" PRId64, s->shape->name, s->name.text, routes_name(s), r->tokens);
     json_t *details = json_pack(
-        "{ss ss si ss ss sI sf sf so so so so sI sI}", "shape", s->shape->name, "format",
+        "{ss ss si ss ss sI sf sf so so so so sI sI ss so}", "shape", s->shape->name, "format",
         moe4_formats[s->contender->format].name, "group_size", s->contender->group_size, "variant",
         s->contender->variant->name, "routes", routes_name(s), "tokens", (json_int_t)r->tokens,
         "experts_used", r->load.experts, "routes_held", r->load.routes, "floor_microseconds",
         positive_or_null(floor_us(r)), "read_microseconds", positive_or_null(r->read_us),
         "block_microseconds", positive_or_null(r->block.microseconds), "error",
         positive_or_null(s->error), "weight_bytes", (json_int_t)s->timed.copies[0]->device_bytes,
-        "workspace_bytes", (json_int_t)r->workspace_bytes);
+        "workspace_bytes", (json_int_t)r->workspace_bytes, "activation",
+        moe4_activation_names[s->timed.spec.activation], "over_silu",
+        positive_or_null(r->over_silu));
     moe4_report_timing(s->bench->report, name.text, &r->timing, details);
 }
 
 /* ---- Tables ---- */
+
+static int name_width(const moe4_layer_bench *bench) {
+    return bench->contenders[0].has_activation ? 32 : 22;
+}
 
 static void print_shape(const moe4_layer_bench *bench, const moe4_shape *shape) {
     const moe4_case_spec *spec = &shape->spec;
@@ -110,7 +123,7 @@ static void print_shape(const moe4_layer_bench *bench, const moe4_shape *shape) 
             spec->intermediate);
     if (is_alone(bench))
         return;
-    fprintf(bench->table, "%-30s", "time in us, by tokens");
+    fprintf(bench->table, "%-*s", name_width(bench) + 8, "time in us, by tokens");
     for (int i = 0; i < bench->tokens.count; i++)
         fprintf(bench->table, " %9" PRId64, bench->tokens.values[i]);
     fprintf(bench->table, " %13s  %s\n", "float64 error", "y against the oracle");
@@ -149,13 +162,19 @@ static void print_alone(const series *s, FILE *table) {
 
 static void print_beside_others(const series *s, FILE *table) {
     size_t compared = 0, differing = 0;
-    fprintf(table, "%-22s %-7s", s->name.text, routes_name(s));
+    fprintf(table, "%-*s %-7s", name_width(s->bench), s->name.text, routes_name(s));
     for (const result *r = s->results; r < s->results + s->bench->tokens.count; r++) {
         fprintf(table, " %9.1f", r->timing.microseconds);
         compared += r->timing.compared;
         differing += r->timing.differing;
     }
     fprintf(table, " %13.2e  %zu of %zu differ\n", s->error, differing, compared);
+    if (s->results[0].over_silu == 0)
+        return;
+    fprintf(table, "%-*s", name_width(s->bench) + 8, "  over silu");
+    for (int i = 0; i < s->bench->tokens.count; i++)
+        fprintf(table, " %9.3f", s->results[i].over_silu);
+    fputc('\n', table);
 }
 
 /* ---- Running ---- */
@@ -169,6 +188,11 @@ static moe4_status run_token_counts(series *s) {
                       s->name.text, r->tokens);
         MOE4_TRY(measure(s, r));
         moe4_progress_clear();
+        double *silu = &s->silu->microseconds[s->timed.routes][i];
+        if (s->contender->has_activation && s->contender->activation == MOE4_ACTIVATION_SILU)
+            *silu = r->timing.microseconds;
+        else if (*silu > 0)
+            r->over_silu = r->timing.microseconds / *silu;
         add_to_report(s, r);
     }
     if (bench->table) {
@@ -185,6 +209,8 @@ static moe4_case_spec spec_of(const series *s) {
     spec.gate_up_format = spec.down_format = s->contender->format;
     spec.group_size = s->contender->group_size;
     spec.fp8_scales = bench->fp8_scales;
+    if (s->contender->has_activation)
+        moe4_spec_set_activation(&spec, s->contender->activation);
     spec.input_scaling = spec.down_scaling = bench->input_scaling;
     if (moe4_spec_has_e4m3_inputs(&spec))
         spec.input_scales = MOE4_INPUT_SCALES_COMMON;
@@ -224,12 +250,16 @@ static bool has_whole_groups(const moe4_case_spec *spec, int32_t group_size) {
 }
 
 moe4_status moe4_bench_shape(const moe4_layer_bench *bench, const moe4_shape *shape) {
+    baseline silu = {0};
     if (bench->table)
         print_shape(bench, shape);
     for (int i = 0; i < bench->contender_count; i++) {
         series s = {.bench = bench, .shape = shape, .contender = &bench->contenders[i]};
         const moe4_case_spec spec = spec_of(&s);
         s.name = name_of(&spec);
+        s.silu = &silu;
+        if (s.contender->has_activation)
+            moe4_append(&s.name, "/%s", moe4_activation_names[spec.activation]);
         if (moe4_spec_needs_fp8(&spec) && moe4_device_lacks_fp8(bench->device)) {
             moe4_note("%s is left out: " MOE4_LACKS_FP8, s.name.text);
             continue;

@@ -11,6 +11,8 @@ typedef struct moe4_contender {
     moe4_format format;
     int32_t group_size; /* 0 unless the format is affine */
     const moe4_variant *variant;
+    bool has_activation; /* or else it has the shape's */
+    moe4_activation activation;
 } moe4_contender;
 
 typedef struct moe4_layer_bench {
@@ -34,6 +36,9 @@ typedef struct moe4_layer_bench {
  * `formats`, a recipe with E4M3 inputs has its own, and the others have `shape_format`. */
 moe4_status moe4_choose_contenders(moe4_layer_bench *bench, const char *formats,
                                    const moe4_integer_list *group_sizes, const char *variants);
+
+/* Gives each contender every activation of a list with commas, or of "all", one after another. */
+moe4_status moe4_choose_activations(moe4_layer_bench *bench, const char *names);
 
 /* The benchmark knows the shapes that have goldens, and larger ones that have none. */
 enum { MOE4_MAX_BENCH_SHAPES = 8 };

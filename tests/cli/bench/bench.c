@@ -39,6 +39,7 @@ TEST(bench, names_a_wrong_option_before_it_looks_for_a_gpu) {
     check_refused(RUN_MOE4("bench", "--router", "--routes", "skewed"), "no --routes");
     check_refused(RUN_MOE4("bench", "--sweep", "--tokens", "1"), "no --tokens");
     check_refused(RUN_MOE4("bench", "--router", "--variant", "all"), "one variant");
+    check_refused(RUN_MOE4("bench", "--activation", "silu,situ"), "soft_capped_silu");
     check_refused(RUN_MOE4("bench", "--shape", "all", "--variant", "fused"), "not mxfp4");
 }
 
@@ -105,6 +106,25 @@ static sink *bench_small(moe4_layer_bench bench, const char *formats, const char
 
 static sink *bench_small_layers(const char *formats, const char *variants) {
     return bench_small((moe4_layer_bench){.device = test_cpu()}, formats, variants);
+}
+
+TEST(bench, gives_each_activation_over_the_silu_of_its_own_format) {
+    const moe4_shape shape = {"small",
+                              {.experts = 4, .hidden = 64, .intermediate = 32, .top_k = 2}};
+    sink *out = open_sink();
+    moe4_layer_bench bench = {test_cpu(), .tokens = {1, {3}}, .routes = 1 << MOE4_BENCH_UNIFORM,
+                              .table = out->table, .report = &out->report};
+    CHECK_OK(moe4_choose_contenders(&bench, "nvfp4,bf16", &(moe4_integer_list){0}, "w4a16"));
+    CHECK_OK(moe4_choose_activations(&bench, "soft_capped_silu,silu"));
+    CHECK_OK(moe4_bench_shape(&bench, &shape));
+    CHECK_EQUAL(out->report.counts[MOE4_PASSED], 4);
+    CHECK_TEXT(json_string_value(detail(out, 3, "name")),
+               "small/bf16/w4a16/soft_capped_silu/uniform/T3");
+    CHECK(json_is_null(detail(out, 2, "over_silu")));
+    CHECK(json_real_value(detail(out, 3, "over_silu")) ==
+          json_real_value(detail(out, 3, "microseconds")) /
+              json_real_value(detail(out, 2, "microseconds")));
+    CHECK_CONTAINS(out->text, "\n  over silu ");
 }
 
 TEST(bench, names_the_scales_and_leaves_out_what_the_device_lacks) {
