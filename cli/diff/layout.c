@@ -14,23 +14,17 @@ typedef enum stage_kind {
 static const struct {
     const char *name;
     stage_kind kind;
-} stages[] = {{"x", TOKEN_ROWS},
-              {"router_x", TOKEN_ROWS},
-              {"router_input", TOKEN_ROWS},
-              {"logits", LOGIT_ROWS},
-              {"ids", ROUTE_VALUES},
-              {"weights", ROUTE_VALUES},
-              {"shared_logit", TOKEN_VALUES},
-              {"shared_d", TOKEN_ROWS},
-              {"latent_x", TOKEN_ROWS},
-              {"gate_input", ROUTE_ROWS},
-              {"up_input", ROUTE_ROWS},
-              {"g", ROUTE_ROWS},
-              {"u", ROUTE_ROWS},
-              {"h", ROUTE_ROWS},
-              {"down_input", ROUTE_ROWS},
-              {"d", ROUTE_ROWS},
-              {"latent_y", COMBINED_ROWS},
+} stages[] = {{"x", TOKEN_ROWS},           {"router_x", TOKEN_ROWS},
+              {"token_ids", TOKEN_VALUES}, {"router_input", TOKEN_ROWS},
+              {"logits", LOGIT_ROWS},      {"ids", ROUTE_VALUES},
+              {"weights", ROUTE_VALUES},   {"shared_logit", TOKEN_VALUES},
+              {"shared_d", TOKEN_ROWS},    {"unnormed_x", TOKEN_ROWS},
+              {"latent_x", TOKEN_ROWS},    {"gate_input", ROUTE_ROWS},
+              {"up_input", ROUTE_ROWS},    {"g", ROUTE_ROWS},
+              {"u", ROUTE_ROWS},           {"h", ROUTE_ROWS},
+              {"down_input", ROUTE_ROWS},  {"d", ROUTE_ROWS},
+              {"normed_d", ROUTE_ROWS},    {"latent_y", COMBINED_ROWS},
+              {"normed_y", COMBINED_ROWS}, {"unnormed_y", COMBINED_ROWS},
               {"y", COMBINED_ROWS}};
 
 enum { STAGE_COUNT = MOE4_COUNT_OF(stages) };

@@ -19,6 +19,7 @@ static moe4_input one_token(const moe4_input *input, int64_t token) {
         .top_k = input->top_k,
         .x = input->x + token * input->hidden,
         .router_x = input->router_x ? input->router_x + token * input->hidden : NULL,
+        .token_ids = input->token_ids ? input->token_ids + token : NULL,
         .ids = input->ids ? input->ids + token * input->top_k : NULL,
         .weights = input->ids ? input->weights + token * input->top_k : NULL};
 }

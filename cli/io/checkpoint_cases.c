@@ -59,14 +59,18 @@ moe4_status moe4_case_from_files(moe4_checkpoint *checkpoint, int32_t layer,
     MOE4_TRY(moe4_checkpoint_require_router(checkpoint, layer));
     const void *tensors[MOE4_MAX_OPERANDS] = {[MOE4_BLOCK_X] = input->x,
                                               [MOE4_BLOCK_ROUTER_X] = input->router_x,
+                                              [MOE4_BLOCK_TOKEN_IDS] = input->token_ids,
                                               [MOE4_BLOCK_IDS] = input->ids,
                                               [MOE4_BLOCK_WEIGHTS] = input->weights};
-    if (!input->top_k)
+    if (!input->top_k) {
+        MOE4_TRY(moe4_input_require_token_ids(input, desc.router->vocabulary));
         return moe4_case_from_tensors(MOE4_OP_BLOCK, &desc, input->tokens, desc.router->top_k,
                                       tensors, c);
+    }
     /* The routed experts, between their latent projections. */
     desc.shared = NULL;
     desc.shared_gate = NULL;
+    desc.output_norm = NULL;
     return moe4_case_from_tensors(MOE4_OP_BLOCK_WITH_ROUTES, &desc, input->tokens, input->top_k,
                                   tensors, c);
 }

@@ -21,6 +21,12 @@ moe4_status moe4_case_from_files(moe4_checkpoint *checkpoint, int32_t layer,
                                  const moe4_variant *variant, const moe4_input *input,
                                  moe4_case *c);
 
+/* For an x of the routed experts' own width. */
+static inline void moe4_drop_latent_parts(moe4_layer_desc *desc) {
+    desc->latent_in = desc->latent_out = NULL;
+    desc->latent_in_norm = desc->latent_out_norm = desc->output_norm = NULL;
+}
+
 /* Fails if the case would route on x where `layer`, which was built from it, needs router_x. */
 moe4_status moe4_check_router_input(const moe4_layer *layer, const moe4_case *c);
 

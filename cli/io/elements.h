@@ -94,4 +94,8 @@ moe4_text moe4_format_value(moe4_dtype dtype, uint64_t bits);
 /* "0x3f80" */
 moe4_text moe4_format_bits(moe4_dtype dtype, uint64_t bits);
 
+static inline int32_t moe4_saturated_element(const moe4_tensor *integers, size_t index) {
+    return (int32_t)fmin(fmax(moe4_element_value(integers, index), INT32_MIN), INT32_MAX);
+}
+
 #endif

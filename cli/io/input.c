@@ -3,6 +3,7 @@
 #include "checkpoint/io/output_file.h"
 #include "cli/io/elements.h"
 #include "cli/io/tensor_file.h"
+#include "judge/token_ids.h"
 
 #include <stdlib.h>
 
@@ -118,10 +119,44 @@ static moe4_status copy_routes(const moe4_tensor *ids, const moe4_tensor *weight
     if (!input->ids || !input->weights)
         return MOE4_FAIL(MOE4_ERROR_MEMORY, "%s: out of memory", ids->file);
     for (size_t i = 0; i < routes; i++) {
-        input->ids[i] = (int32_t)fmin(fmax(moe4_element_value(ids, i), INT32_MIN), INT32_MAX);
+        input->ids[i] = moe4_saturated_element(ids, i);
         input->weights[i] = (float)moe4_element_value(weights, i);
     }
     return MOE4_OK;
+}
+
+/* ---- Token ids ---- */
+
+static moe4_status copy_token_ids(moe4_tensor_file *file, moe4_input *input) {
+    const moe4_tensor *ids = moe4_tensor_file_find(file, "token_ids");
+    if (!ids)
+        return MOE4_FAIL(MOE4_ERROR_FILE, "%s: tensor 'token_ids' is missing", file->path);
+    MOE4_TRY(moe4_tensor_file_describe(file, ids));
+    moe4_tensor column = *ids;
+    if (column.rank < 3)
+        column.shape[column.rank++] = 1;
+    MOE4_TRY(check_tensor(&column, INTEGERS, "[T] or [B, S]"));
+    if (ids->rank > 2 || moe4_rows_of(&column) != input->tokens)
+        return MOE4_FAIL(MOE4_ERROR_FILE,
+                         "%s: tensor 'token_ids' has shape %s, but x has %" PRId64 " tokens",
+                         file->path, moe4_format_shape(ids->rank, ids->shape).text, input->tokens);
+    MOE4_TRY(moe4_tensor_file_load(file, ids));
+    input->token_ids = calloc((size_t)input->tokens + 1, sizeof *input->token_ids);
+    if (!input->token_ids)
+        return MOE4_FAIL(MOE4_ERROR_MEMORY, "%s: out of memory", file->path);
+    for (int64_t i = 0; i < input->tokens; i++)
+        input->token_ids[i] = moe4_saturated_element(ids, (size_t)i);
+    return MOE4_OK;
+}
+
+moe4_status moe4_input_require_token_ids(const moe4_input *input, int64_t vocabulary) {
+    const char *note = input->token_ids_note.text;
+    if (vocabulary && !input->token_ids)
+        return MOE4_FAIL(MOE4_ERROR_FILE, "%s, and this layer looks a token's experts up by its id",
+                         note);
+    return vocabulary ? moe4_in_context(
+                            note, moe4_check_token_ids(input->token_ids, input->tokens, vocabulary))
+                      : MOE4_OK;
 }
 
 /* ---- Files ---- */
@@ -168,6 +203,8 @@ static moe4_status convert(moe4_tensor_file *file, int64_t hidden, int64_t route
         MOE4_TRY(copy_routes(tensors[IDS], tensors[WEIGHTS], input));
     if (tensors[ROUTER_X])
         MOE4_TRY(copy_tokens(tensors[ROUTER_X], input, &input->router_x));
+    bool has_token_ids = copy_token_ids(file, input) == MOE4_OK;
+    input->token_ids_note = MOE4_TEXT("%s", has_token_ids ? file->path : moe4_last_error());
     return copy_tokens(tensors[X], input, &input->x);
 }
 
@@ -200,6 +237,7 @@ void moe4_input_free(moe4_input *input) {
     free(input->x);
     free(input->router_x);
     free(input->ids);
+    free(input->token_ids);
     free(input->weights);
     free(input->shared_weights);
     *input = (moe4_input){0};

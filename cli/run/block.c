@@ -18,11 +18,12 @@ static moe4_status add_buffers(const moe4_input *input, bool trace, moe4_call *c
     moe4_device *device = call->layer->device;
     const void *given[MOE4_MAX_OPERANDS] = {[MOE4_BLOCK_X] = input->x,
                                             [MOE4_BLOCK_ROUTER_X] = input->router_x,
+                                            [MOE4_BLOCK_TOKEN_IDS] = input->token_ids,
                                             [MOE4_BLOCK_IDS] = input->ids,
                                             [MOE4_BLOCK_WEIGHTS] = input->weights};
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++) {
         const moe4_resolved_operand *operand = &outputs->signature.operands[i];
-        if (given[i]) {
+        if (given[i] && operand->role != MOE4_ROLE_ABSENT) {
             MOE4_TRY(moe4_device_alloc(device, operand->bytes, &call->tensors[i]));
             MOE4_TRY(moe4_device_upload(device, call->tensors[i], given[i], operand->bytes));
         } else if (is_wanted(call->layer, i, operand->role, trace)) {

@@ -52,13 +52,16 @@ moe4_status moe4_run_call_read(const char *checkpoint, const char *like, int32_t
         MOE4_TRY(moe4_checkpoint_require_router(call->checkpoint, layer));
     if (has_shared)
         MOE4_TRY(take_fused_shared(input, &model, &routes, &call->input));
+    if (!has_routes)
+        MOE4_TRY(moe4_input_require_token_ids(&call->input, desc->router->vocabulary));
     if (has_routes) {
         desc->router = NULL;
         desc->shared = has_shared ? desc->shared : NULL;
         desc->shared_gate = NULL;
+        desc->output_norm = has_shared ? desc->output_norm : NULL;
     }
     if (call->input.hidden != model.hidden)
-        desc->latent_in = desc->latent_out = NULL;
+        moe4_drop_latent_parts(desc);
     return count_skipped(input, call);
 }
 

@@ -108,9 +108,13 @@ static size_t list_outputs(const moe4_run_call *run, bool trace, moe4_tensor *te
 }
 
 /* A digest of the bf16 tokens, so that moe4 diff can tell when two runs had others. */
-static uint64_t digest_of(const moe4_input *input) {
+static uint64_t digest_of(const moe4_run_call *run) {
+    const moe4_input *input = &run->input;
     size_t bytes = (size_t)(input->tokens * input->hidden) * sizeof *input->x;
     uint64_t digest = XXH3_64bits(input->x, bytes);
+    if (moe4_vocabulary(run->layer))
+        digest =
+            XXH3_64bits_withSeed(input->token_ids, (size_t)input->tokens * sizeof(int32_t), digest);
     return input->router_x ? XXH3_64bits_withSeed(input->router_x, bytes, digest) : digest;
 }
 
@@ -120,7 +124,7 @@ static moe4_status write_output(const run_request *request, const moe4_run_call 
         {MOE4_OUTPUT_VERSION_KEY, MOE4_OUTPUT_VERSION},
         {"moe4", moe4_version()},
         {"layer", MOE4_TEXT("%" PRId64, request->layer).text},
-        {"input_digest", MOE4_TEXT("%016" PRIx64, digest_of(&run->input)).text},
+        {"input_digest", MOE4_TEXT("%016" PRIx64, digest_of(run)).text},
         {"computed", moe4_run_call_scope(run)},
         {"variant", run->layer->variant->name},
         {"recipe", run->layer->variant->recipe->name},
@@ -184,7 +188,8 @@ int moe4_run_command(int argc, char **argv) {
     const moe4_option options[] = {
         {"layer", "N", "the layer's number, as in its tensors' names", .required = true,
          .integer = &request.layer, .max = INT32_MAX},
-        {"input", "IN", "safetensors, .npz or .npy: x, and perhaps router_x, or ids and weights",
+        {"input", "IN",
+         "safetensors, .npz or .npy: x, and perhaps router_x and\ntoken_ids, or ids and weights",
          .required = true, .text = &request.input},
         {"output", "OUT", "safetensors file to write, with y in bf16, shaped like x",
          .required = true, .text = &request.output},

@@ -210,3 +210,32 @@ TEST(input, without_routes_the_router_may_see_another_x) {
     CHECK_FAILS(moe4_input_read(path, HIDDEN, 16, input), MOE4_ERROR_FILE,
                 "'router_x' has shape [0, 2], expected [1, 2]");
 }
+
+TEST(input, token_ids_matter_only_to_a_layer_with_a_vocabulary) {
+    static const int64_t ids[] = {7, 1LL << 40};
+    moe4_tensor *tensors = plain_tensors();
+    moe4_input *input;
+    CHECK_OK(write_and_read(tensors, 1, &input));
+    CHECK_FAILS(moe4_input_require_token_ids(input, 8), MOE4_ERROR_FILE,
+                "/in: tensor 'token_ids' is missing, and this layer looks");
+
+    tensors[1] = (moe4_tensor){
+        .name = "token_ids", .dtype = MOE4_I64, .rank = 2, .shape = {1, 1}, .data = ids};
+    CHECK_OK(write_and_read(tensors, 2, &input));
+    CHECK_OK(moe4_input_require_token_ids(input, 8));
+    CHECK_EQUAL(input->token_ids[0], 7);
+    CHECK_FAILS(moe4_input_require_token_ids(input, 7), MOE4_ERROR_ARGUMENT,
+                "/in: token_ids[0] is 7, but the router's table has the ids 0 to 6");
+    tensors[1].data = ids + 1;
+    CHECK_OK(write_and_read(tensors, 2, &input));
+    CHECK_FAILS(moe4_input_require_token_ids(input, 8), MOE4_ERROR_ARGUMENT, "is 2147483647");
+
+    tensors[1].data = ids;
+    tensors[1].shape[1] = 2;
+    CHECK_OK(write_and_read(tensors, 2, &input));
+    CHECK_OK(moe4_input_require_token_ids(input, 0));
+    CHECK_FAILS(moe4_input_require_token_ids(input, 8), MOE4_ERROR_FILE, "has shape [1, 2]");
+    tensors[1].dtype = MOE4_F64;
+    CHECK_OK(write_and_read(tensors, 2, &input));
+    CHECK_FAILS(moe4_input_require_token_ids(input, 8), MOE4_ERROR_FILE, "has dtype F64");
+}
