@@ -152,9 +152,10 @@ def _cause(error: BaseException) -> str:
         errors.RemoteEntryNotFoundError: "the model has no such file",
         errors.OfflineModeIsEnabled: "it is not in the cache, and HF_HUB_OFFLINE is set",
     }
+    lead = ""
     if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
-        error = error.__cause__  # why the hub was of no help
+        lead, error = "it is not in the cache, and asking the hub gave ", error.__cause__
     for kind, cause in causes.items():
         if isinstance(error, kind):
             return cause
-    return " ".join(f"{type(error).__name__}: {error}".split())
+    return lead + " ".join(f"{type(error).__name__}: {error}".split())
