@@ -1,4 +1,4 @@
-/* The stages round the experts: the router, the latent projections and the combine. */
+/* The stages round the experts: the router, the latent projections, the norms and the combine. */
 #include "common/core/block.h"
 #include "cli/explain/replay.h"
 #include "common/numeric/activation.h"
@@ -45,14 +45,62 @@ static moe4_status replay_linear(const moe4_replay *replay, int operand, moe4_bl
                            channel == MOE4_NO_INDEX ? 0 : channel);
 }
 
-static moe4_status replay_latent_x(const moe4_replay *replay, int64_t channel) {
-    return replay_linear(replay, MOE4_BLOCK_LATENT_X, MOE4_PART_LATENT_IN, replay->token->x,
-                         channel);
-}
-
 static moe4_status replay_shared_logit(const moe4_replay *replay) {
     return replay_linear(replay, MOE4_BLOCK_SHARED_LOGIT, MOE4_PART_SHARED_GATE, replay->token->x,
                          MOE4_NO_INDEX);
+}
+
+/* ---- Norms ---- */
+
+/* `source` has all the token's rows. `slot` is MOE4_NO_INDEX unless it has one for each route. */
+static moe4_status replay_norm(const moe4_replay *replay, const moe4_norm *norm,
+                               const uint16_t *source, int operand, int slot, int64_t channel) {
+    const moe4_resolved_operand *stage = &replay->trace->signature.operands[operand];
+    int64_t width = stage->shape[stage->rank - 1], start = slot > 0 ? slot * width : 0;
+    const uint16_t *row = source + start;
+    const float *first = norm->scales_first ? norm->scales : NULL;
+    float x = bf16_at(row, channel), weight = norm->scales[channel];
+    double squares = 0;
+    for (int64_t k = 0; k < width; k++) {
+        double value = (double)bf16_at(row, k) * (first ? first[k] : 1);
+        squares += value * value;
+    }
+    double exact = 1 / sqrt(squares / (double)width + norm->epsilon);
+    moe4_part *part = moe4_add_part(replay, stage->name, slot, channel);
+    moe4_add_operand(part, "x", x);
+    moe4_add_operand(part, "epsilon", norm->epsilon);
+    moe4_add_operand(part, "weight", weight);
+    float inverse = moe4_add_operation(
+        part, MOE4_F32, moe4_inverse_rms(row, first, width, norm->epsilon), exact,
+        "inverse_rms = 1 / sqrt(mean(%s^2) + epsilon)", first ? "(x * weight)" : "x");
+    float value = moe4_add_operation(part, MOE4_F32, moe4_normalized(x, inverse, weight),
+                                     x * exact * weight, "v = x * inverse_rms * weight");
+    moe4_add_operation(part, MOE4_BF16, value, x * exact * weight, "%s = bf16(v)", stage->name);
+    return moe4_check_part(replay, part, stage_of(replay, operand), start + channel);
+}
+
+/* Does nothing if the block lacks the norm. */
+static moe4_status replay_block_norm(const moe4_replay *replay, moe4_block_norm which, int slot,
+                                     int64_t channel) {
+    static const struct {
+        int from, to;
+    } stages[MOE4_NORM_COUNT] = {
+        [MOE4_NORM_LATENT_IN] = {MOE4_BLOCK_UNNORMED_X, MOE4_BLOCK_LATENT_X},
+        [MOE4_NORM_EXPERT] = {MOE4_BLOCK_G + MOE4_STAGE_D, MOE4_BLOCK_NORMED_D},
+        [MOE4_NORM_LATENT_OUT] = {MOE4_BLOCK_LATENT_Y, MOE4_BLOCK_NORMED_Y},
+        [MOE4_NORM_OUTPUT] = {MOE4_BLOCK_UNNORMED_Y, MOE4_BLOCK_Y},
+    };
+    const moe4_norm *norm = moe4_norm_of(replay->layer, which);
+    return norm ? replay_norm(replay, norm, stage_of(replay, stages[which].from), stages[which].to,
+                              slot, channel)
+                : MOE4_OK;
+}
+
+static moe4_status replay_latent_x(const moe4_replay *replay, int64_t channel) {
+    bool is_normed = stage_of(replay, MOE4_BLOCK_UNNORMED_X) != NULL;
+    MOE4_TRY(replay_block_norm(replay, MOE4_NORM_LATENT_IN, MOE4_NO_INDEX, channel));
+    return replay_linear(replay, is_normed ? MOE4_BLOCK_UNNORMED_X : MOE4_BLOCK_LATENT_X,
+                         MOE4_PART_LATENT_IN, replay->token->x, channel);
 }
 
 /* ---- The router ---- */
@@ -61,27 +109,12 @@ static const uint16_t *router_x(const moe4_replay *replay) {
     return replay->token->router_x ? replay->token->router_x : replay->token->x;
 }
 
-static moe4_status replay_norm(const moe4_replay *replay, int64_t channel) {
+static moe4_status replay_router_input(const moe4_replay *replay, int64_t channel) {
     const moe4_block *block = replay->layer->block;
-    const uint16_t *row = router_x(replay);
-    int64_t width = moe4_block_hidden(replay->layer);
-    float x = bf16_at(row, channel);
-    float weight = ((const float *)block->vectors[MOE4_VECTOR_NORM_WEIGHTS])[channel];
-    double squares = 0;
-    for (int64_t k = 0; k < width; k++)
-        squares += (double)bf16_at(row, k) * bf16_at(row, k);
-    double exact = 1 / sqrt(squares / (double)width + block->norm_epsilon);
-    moe4_part *part = add_part(replay, MOE4_BLOCK_ROUTER_INPUT, channel);
-    moe4_add_operand(part, "x", x);
-    moe4_add_operand(part, "epsilon", block->norm_epsilon);
-    moe4_add_operand(part, "weight", weight);
-    float inverse =
-        moe4_add_operation(part, MOE4_F32, moe4_inverse_rms(row, NULL, width, block->norm_epsilon),
-                           exact, "inverse_rms = 1 / sqrt(mean(x^2) + epsilon)");
-    float value = moe4_add_operation(part, MOE4_F32, moe4_normalized(x, inverse, weight),
-                                     x * exact * weight, "v = x * inverse_rms * weight");
-    moe4_add_operation(part, MOE4_BF16, value, x * exact * weight, "router_input = bf16(v)");
-    return moe4_check_part(replay, part, stage_of(replay, MOE4_BLOCK_ROUTER_INPUT), channel);
+    moe4_norm norm = {.scales = block->vectors[MOE4_VECTOR_NORM_WEIGHTS],
+                      .epsilon = block->norm_epsilon};
+    return replay_norm(replay, &norm, router_x(replay), MOE4_BLOCK_ROUTER_INPUT, MOE4_NO_INDEX,
+                       channel);
 }
 
 static moe4_status replay_logit(const moe4_replay *replay, int64_t expert) {
@@ -89,7 +122,7 @@ static moe4_status replay_logit(const moe4_replay *replay, int64_t expert) {
     const moe4_part *part = &replay->explanation->parts[replay->explanation->part_count];
     MOE4_TRY(replay_linear(replay, MOE4_BLOCK_LOGITS, MOE4_PART_ROUTER,
                            normalized ? normalized : router_x(replay), expert));
-    return normalized ? replay_norm(replay, part->sum.largest) : MOE4_OK;
+    return normalized ? replay_router_input(replay, part->sum.largest) : MOE4_OK;
 }
 
 /* ---- Experts ---- */
@@ -146,6 +179,7 @@ static void add_term(combination *c, float weight, double exact_weight, float d,
 }
 
 static moe4_status add_routes(const moe4_replay *replay, combination *c) {
+    const uint16_t *normed = stage_of(replay, MOE4_BLOCK_NORMED_D);
     const moe4_part *largest = NULL;
     double most = -1;
     for (int slot = 0; slot < replay->explanation->top_k; slot++) {
@@ -156,6 +190,8 @@ static moe4_status add_routes(const moe4_replay *replay, combination *c) {
         const moe4_part *part;
         float d, weight = replay->layer->weights_scale_input ? 1 : route->weight;
         MOE4_TRY(moe4_replay_output(replay, &visit, MOE4_DOWN, c->part->channel, &d, &part));
+        if (normed)
+            d = bf16_at(normed, slot * replay->layer->hidden + c->part->channel);
         add_term(c, weight, weight, d, MOE4_TEXT("slot %d", slot).text);
         double size = fabs((double)weight * d);
         if (!isnan(most) && (isnan(size) || size > most)) {
@@ -166,6 +202,7 @@ static moe4_status add_routes(const moe4_replay *replay, combination *c) {
     if (!largest)
         return MOE4_OK;
     moe4_expert_visit visit = visit_of(replay, largest->slot);
+    MOE4_TRY(replay_block_norm(replay, MOE4_NORM_EXPERT, largest->slot, c->part->channel));
     MOE4_TRY(moe4_follow_input(replay, &visit, MOE4_DOWN, largest->sum.largest));
     return follow_to_x(replay, &visit);
 }
@@ -194,32 +231,42 @@ static moe4_status replay_latent_y(const moe4_replay *replay, int64_t channel) {
     return finish(replay, &c, MOE4_BLOCK_LATENT_Y);
 }
 
-static moe4_status replay_y(const moe4_replay *replay, int64_t channel) {
-    const uint16_t *latent_y = stage_of(replay, MOE4_BLOCK_LATENT_Y);
+/* What latent_out reads, with or without a norm. */
+static moe4_status replay_normed_y(const moe4_replay *replay, int64_t channel) {
+    MOE4_TRY(replay_block_norm(replay, MOE4_NORM_LATENT_OUT, MOE4_NO_INDEX, channel));
+    return replay_latent_y(replay, channel);
+}
+
+/* The block's sum, which is y unless a norm follows. */
+static moe4_status replay_sum(const moe4_replay *replay, int64_t channel) {
+    int sum = stage_of(replay, MOE4_BLOCK_UNNORMED_Y) ? MOE4_BLOCK_UNNORMED_Y : MOE4_BLOCK_Y;
+    const uint16_t *normed_y = stage_of(replay, MOE4_BLOCK_NORMED_Y);
+    const uint16_t *latent_y = normed_y ? normed_y : stage_of(replay, MOE4_BLOCK_LATENT_Y);
     bool has_shared = stage_of(replay, MOE4_BLOCK_SHARED_D) != NULL;
     if (latent_y && !has_shared) {
-        MOE4_TRY(replay_linear(replay, MOE4_BLOCK_Y, MOE4_PART_LATENT_OUT, latent_y, channel));
-        return replay_latent_y(replay, replay->explanation->parts->sum.largest);
+        const moe4_part *part = &replay->explanation->parts[replay->explanation->part_count];
+        MOE4_TRY(replay_linear(replay, sum, MOE4_PART_LATENT_OUT, latent_y, channel));
+        return replay_normed_y(replay, part->sum.largest);
     }
-    combination c = {.part = add_part(replay, MOE4_BLOCK_Y, channel)};
+    combination c = {.part = add_part(replay, sum, channel)};
     if (latent_y) {
         moe4_part *part = moe4_add_part(replay, "latent_out", MOE4_NO_INDEX, channel);
         float projected;
         MOE4_TRY(project(replay, MOE4_PART_LATENT_OUT, latent_y, MOE4_BF16, part, &projected));
         add_term(&c, 1, 1, projected, part->stage);
-        MOE4_TRY(replay_latent_y(replay, part->sum.largest));
+        MOE4_TRY(replay_normed_y(replay, part->sum.largest));
     } else {
         MOE4_TRY(add_routes(replay, &c));
     }
     if (has_shared)
         MOE4_TRY(add_shared(replay, &c));
-    return finish(replay, &c, MOE4_BLOCK_Y);
+    return finish(replay, &c, sum);
 }
 
 moe4_status moe4_replay_stage(const moe4_replay *replay, int operand, int slot, int64_t channel) {
     switch (operand) {
     case MOE4_BLOCK_ROUTER_INPUT:
-        return replay_norm(replay, channel);
+        return replay_router_input(replay, channel);
     case MOE4_BLOCK_LOGITS:
         return replay_logit(replay, channel);
     case MOE4_BLOCK_IDS:
@@ -233,8 +280,19 @@ moe4_status moe4_replay_stage(const moe4_replay *replay, int operand, int slot, 
         return replay_latent_x(replay, channel);
     case MOE4_BLOCK_LATENT_Y:
         return replay_latent_y(replay, channel);
+    case MOE4_BLOCK_UNNORMED_X:
+        return replay_linear(replay, operand, MOE4_PART_LATENT_IN, replay->token->x, channel);
+    case MOE4_BLOCK_NORMED_Y:
+        return replay_normed_y(replay, channel);
+    case MOE4_BLOCK_UNNORMED_Y:
+        return replay_sum(replay, channel);
     case MOE4_BLOCK_Y:
-        return replay_y(replay, channel);
+        MOE4_TRY(replay_block_norm(replay, MOE4_NORM_OUTPUT, MOE4_NO_INDEX, channel));
+        return replay_sum(replay, channel);
+    case MOE4_BLOCK_NORMED_D:
+        MOE4_TRY(replay_block_norm(replay, MOE4_NORM_EXPERT, slot, channel));
+        operand = MOE4_BLOCK_G + MOE4_STAGE_D;
+        break;
     default:
         break;
     }

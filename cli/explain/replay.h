@@ -12,7 +12,7 @@ typedef struct moe4_replay {
 } moe4_replay;
 
 /* A d for each route, and what the longest path from y to x adds. */
-enum { MOE4_MOST_PARTS = MOE4_MAX_TOP_K + 16 };
+enum { MOE4_MOST_PARTS = MOE4_MAX_TOP_K + 20 };
 
 moe4_part *moe4_add_part(const moe4_replay *replay, const char *stage, int slot, int64_t channel);
 void moe4_add_operand(moe4_part *part, const char *name, float value);

@@ -4,26 +4,36 @@
 #include "common/core/routing.h"
 #include "cpu/batch.h"
 
+static double capped(const moe4_routing_rule *rule, double logit) {
+    return rule->logit_cap != 0 ? rule->logit_cap * tanh(logit / rule->logit_cap) : logit;
+}
+
+/* A weight before its division. `highest` is a softmax's highest logit. */
+static double exact_term(const moe4_routing_rule *rule, double logit, double highest) {
+    logit = capped(rule, logit);
+    if (rule->scoring == MOE4_SCORING_SIGMOID)
+        return 1 / (1 + exp(-logit));
+    if (rule->scoring == MOE4_SCORING_SQRT_SOFTPLUS)
+        return sqrt((logit > 0 ? logit : 0) + log1p(exp(-fabs(logit))));
+    return exp(logit - capped(rule, highest));
+}
+
 static void add_exact_weights(const moe4_block *block, const float *logits,
                               moe4_explanation *explanation) {
     moe4_routing_rule rule = moe4_routing_of(&block->routing).rule;
     const float *expert_scales = block->vectors[MOE4_VECTOR_EXPERT_SCALES];
     bool over_all = rule.scoring == MOE4_SCORING_SOFTMAX && !rule.normalize;
-    bool is_sigmoid = rule.scoring == MOE4_SCORING_SIGMOID;
+    bool divides = over_all || rule.normalize || rule.scoring == MOE4_SCORING_TOP_SOFTMAX;
     int count = over_all ? rule.experts : rule.top_k;
-    double highest = -INFINITY, total = over_all ? 0 : 1e-20;
+    double highest = -INFINITY, total = rule.sum_epsilon;
     for (int i = 0; i < count; i++)
         highest = fmax(highest, over_all ? logits[i] : explanation->routes[i].logit);
-    for (int i = 0; i < count; i++) {
-        double logit = over_all ? logits[i] : explanation->routes[i].logit;
-        total += is_sigmoid ? 1 / (1 + exp(-logit)) : exp(logit - highest);
-    }
+    for (int i = 0; i < count; i++)
+        total += exact_term(&rule, over_all ? logits[i] : explanation->routes[i].logit, highest);
     for (int slot = 0; slot < rule.top_k; slot++) {
         moe4_explained_route *route = &explanation->routes[slot];
-        double logit = route->logit;
-        double term = is_sigmoid ? 1 / (1 + exp(-logit)) : exp(logit - highest);
-        route->exact_weight = (is_sigmoid && !rule.normalize ? term : term / total) * rule.scale *
-                              (expert_scales ? expert_scales[route->expert] : 1);
+        route->exact_weight = exact_term(&rule, route->logit, highest) / (divides ? total : 1) *
+                              rule.scale * (expert_scales ? expert_scales[route->expert] : 1);
     }
 }
 
@@ -55,5 +65,6 @@ void moe4_replay_routes(const moe4_replay *replay) {
     if (!logits)
         return;
     add_exact_weights(layer->block, logits, explanation);
-    find_runner_up(logits, moe4_router_dim(layer, MOE4_DIM_EXPERTS), explanation);
+    if (!moe4_vocabulary(layer)) /* a table has none */
+        find_runner_up(logits, moe4_router_dim(layer, MOE4_DIM_EXPERTS), explanation);
 }

@@ -15,7 +15,12 @@ MOE4_INLINE float moe4_norm_thread_sum(const uint16_t *x, const float *first, in
                                        int thread) {
     float sum = 0.0f;
     for (int64_t column = thread; column < columns; column += MOE4_NORM_THREADS) {
-        float value = moe4_bf16_to_f32(x[column]) * (first ? first[column] : 1.0f);
+#ifdef __CUDA_ARCH__ /* L1 may be stale in a kernel that PDL started early */
+        uint16_t bits = __ldcg(x + column);
+#else
+        uint16_t bits = x[column];
+#endif
+        float value = moe4_bf16_to_f32(bits) * (first ? first[column] : 1.0f);
         sum = fmaf(value, value, sum);
     }
     return sum;

@@ -110,9 +110,10 @@ MOE4_INLINE bool moe4_needs_softmax(const moe4_routing_rule *rule) {
 MOE4_INLINE float moe4_score(const moe4_routing_rule *rule, moe4_softmax softmax, float logit) {
     if (rule->scoring == MOE4_SCORING_SOFTMAX)
         return moe4_exp(logit - softmax.highest) / softmax.total;
-    if (rule->scoring == MOE4_SCORING_SIGMOID)
-        return moe4_sigmoid(logit);
-    return rule->scoring == MOE4_SCORING_SQRT_SOFTPLUS ? moe4_sqrt_softplus(logit) : logit;
+    /* Three tests for equality would become a jump table on the GPU, which is slower. */
+    if (rule->scoring >= MOE4_SCORING_SQRT_SOFTPLUS)
+        return moe4_sqrt_softplus(logit);
+    return rule->scoring == MOE4_SCORING_SIGMOID ? moe4_sigmoid(logit) : logit;
 }
 
 MOE4_INLINE float moe4_biased(const moe4_routing_rule *rule, moe4_softmax softmax, float logit,

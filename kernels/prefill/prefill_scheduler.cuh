@@ -53,9 +53,10 @@ MOE4_DEVICE void describe_job(const moe4_prefill_params &params, Job &job, int w
 
 template <int MOST_ROUTES>
 MOE4_DEVICE void schedule_jobs(const moe4_prefill_params &params, Control &control) {
-    uint32_t chunks = __ldcg(&params.routes.counters->chunks), wanted_phase = 0;
-    for (PipelineState queue;; queue.advance(JOBS)) {
-        uint32_t ticket = 0;
+    uint32_t chunks = __ldcg(&params.routes.counters->chunks);
+    /* One counter gives the slot and both phases, since this warp has no register to spare. */
+    for (uint32_t turn = 0;; turn++) {
+        uint32_t slot = turn % JOBS, ticket = 0;
         if (threadIdx.x % 32 == 0)
             ticket = atomicAdd(params.tickets, 1);
         ticket = uniform(ticket);
@@ -63,17 +64,16 @@ MOE4_DEVICE void schedule_jobs(const moe4_prefill_params &params, Control &contr
         while (which < params.gemm_count && ticket >= chunks * jobs_per_chunk(params.gemms[which]))
             ticket -= chunks * jobs_per_chunk(params.gemms[which++]);
 
-        control.job_left[queue.stage].wait(queue.phase ^ 1);
+        control.job_left[slot].wait(turn / JOBS % 2 ^ 1);
         if (which < params.gemm_count)
-            describe_job<(MOST_ROUTES + 31) / 32>(params, control.jobs[queue.stage], which, ticket);
+            describe_job<(MOST_ROUTES + 31) / 32>(params, control.jobs[slot], which, ticket);
         else if (threadIdx.x % 32 == 0)
-            control.jobs[queue.stage].count = 0;
-        control.job_scheduled[queue.stage].arrive();
+            control.jobs[slot].count = 0;
+        control.job_scheduled[slot].arrive();
         if (which == params.gemm_count)
             return;
         /* Drawing no earlier than needed leaves the last jobs to the CTAs that are free. */
-        control.job_wanted.wait_idly(wanted_phase);
-        wanted_phase ^= 1;
+        control.job_wanted.wait_idly(turn % 2);
     }
 }
 

@@ -182,3 +182,64 @@ TEST_ROWS(gpu_block, a_graph_routes_each_new_token, BLOCK_KINDS, block_kind_name
         CHECK_BYTES(from_device(gpu, call.args.y, ROW_BYTES), expected + at, ROW_BYTES);
     }
 }
+
+TEST_ON_BOTH(block, an_id_outside_the_vocabulary_spoils_only_its_token) {
+    test_block *block = test_block_new(BLOCK_TABLE);
+    const uint16_t *sound = traced(block).y;
+    const moe4_layer *layer = build_layer(device_at(row), &block->desc);
+    memcpy(block->token_ids, (int32_t[]){-1, VOCABULARY, INT32_MIN}, 3 * sizeof(int32_t));
+    for (int64_t tokens = 4; tokens <= BATCH; tokens += BATCH - 4) { /* by both router kernels */
+        moe4_forward_args args = test_block_call(block, layer, 0, tokens);
+        test_block_tap(MOE4_OP_BLOCK, layer, &args);
+        const uint16_t *y = run_block(layer, &args);
+        const int32_t *ids = result(layer, args.taps[MOE4_STAGE_IDS], 9 * sizeof *ids);
+        for (int i = 0; i < 9; i++)
+            CHECK_EQUAL(ids[i], i % 3);
+        for (int i = 0; i < tokens * WIDTH; i++)
+            CHECK_EQUAL(y[i], i < 3 * WIDTH ? 0x7fff : sound[i]);
+        args.token_ids = NULL;
+        CHECK_FAILS(moe4_layer_block(layer, &args), MOE4_ERROR_ARGUMENT, "token_ids is missing");
+    }
+}
+
+/* With no epsilon, the norm of a skipped route's zeros is NaN. */
+TEST_ON_BOTH(block, skips_the_norms_of_routes_outside_its_range) {
+    test_block *block = test_block_new(BLOCK_NORMED_ROUTES);
+    block->norms[MOE4_NORM_EXPERT].epsilon = 0;
+    block->desc.router = NULL;
+    const uint16_t *y[2];
+    for (int32_t first = 0; first < 2; first++) {
+        const int32_t ids[] = {first - 1, first + ROUTED - 1, first + ROUTED};
+        block->desc.first_expert = first;
+        const moe4_layer *layer = build_layer(device_at(row), &block->desc);
+        moe4_forward_args args = test_block_call(block, layer, 0, 1);
+        args.top_k = 3;
+        args.ids = to_device(layer->device, ids, sizeof ids);
+        args.weights = to_device(layer->device, (float[]){1, 0.5f, 1}, sizeof(float[3]));
+        y[first] = run_block(layer, &args);
+        CHECK(isfinite(moe4_bf16_to_f32(y[first][0])));
+    }
+    CHECK_BYTES(y[1], y[0], ROW_BYTES);
+}
+
+TEST_ON_BOTH(block, takes_a_new_table_and_new_scales_but_no_new_constants) {
+    test_block *block = test_block_new(BLOCK_TABLE);
+    moe4_norm norm = {.size = sizeof norm};
+    block->desc.output_norm = &norm;
+    block->desc.activation = MOE4_ACTIVATION_CLAMPED_SILU;
+    moe4_layer *layer = (moe4_layer *)build_layer(device_at(row), &block->desc);
+    norm.scales = draw_floats(&block->stream, WIDTH, 0, 3);
+    block->router.token_experts = (int32_t[VOCABULARY * 3]){1, 2, 3};
+    CHECK_OK(moe4_layer_replace(layer, &block->desc));
+    moe4_forward_args args = test_block_call(block, layer, 0, BATCH);
+    CHECK_BYTES(run_block(layer, &args), traced(block).y, Y_BYTES);
+
+    block->router.vocabulary--;
+    CHECK_FAILS(moe4_layer_replace(layer, &block->desc), MOE4_ERROR_ARGUMENT,
+                "router: the size of token_experts is not");
+    norm.scales_first = 1;
+    CHECK_FAILS(moe4_layer_replace(layer, &block->desc), MOE4_ERROR_ARGUMENT, "output_norm is not");
+    block->desc.activation_alpha = 2;
+    CHECK_FAILS(moe4_layer_replace(layer, &block->desc), MOE4_ERROR_ARGUMENT,
+                "activation_alpha is not");
+}

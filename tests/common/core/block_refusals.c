@@ -37,6 +37,29 @@ TEST(block_desc, a_wrong_router) {
     WRONG(router.norm_scales, spoiled, "norm_scales[11] is not finite");
 }
 
+TEST(block_desc, a_wrong_table) {
+    test_block *block = test_block_new(BLOCK_TABLE);
+    WRONG(router.token_experts, NULL, "router: token_experts is NULL");
+    WRONG(router.vocabulary, 0, "router: vocabulary is 0");
+    WRONG(router.vocabulary, MOE4_MAX_VOCABULARY + 1, "router: vocabulary is 16777217");
+    WRONG(router.selection_bias, (float[ROUTED]){0}, "it takes no selection_bias or groups");
+    WRONG(router.token_experts, (int32_t[VOCABULARY * 3]){[5] = -1}, "token_experts[1, 2] is -1");
+    WRONG(router.token_experts, (int32_t[VOCABULARY * 3]){[VOCABULARY * 3 - 1] = ROUTED},
+          "token_experts[22, 2] is 12, but must be from 0 to 11");
+}
+
+TEST(block_desc, a_wrong_norm) {
+    test_block *block = test_block_new(BLOCK_NORMED_ROUTES);
+    const moe4_norm *norm = block->desc.expert_norm;
+    WRONG(norms[MOE4_NORM_EXPERT].size, 0, "expert_norm: moe4_norm.size is 0");
+    WRONG(norms[MOE4_NORM_EXPERT].epsilon, -1, "expert_norm: epsilon is -1");
+    WRONG(norms[MOE4_NORM_EXPERT].scales, (float[WIDTH]){[WIDTH - 1] = NAN},
+          "expert_norm: scales[95] is not finite");
+    WRONG(desc.latent_in_norm, norm, "latent_in_norm: the block has no latent projections");
+    WRONG(desc.latent_out_norm, norm, "latent_out_norm: the block has no latent projections");
+    WRONG(shared.output_norm, norm, "shared: it sees every token");
+}
+
 TEST(block_desc, a_wrong_shared_expert) {
     test_block *block = test_block_new(BLOCK_GATED);
     test_block *latent = test_block_new(BLOCK_LATENT);

@@ -31,9 +31,10 @@ uint16_t *draw_bf16(moe4_stream *stream, int64_t count, float reach) {
 }
 
 const char *block_kind_name(int kind) {
-    static const char *const names[BLOCK_KINDS] = {"softmax",      "gated",  "top_softmax",
-                                                   "grouped",      "latent", "latent_alone",
-                                                   "scales_input", "norm"};
+    static const char *const names[BLOCK_KINDS] = {
+        "softmax",      "gated",        "top_softmax", "grouped",      "latent",
+        "latent_alone", "scales_input", "norm",        "best_groups",  "capped",
+        "softplus",     "table",        "all_norms",   "normed_routes"};
     return names[kind];
 }
 
@@ -92,19 +93,77 @@ static void set_router(test_block *block, block_kind kind) {
     }
 }
 
+static void set_later_router(test_block *block, block_kind kind) {
+    moe4_router *router = &block->router;
+    router->normalize = 1;
+    if (kind != BLOCK_TABLE)
+        router->selection_bias = draw_floats(&block->stream, ROUTED, 0, 0.25f);
+    if (kind == BLOCK_BEST_GROUPS) {
+        router->groups = 4;
+        router->top_groups = 2;
+        router->groups_by_best = 1;
+    } else if (kind == BLOCK_CAPPED) {
+        router->scoring = MOE4_SCORING_SIGMOID;
+        router->logit_cap = 1.5f;
+        router->bias_on_logits = 1;
+        router->sum_epsilon = 0.25f;
+    } else {
+        router->scoring = MOE4_SCORING_SQRT_SOFTPLUS;
+    }
+}
+
+static void set_table(test_block *block) {
+    moe4_router *router = &block->router;
+    int32_t *table = test_alloc(sizeof *table * VOCABULARY * (size_t)router->top_k);
+    for (int i = 0; i < VOCABULARY * router->top_k; i++)
+        table[i] = (i / router->top_k + 5 * i) % ROUTED;
+    router->token_experts = table;
+    router->vocabulary = VOCABULARY;
+    for (int token = 0; token < BATCH; token++)
+        block->token_ids[token] = (VOCABULARY - 1 + 7 * token) % VOCABULARY;
+}
+
+/* Its epsilon is large, so that it shows. */
+static const moe4_norm *new_norm(test_block *block, moe4_block_norm which, int64_t width) {
+    block->norms[which] = (moe4_norm){.size = sizeof(moe4_norm),
+                                      .scales = draw_floats(&block->stream, width, 1.5f, 1),
+                                      .epsilon = 0.125f * (float)(which + 1),
+                                      .scales_first = which == MOE4_NORM_EXPERT};
+    return &block->norms[which];
+}
+
+static void set_norms(test_block *block, block_kind kind) {
+    moe4_layer_desc *desc = &block->desc;
+    if (kind == BLOCK_ALL_NORMS) {
+        desc->latent_in_norm = new_norm(block, MOE4_NORM_LATENT_IN, LATENT);
+        desc->latent_out_norm = new_norm(block, MOE4_NORM_LATENT_OUT, LATENT);
+    }
+    if (kind == BLOCK_ALL_NORMS || kind == BLOCK_NORMED_ROUTES)
+        desc->expert_norm = new_norm(block, MOE4_NORM_EXPERT, desc->up->columns);
+    if (kind == BLOCK_ALL_NORMS || kind == BLOCK_SOFTPLUS)
+        desc->output_norm = new_norm(block, MOE4_NORM_OUTPUT, WIDTH);
+    if (kind == BLOCK_SOFTPLUS)
+        block->norms[MOE4_NORM_OUTPUT].scales = NULL;
+}
+
 test_block *test_block_new(block_kind kind) {
     test_block *block = test_alloc(sizeof *block);
     moe4_layer_desc *desc = &block->desc;
-    bool is_latent = kind == BLOCK_LATENT || kind == BLOCK_LATENT_ALONE;
+    bool is_latent = kind == BLOCK_LATENT || kind == BLOCK_LATENT_ALONE || kind == BLOCK_ALL_NORMS;
     block->stream = moe4_stream_at(0, kind);
     block->x = draw_bf16(&block->stream, (int64_t)BATCH * WIDTH, 2);
     *desc = experts_desc(block, ROUTED, is_latent ? LATENT : WIDTH, 32);
     block->shared = experts_desc(block, 1, WIDTH, 80);
     set_router(block, kind);
+    if (kind >= BLOCK_BEST_GROUPS && kind <= BLOCK_TABLE)
+        set_later_router(block, kind);
+    if (kind == BLOCK_TABLE)
+        set_table(block);
+    set_norms(block, kind);
     desc->router = &block->router;
-    desc->weights_scale_input = kind == BLOCK_SCALES_INPUT;
+    desc->weights_scale_input = kind == BLOCK_SCALES_INPUT || kind == BLOCK_NORMED_ROUTES;
     if (kind == BLOCK_GATED || kind == BLOCK_GROUPED || kind == BLOCK_LATENT ||
-        kind == BLOCK_SCALES_INPUT)
+        kind == BLOCK_SCALES_INPUT || kind >= BLOCK_SOFTPLUS)
         desc->shared = &block->shared;
     if (kind == BLOCK_GATED)
         desc->shared_gate = test_block_bank(block, 1, 1, WIDTH);
@@ -123,6 +182,9 @@ moe4_forward_args test_block_call(const test_block *block, const moe4_layer *lay
     args.x = to_device(device, block->x + first * WIDTH, bytes);
     if (block->router_x)
         args.router_x = to_device(device, block->router_x + first * WIDTH, bytes);
+    if (block->router.token_experts)
+        args.token_ids =
+            to_device(device, block->token_ids + first, (size_t)tokens * sizeof(int32_t));
     args.y = to_device(device, NULL, bytes);
     CHECK_OK(moe4_layer_workspace_size(layer, tokens, block->router.top_k, &args.workspace_bytes));
     if (args.workspace_bytes)

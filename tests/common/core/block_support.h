@@ -17,7 +17,7 @@ float draw_uniform(moe4_stream *stream, float reach);
 float *draw_floats(moe4_stream *stream, int64_t count, float middle, float reach);
 uint16_t *draw_bf16(moe4_stream *stream, int64_t count, float reach);
 
-enum { WIDTH = 96, LATENT = 48, ROUTED = 12, BATCH = 19 };
+enum { WIDTH = 96, LATENT = 48, ROUTED = 12, BATCH = 19, VOCABULARY = 23 };
 
 typedef enum block_kind {
     BLOCK_SOFTMAX,     /* as in OLMoE */
@@ -26,8 +26,14 @@ typedef enum block_kind {
     BLOCK_GROUPED,     /* DeepSeek-V3 */
     BLOCK_LATENT,      /* Nemotron */
     BLOCK_LATENT_ALONE,
-    BLOCK_SCALES_INPUT, /* Llama 4 */
-    BLOCK_NORM,         /* Gemma 4 */
+    BLOCK_SCALES_INPUT,  /* Llama 4 */
+    BLOCK_NORM,          /* Gemma 4 */
+    BLOCK_BEST_GROUPS,   /* DeepSeek-V2's groups, with ERNIE's bias on a softmax */
+    BLOCK_CAPPED,        /* Laguna's cap, Kolibri's bias and LFM2's epsilon */
+    BLOCK_SOFTPLUS,      /* DeepSeek-V4, and A.X-K1's norm of the sum */
+    BLOCK_TABLE,         /* DeepSeek-V4's first layers */
+    BLOCK_ALL_NORMS,     /* Kimi K3's and Muse Spark's */
+    BLOCK_NORMED_ROUTES, /* with no latent projections, and weights on the input */
     BLOCK_KINDS
 } block_kind;
 
@@ -37,7 +43,9 @@ const char *block_kind_name(int kind);
 typedef struct test_block {
     moe4_layer_desc desc, shared;
     moe4_router router;
+    moe4_norm norms[MOE4_NORM_COUNT];
     moe4_stream stream;
+    int32_t token_ids[BATCH];
     const uint16_t *x, *router_x; /* [BATCH, WIDTH]; the second only with a norm */
 } test_block;
 

@@ -88,6 +88,39 @@ TEST_ON_BOTH(top_k, a_group_counts_its_best_two) {
     CHECK_IDS(ROUTE(LOGITS(1, 2, 2, 1), .top_k = 2, .groups = 2, .top_groups = 1), 1, 0);
 }
 
+TEST_ON_BOTH(top_k, a_group_may_count_its_best_alone) {
+    CHECK_IDS(ROUTE(LOGITS(9, 0, 0, 5, 5, -99, 4, 4, 4), .top_k = 3, .groups = 3, .top_groups = 1,
+                    .scoring = MOE4_SCORING_TOP_SOFTMAX, .groups_by_best = 1),
+              0, 1, 2);
+}
+
+TEST_ON_BOTH(top_k, a_bias_may_go_on_the_logits) {
+    routes r = ROUTE(LOGITS(100, 0, -1), .top_k = 2, .scoring = MOE4_SCORING_SIGMOID,
+                     .selection_bias = LIST(float, 0, 2, 2.5f), .bias_on_logits = 1);
+    CHECK_IDS(r, 0, 1);
+    CHECK_WEIGHTS(r, 1, 0.5f);
+}
+
+TEST_ON_BOTH(top_k, softplus_has_its_root_taken) {
+    routes r = ROUTE(LOGITS(-200, 64, 256), .top_k = 3, .scoring = MOE4_SCORING_SQRT_SOFTPLUS);
+    CHECK_IDS(r, 2, 1, 0);
+    CHECK_WEIGHTS(r, 16, 8, 0);
+    r = ROUTE(LOGITS(-200, 64, 256), .top_k = 2, .scoring = MOE4_SCORING_SQRT_SOFTPLUS,
+              .normalize = 1, .sum_epsilon = 8);
+    CHECK_WEIGHTS(r, 0.5f, 0.25f);
+}
+
+TEST_ON_BOTH(top_k, a_cap_comes_before_the_choice_and_the_weights) {
+    routes r = ROUTE(LOGITS(0, 1e9f, INFINITY), .top_k = 2, .logit_cap = 64,
+                     .scoring = MOE4_SCORING_SQRT_SOFTPLUS);
+    CHECK_IDS(r, 1, 2);
+    CHECK_WEIGHTS(r, 8, 8);
+    r = ROUTE(LOGITS(0, 1e9f, INFINITY), .top_k = 1, .logit_cap = 64,
+              .scoring = MOE4_SCORING_SQRT_SOFTPLUS, .selection_bias = LIST(float, 0, 0, 1));
+    CHECK_IDS(r, 2);
+    CHECK_WEIGHTS(r, 8);
+}
+
 TEST_ON_BOTH(top_k, a_nan_ranks_highest_and_spoils_its_tokens_weights) {
     for (moe4_scoring scoring = 0; scoring <= MOE4_SCORING_SIGMOID; scoring++) {
         routes r =
@@ -182,7 +215,7 @@ static void *draw_logits(moe4_stream *stream, const moe4_top_k_args *args) {
     return logits;
 }
 
-enum { NORMALIZED = 1, GROUPED = 2, BIASED = 4, EACH_SCORING = 8, OPTIONS = 3 * EACH_SCORING };
+enum { NORMALIZED = 1, GROUPED = 2, BIASED = 4, EACH_SCORING = 8, OPTIONS = 4 * EACH_SCORING };
 
 /* `size` is the experts, top_k, groups and top_groups. */
 static void check_options(moe4_device *device, const int32_t size[4], int options) {
@@ -195,6 +228,10 @@ static void check_options(moe4_device *device, const int32_t size[4], int option
                             .normalize = options & NORMALIZED,
                             .groups = options & GROUPED ? size[2] : 0,
                             .top_groups = options & GROUPED ? size[3] : 0};
+    args.groups_by_best = moe4_draw_below(&stream, 3) == 0;
+    args.bias_on_logits = moe4_draw_below(&stream, 3) == 0;
+    args.logit_cap = moe4_draw_below(&stream, 3) ? 0 : 30;
+    args.sum_epsilon = moe4_draw_below(&stream, 3) ? 0 : 1e-6f;
     args.logits = draw_logits(&stream, &args);
     args.selection_bias = options & BIASED ? draw_floats(&stream, args.experts, 0, 0.01f) : NULL;
     args.expert_scales = options % 3 ? draw_floats(&stream, args.experts, 1, 0.5f) : NULL;
@@ -254,6 +291,8 @@ TEST(top_k, names_each_wrong_argument) {
     WRONG(top_k, 5, "top_groups leaves only 4");
     WRONG(dtype, MOE4_I32, "dtype is I32");
     WRONG(scoring, (moe4_scoring)4, "scoring is 4");
+    WRONG(logit_cap, -1, "logit_cap is -1");
+    WRONG(sum_epsilon, NAN, "sum_epsilon is nan");
     WRONG(scale, INFINITY, "scale is inf");
     WRONG(scale, NAN, "scale is nan");
     WRONG(groups, -3, "groups is -3");
