@@ -139,7 +139,7 @@ static moe4_status make_room_for(moe4_op op, const moe4_layer *layer, int64_t to
     return MOE4_OK;
 }
 
-/* A block's workspace holds that of its forward, and that of its router. */
+/* A block's workspace holds that of its router, and without an expert_norm that of its forward. */
 moe4_status moe4_layer_workspace_size(const moe4_layer *layer, int64_t tokens, int32_t top_k,
                                       size_t *bytes) {
     MOE4_TRY(moe4_check_pointer("layer", layer));
@@ -148,5 +148,7 @@ moe4_status moe4_layer_workspace_size(const moe4_layer *layer, int64_t tokens, i
     int32_t chosen = moe4_router_dim(layer, MOE4_DIM_TOP_K);
     MOE4_TRY(
         make_room_for(MOE4_OP_BLOCK_WITH_ROUTES, layer, tokens, top_k ? top_k : chosen, bytes));
+    if (moe4_norm_of(layer, MOE4_NORM_EXPERT))
+        MOE4_TRY(make_room_for(MOE4_OP_FORWARD, layer, tokens, top_k ? top_k : chosen, bytes));
     return chosen ? make_room_for(MOE4_OP_BLOCK, layer, tokens, chosen, bytes) : MOE4_OK;
 }
