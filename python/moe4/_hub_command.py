@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 from moe4 import _hub
 from moe4._checkpoint import Checkpoint
+from moe4._errors import UnsupportedError
 from moe4._library import FOLDER
 
 COMMAND = FOLDER / "moe4"
@@ -95,18 +96,22 @@ def with_folder(arguments: list[str]) -> list[str]:
         return arguments
 
     snapshot = _hub.Snapshot(words[place])
-    with Checkpoint(snapshot.folder, like=options.get("like")) as checkpoint:
-        layers = _LAYERS[name](options, checkpoint.layers)
-        if name == "inspect" and "layer" not in options:
-            note = f"only layer {layers[0]} is inspected; --layer all downloads the whole model"
-            print(f"moe4: note: {note}", file=sys.stderr)
-            command.append(f"--layer={layers[0]}")
-        snapshot.download_layers(layers, checkpoint.block_of)
+    words[place] = str(snapshot.folder)
+    try:
+        checkpoint = Checkpoint(snapshot.folder, like=options.get("like"))
+    except UnsupportedError:
+        return command + words  # the command says why, and inspect shows what it can
+    layers = _LAYERS[name](options, checkpoint.layers)
+    if name == "inspect" and "layer" not in options:
+        note = f"only layer {layers[0]} is inspected; --layer all needs the whole model"
+        print(f"moe4: note: {note}", file=sys.stderr)
+        command.append(f"--layer={layers[0]}")
+    if name == "golden record" and "name" not in options:  # the folder is named for a commit
+        command.append(f"--name={snapshot.repository.partition('/')[2]}")
+
+    snapshot.download_layers(layers, checkpoint.block_of)
     if name == "quantize" or (name == "inspect" and options.get("layer") == "all"):
         snapshot.download_shards()
     if name == "quantize":
         snapshot.download_companions()
-    if name == "golden record" and "name" not in options:  # the folder is named for a commit
-        command.append(f"--name={snapshot.repository.partition('/')[2]}")
-    words[place] = str(snapshot.folder)
     return command + words

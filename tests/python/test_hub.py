@@ -239,7 +239,6 @@ def test_a_revision_without_a_true_index_comes_whole(hub, has_stale_index):
     ("name", "content", "message"),
     [
         ("config.json", None, "has no config.json"),
-        ("config.json", b'{"model_type": "novel"}', "model_type 'novel'"),
         (INDEX, b'{"weight_map": {"a": 1}}', "not an index"),
     ],
 )
@@ -249,6 +248,17 @@ def test_a_model_that_cannot_be_read_costs_no_shard(hub, name, content, message)
     with pytest.raises(moe4.Error, match=message):
         with_folder(run_layer(MODEL))
     assert not hub.sent
+
+
+def test_an_unknown_type_costs_no_shard_until_it_is_like_another(hub):
+    config = json.loads((SOURCE / "config.json").read_text())
+    config |= {"model_type": "novel", "architectures": ["Novel"]}
+    hub.publish(MODEL, sharded(SOURCE) | {"config.json": json.dumps(config).encode()})
+    for arguments in (run_layer(MODEL), ["inspect", MODEL]):
+        assert "model_type 'novel'" in quickly(*arguments, status=2)
+    assert not hub.sent
+    quickly(*run_layer(MODEL), "--like", "qwen3_moe")
+    assert hub.take_shards() == shards_of(1)
 
 
 def test_a_gated_model_needs_the_token_which_is_never_shown(hub, monkeypatch):
