@@ -838,10 +838,11 @@ typedef struct moe4_judge_args {
     int32_t layer;
     moe4_dtype x_dtype;
     moe4_dtype y_dtype;
-    int32_t activation_bits; /* of the candidate's kernel, 16, 8 or 4; 0: whichever y shows */
-    int32_t without_shared;  /* if not 0, y leaves out the shared expert */
-    int32_t trust_routes;    /* if not 0, routes that are not the router's are no fault */
-    int32_t any_quantizer;   /* if not 0, 4 bits pass by the wide bound of any quantizer's noise */
+    int32_t activation_bits;  /* of the candidate's kernel, 16, 8 or 4; 0: whichever y shows */
+    int32_t without_shared;   /* if not 0, y leaves out the shared expert */
+    int32_t trust_routes;     /* if not 0, routes that are not the router's are no fault */
+    int32_t any_quantizer;    /* if not 0, 4 bits pass by the wide bound of any quantizer's noise */
+    const int32_t *token_ids; /* [T], for a router with token_experts, unless routes are trusted */
 } moe4_judge_args;
 
 /* A judgement borrows nothing from the arguments. */

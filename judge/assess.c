@@ -171,7 +171,7 @@ static double test_routes(const tally *t, const moe4_query *query, const moe4_fi
         bool is_routed = slot < subject->top_k;
         bool is_given = is_routed ? subject->args->weights : subject->shared_weights;
         double of_weight = noise[slot].weight_variance;
-        double own = MOE4_ROUNDING + (is_given ? 0 : of_weight);
+        double own = MOE4_ROUNDING + noise[slot].norm_variance + (is_given ? 0 : of_weight);
         double variance = own + noise[slot].gain_variance + fit->gain_variances[slot];
         if (moe4_is_emulated(&t->out->arithmetic))
             variance += moe4_square(HIDDEN_TIE) * token_energy / energy;

@@ -78,6 +78,8 @@ static moe4_status try_variants(const moe4_subject *subject, moe4_layer_desc des
         call.tensors[MOE4_BLOCK_WEIGHTS] = subject->weights;
     } else {
         call.tensors[MOE4_BLOCK_ROUTER_X] = narrowed(subject->router_x, values, pool);
+        if (moe4_vocabulary(subject->layer))
+            call.tensors[MOE4_BLOCK_TOKEN_IDS] = (void *)subject->args->token_ids;
     }
     MOE4_TRY(moe4_pool_check(pool));
     for (int row = 0; row < moe4_variant_count; row++) {

@@ -1,13 +1,15 @@
 #include "judge/expert.h"
 
 #include "common/base/parallel.h"
+#include "common/core/block.h"
 #include "cpu/reference.h"
 #include "judge/eight_bits.h"
+#include "judge/norms.h"
 
 #include <math.h>
 
-/* Of act(g) and of its product with u. */
-static const double GATING_VARIANCE = 2 * MOE4_ROUNDING;
+/* Of act(g) and of its product with u, and with the steps of two soft caps too. */
+static const double GATING_VARIANCE = 2 * MOE4_ROUNDING, CAPPED_VARIANCE = 4 * MOE4_ROUNDING;
 
 /* What the near ties of h that y cannot tell apart may leave, as a share of h's norm. */
 static const double UNSETTLED = 0.02;
@@ -46,9 +48,10 @@ static void project_inputs(moe4_projection projection, moe4_visit *visits, int64
 
 /* h replaces u. Differences stand for derivatives, since an activation may have a kink. */
 static void activate(const moe4_layer *layer, const moe4_visit *visit, moe4_noisy g, moe4_noisy u) {
+    bool is_capped = layer->activation == MOE4_ACTIVATION_SOFT_CAPPED_SILU;
     for (int64_t i = 0; i < layer->intermediate; i++) {
         double h = moe4_reference_activation(layer, g.values[i], u.values[i]);
-        double variance = GATING_VARIANCE * h * h;
+        double variance = (is_capped ? CAPPED_VARIANCE : GATING_VARIANCE) * h * h;
         for (int side = -1; side <= 1 && !visit->view.change->values_only; side += 2) {
             double moved_g = g.values[i] + side * sqrt(g.variances[i]);
             double moved_u = u.values[i] + side * sqrt(u.variances[i]);
@@ -110,7 +113,7 @@ static void find_noise(const moe4_visit *visit, moe4_noisy h, int64_t count) {
         variance += h.variances[i];
     noise->gain_variance += visit->of_h.scale_variance;
     for (int64_t i = 0; i < count && energy > 0 && variance > 0; i++) {
-        moe4_outlier next = {i, fabs(visit->output_weight) * sqrt(h.variances[i]),
+        moe4_outlier next = {i, fabs(visit->column_weight) * sqrt(h.variances[i]),
                              h.variances[i] / variance,
                              h.variances[i] / energy * (moe4_square(h.values[i]) / energy)};
         noise->gain_variance += next.gain_variance;
@@ -126,6 +129,7 @@ static void find_noise(const moe4_visit *visit, moe4_noisy h, int64_t count) {
 
 static void project_down(moe4_visit *visits, int64_t count, moe4_noisy h, moe4_noisy d) {
     const moe4_bank *bank = &visits->view.layer->banks[MOE4_DOWN];
+    const moe4_norm *norm = moe4_norm_of(visits->view.layer, MOE4_NORM_EXPERT);
     for (int64_t v = 0; v < count; v++) {
         moe4_noisy row = moe4_noisy_at(h, v * bank->columns);
         weigh_h(&visits[v], row, bank->columns);
@@ -138,6 +142,11 @@ static void project_down(moe4_visit *visits, int64_t count, moe4_noisy h, moe4_n
     }
     moe4_noisy_project(visits->view, MOE4_DOWN, count, h, d);
     for (int64_t v = 0; v < count; v++) {
+        moe4_noisy row = moe4_noisy_at(d, v * bank->rows);
+        double rms = norm ? moe4_norm_rms(norm, row.values, bank->rows) : 1;
+        visits[v].column_weight = visits[v].output_weight / rms;
+        if (norm)
+            moe4_noisy_norm(norm, rms, row, row, bank->rows);
         if (!visits->view.change->values_only)
             find_noise(&visits[v], moe4_noisy_at(h, v * bank->columns), bank->columns);
         double weight = visits[v].output_weight;

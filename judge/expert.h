@@ -30,7 +30,9 @@ typedef struct moe4_visit {
     uint32_t flips;         /* see moe4_quantize_exact */
     moe4_noisy part;        /* it and the rest are the results */
     moe4_route_noise *noise;
-    double *kept; /* see moe4_kept_h; may be NULL */
+    double
+        column_weight; /* of a column of down in the part: the output weight over any norm's rms */
+    double *kept;      /* see moe4_kept_h; may be NULL */
     moe4_quantizer of_h;
     int ties; /* of x */
 } moe4_visit;

@@ -81,11 +81,19 @@ static moe4_change change_in(moe4_change_kind kind, unsigned projections, int va
     return (moe4_change){.kind = kind, .projections = projections, .value = value};
 }
 
+/* It takes the layer's constants. Without a limit, the later clamped forms are SiLU. */
+static bool could_be_mistaken_for(const moe4_layer *layer, moe4_activation other) {
+    if (other == layer->activation || !moe4_activation_needs_gate(other))
+        return other != layer->activation;
+    return layer->has_gate &&
+           (other == MOE4_ACTIVATION_CLAMPED_SWIGLU || layer->constants.limit != 0);
+}
+
 /* Each of these returns the end of what it has added. */
 
 static moe4_fault *add_gating_faults(const moe4_layer *layer, moe4_fault *next) {
     for (moe4_activation a = 0; a < (moe4_activation)MOE4_ACTIVATION_COUNT; a++)
-        if (a != layer->activation && (layer->has_gate || !moe4_activation_needs_gate(a)))
+        if (could_be_mistaken_for(layer, a))
             *next++ =
                 moe4_make_fault("wrong_activation", change_in(MOE4_CHANGE_ACTIVATION, 0, (int)a),
                                 "the activation is %s, but the model's is %s",

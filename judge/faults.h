@@ -4,7 +4,7 @@
 
 #include "judge/model.h"
 
-enum { MOE4_MOST_FAULTS = 64 };
+enum { MOE4_MOST_FAULTS = 72 };
 
 typedef struct moe4_fault {
     const char *name; /* "gate_up_swapped"; several faults may share one */

@@ -13,6 +13,7 @@
 #include "judge/judgement.h"
 #include "judge/kernel.h"
 #include "judge/scores.h"
+#include "judge/token_ids.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -44,6 +45,7 @@ static moe4_status check_args(const moe4_device *cpu, const moe4_judge_args *arg
                          args->activation_bits);
     MOE4_TRY(moe4_check_alignment("ids", args->ids, sizeof *args->ids));
     MOE4_TRY(moe4_check_alignment("weights", args->weights, sizeof *args->weights));
+    MOE4_TRY(moe4_check_alignment("token_ids", args->token_ids, sizeof *args->token_ids));
     if (args->ids)
         return moe4_check_range("top_k", args->top_k, 1, MOE4_MAX_TOP_K);
     return args->weights ? MOE4_FAIL(MOE4_ERROR_ARGUMENT, "weights are given without ids")
@@ -114,6 +116,14 @@ static moe4_status score_routes(moe4_subject *subject, moe4_pool *pool) {
         return args->weights ? MOE4_OK
                              : MOE4_FAIL(MOE4_ERROR_ARGUMENT,
                                          "the layer has no router, so it needs ids and weights");
+    int64_t vocabulary = moe4_vocabulary(subject->layer);
+    if (vocabulary && !args->token_ids)
+        return args->weights && args->trust_routes
+                   ? MOE4_OK
+                   : MOE4_FAIL(MOE4_ERROR_ARGUMENT,
+                               "token_ids is missing, and this layer looks a token's experts up by "
+                               "its id. Give token_ids, or give the routes and trust them");
+    MOE4_TRY(moe4_check_token_ids(args->token_ids, vocabulary ? args->tokens : 0, vocabulary));
     if (args->router_x || !subject->layer->block->needs_router_x)
         return moe4_scores_compute(subject, pool, &subject->scores);
     if (!args->weights)
@@ -281,6 +291,8 @@ moe4_status moe4_judge(moe4_device *cpu, const moe4_judge_args *args, moe4_judge
     MOE4_TRY(MOE4_READ_SIZED(moe4_layer_desc, latent_out, ours.desc, &desc));
     desc.size = sizeof desc;
     desc.variant = NULL;
+    if (ours.without_shared) /* it is of the whole sum */
+        desc.output_norm = NULL;
     ours.desc = &desc;
     MOE4_TRY(check_whole(&ours));
     MOE4_TRY(moe4_layer_create(cpu, &desc, &layer));

@@ -3,6 +3,7 @@
 #include "common/base/parallel.h"
 #include "common/core/block.h"
 #include "cpu/device.h"
+#include "judge/norms.h"
 #include "judge/ties.h"
 
 #include <float.h>
@@ -34,6 +35,9 @@ typedef struct forecast {
     moe4_noisy x; /* [Q, W] */
     /* At the routed experts' own width, which is W unless there are latent projections. */
     moe4_noisy routed_x, routed_parts, routed_y;
+    /* The routed parts after latent_out_norm, and all the parts before output_norm. Without that
+     * norm, each is the same memory as on its other side. */
+    moe4_noisy normed_parts, parts;
     moe4_visit *visits; /* by expert, and last those of the shared one */
     int64_t *starts;    /* [E + 2], of each expert's visits */
     bool *failed;       /* [E + 1] */
@@ -76,6 +80,18 @@ moe4_expert_view moe4_view_of(const moe4_subject *subject, const moe4_change *ch
     return expert == subject->layer->experts
                ? view_of_part(subject, MOE4_PART_SHARED)
                : (moe4_expert_view){subject->layer, expert, change, .peaks = subject->peaks};
+}
+
+/* A kernel that rounds the experts' input has rounded the norm's too, which moves its codes. */
+static void norm_latent_x(const forecast *job) {
+    const moe4_norm *norm = moe4_norm_of(job->subject->layer, MOE4_NORM_LATENT_IN);
+    int64_t hidden = job->subject->layer->hidden;
+    for (int64_t query = 0; norm && query < job->count; query++) {
+        moe4_noisy row = moe4_noisy_at(job->routed_x, query * hidden);
+        for (int64_t i = 0; job->queries[query].arithmetic->rounds && i < hidden; i++)
+            row.values[i] = moe4_nearest_bf16(row.values[i]);
+        moe4_noisy_norm(norm, moe4_norm_rms(norm, row.values, hidden), row, row, hidden);
+    }
 }
 
 /* ---- The experts ---- */
@@ -133,7 +149,7 @@ static moe4_visit shared_visit(const forecast *job, int64_t query, moe4_noisy lo
                         .input_weight = 1,
                         .route_weight = 1,
                         .output_weight = weight * factor_of(job, query, job->slots - 1),
-                        .part = moe4_noisy_at(job->out->parts, route * subject->width),
+                        .part = moe4_noisy_at(job->parts, route * subject->width),
                         .noise = noise};
 }
 
@@ -227,6 +243,42 @@ static void clear(moe4_noisy rows, int64_t count) {
     memset(rows.variances, 0, (size_t)count * sizeof *rows.variances);
 }
 
+/* Norms each query's `sum` in place, and writes its `parts` with the same factors to `normed`. An
+ * error in a route's factor moves the rms by that route's share of the sum, and so moves them all.
+ */
+static void norm_sums(const forecast *job, moe4_block_norm which, int64_t width, moe4_noisy sum,
+                      moe4_noisy parts, moe4_noisy normed) {
+    const moe4_subject *subject = job->subject;
+    const moe4_norm *norm = moe4_norm_of(subject->layer, which);
+    for (int64_t query = 0; norm && query < job->count; query++) {
+        moe4_noisy row = moe4_noisy_at(sum, query * width);
+        moe4_route_noise *noise = job->out->noise + query * job->slots;
+        double rms = moe4_norm_rms(norm, row.values, width),
+               energy = moe4_energy(row.values, width);
+        double variance = 0;
+        for (int32_t slot = 0; slot < job->slots; slot++) {
+            int64_t first = (query * job->slots + slot) * width;
+            int32_t expert = moe4_slot_expert(subject, job->queries[query].ids, slot);
+            double share = 0;
+            for (int64_t i = 0; i < width && energy > 0; i++)
+                share += parts.values[first + i] * row.values[i] / energy;
+            bool is_given = slot < subject->top_k && subject->args->weights;
+            variance += share * share *
+                        (MOE4_ROUNDING + noise[slot].gain_variance +
+                         (is_given ? 0 : noise[slot].weight_variance) +
+                         (expert < 0 ? 0 : moe4_square(subject->drifts[expert])));
+            moe4_noisy_norm(norm, rms, moe4_noisy_at(parts, first), moe4_noisy_at(normed, first),
+                            width);
+        }
+        bool is_latent = which == MOE4_NORM_LATENT_OUT;
+        for (int32_t slot = 0; slot < job->slots - is_latent; slot++) {
+            *(is_latent ? &noise[slot].latent_rms : &noise[slot].output_rms) = rms;
+            noise[slot].norm_variance += variance;
+        }
+        moe4_noisy_norm(norm, rms, row, row, width);
+    }
+}
+
 /* Latent parts are projected one by one, for their factors' sake, and y from their sum. */
 static void compute_y(const forecast *job) {
     int64_t width = job->subject->width;
@@ -234,6 +286,8 @@ static void compute_y(const forecast *job) {
     moe4_expert_view latent = view_of_part(job->subject, MOE4_PART_LATENT_OUT);
     moe4_prediction *out = job->out;
     clear(out->y, job->count * width);
+    for (int64_t route = 0; route < job->count * job->slots; route++)
+        out->noise[route].norm_variance = 0;
     if (latent.layer) {
         clear(job->routed_y, job->count * hidden);
         combine(job, hidden, job->routed_parts, job->routed_y);
@@ -243,16 +297,19 @@ static void compute_y(const forecast *job) {
             if (moe4_bits_of(job->queries[i / hidden / job->slots].arithmetic) == 8)
                 job->routed_y.variances[i / hidden / job->slots * hidden + i % hidden] -=
                     job->routed_parts.variances[i];
+        norm_sums(job, MOE4_NORM_LATENT_OUT, hidden, job->routed_y, job->routed_parts,
+                  job->normed_parts);
         moe4_noisy_project(latent, MOE4_DOWN, job->count, job->routed_y, out->y);
         const float *const *biases = latent.layer->banks[MOE4_DOWN].biases;
         for (int64_t i = 0; i < job->count * width; i++) /* the last combine adds the rest */
             out->y.values[i] = biases ? (double)biases[0][i % width] : 0;
         for (int64_t query = 0; query < job->count; query++)
-            clear(moe4_noisy_at(out->parts, query * job->slots * width), (job->slots - 1) * width);
-        moe4_noisy_multiply(latent, MOE4_DOWN, job->count * job->slots, job->routed_parts,
-                            out->parts);
+            clear(moe4_noisy_at(job->parts, query * job->slots * width), (job->slots - 1) * width);
+        moe4_noisy_multiply(latent, MOE4_DOWN, job->count * job->slots, job->normed_parts,
+                            job->parts);
     }
-    combine(job, width, out->parts, out->y);
+    combine(job, width, job->parts, out->y);
+    norm_sums(job, MOE4_NORM_OUTPUT, width, out->y, job->parts, out->parts);
 }
 
 /* ---- The candidate ---- */
@@ -306,6 +363,18 @@ static moe4_status find_residuals(const forecast *job, moe4_residuals *residuals
     return MOE4_OK;
 }
 
+/* From the residuals after a norm to those before it. */
+static void undo_norm(const forecast *job, moe4_block_norm which, moe4_residuals residuals) {
+    const moe4_norm *norm = moe4_norm_of(job->subject->layer, which);
+    for (int64_t i = 0; norm && i < job->count * residuals.width; i++) {
+        const moe4_route_noise *noise = &job->out->noise[i / residuals.width * job->slots];
+        double rms = which == MOE4_NORM_OUTPUT ? noise->output_rms : noise->latent_rms;
+        double factor = (double)norm->scales[i % residuals.width] / rms;
+        residuals.values[i] = factor == 0 ? 0 : residuals.values[i] / factor;
+        residuals.precisions[i] *= factor * factor;
+    }
+}
+
 static moe4_status settle(const forecast *job) {
     const moe4_layer *layer = job->subject->layer;
     moe4_expert_view latent = view_of_part(job->subject, MOE4_PART_LATENT_OUT);
@@ -319,11 +388,14 @@ static moe4_status settle(const forecast *job) {
     if (latent.layer) {
         moe4_residuals inner = take_residuals(job, layer->hidden, job->routed_y);
         MOE4_TRY(moe4_pool_check(job->pool));
+        undo_norm(job, MOE4_NORM_OUTPUT, residuals);
         MOE4_TRY(moe4_pull_back(latent, residuals, inner));
+        undo_norm(job, MOE4_NORM_LATENT_OUT, inner);
         MOE4_TRY(moe4_settle_ties(job->visits, first, inner));
         compute_y(job);
         MOE4_TRY(find_residuals(job, &residuals));
     }
+    undo_norm(job, MOE4_NORM_OUTPUT, residuals);
     MOE4_TRY(
         moe4_settle_ties(job->visits + first, job->starts[layer->experts + 1] - first, residuals));
     compute_y(job);
@@ -373,12 +445,19 @@ moe4_status moe4_predict(const moe4_subject *subject, const moe4_change *change,
                     .failed = MOE4_TAKE(pool, bool, layer->experts + 1)};
     job.routed_x = latent.layer ? moe4_noisy_take(pool, count * layer->hidden) : job.x;
     job.routed_y = latent.layer ? moe4_noisy_take(pool, count * layer->hidden) : prediction->y;
+    job.parts = moe4_norm_of(layer, MOE4_NORM_OUTPUT)
+                    ? moe4_noisy_take(pool, count * slots * subject->width)
+                    : prediction->parts;
     job.routed_parts =
-        latent.layer ? moe4_noisy_take(pool, count * slots * layer->hidden) : prediction->parts;
+        latent.layer ? moe4_noisy_take(pool, count * slots * layer->hidden) : job.parts;
+    job.normed_parts = moe4_norm_of(layer, MOE4_NORM_LATENT_OUT)
+                           ? moe4_noisy_take(pool, count * slots * layer->hidden)
+                           : job.routed_parts;
     MOE4_TRY(moe4_pool_check(pool));
     load_x(&job);
     if (latent.layer) {
         moe4_noisy_project(latent, MOE4_DOWN, count, job.x, job.routed_x);
+        norm_latent_x(&job);
         load_x(&job);
     }
     MOE4_TRY(run_experts(&job));

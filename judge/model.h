@@ -202,6 +202,9 @@ typedef struct moe4_route_noise {
     moe4_outlier outliers[MOE4_OUTLIERS];
     moe4_peaks peaks;
     double weight_factor, weight_variance; /* as the subject's, and for the shared slot too */
+    /* What latent_out_norm and output_norm divide the token's sum by, and the variance of the
+     * factor that the other routes' errors give this one through them. */
+    double latent_rms, output_rms, norm_variance;
 } moe4_route_noise;
 
 /* For Q queries, with S = k + 1 slots. */
@@ -252,7 +255,8 @@ typedef struct moe4_expert_view {
 moe4_expert_view moe4_view_of(const moe4_subject *subject, const moe4_change *change,
                               int32_t expert);
 
-/* Writes 16 or 32 columns of down, one after the other. `first` is a multiple of 32. */
+/* Writes 16 or 32 columns of down, one after the other, times the scales of any expert_norm.
+ * `first` is a multiple of 32. */
 void moe4_read_columns(moe4_expert_view view, int64_t first, int count, double *columns);
 
 /* Adds the products of `count` rows to `out`, which starts zeroed, without a bias. */

@@ -1,6 +1,7 @@
 /* One matrix, as a kernel with a fault would read it, times rows that carry variances. */
 #include "common/base/parallel.h"
 #include "common/core/bank.h"
+#include "common/core/block.h"
 #include "common/numeric/e4m3.h"
 #include "common/numeric/mxfp4.h"
 #include "common/numeric/scale_tiles.h"
@@ -122,12 +123,16 @@ void moe4_read_columns(moe4_expert_view view, int64_t first, int count, double *
     moe4_bank bank = view.layer->banks[MOE4_DOWN];
     bank.global_scales = NULL;
     double scale = (double)global_scale(view, MOE4_DOWN);
+    const moe4_norm *norm = moe4_norm_of(view.layer, MOE4_NORM_EXPERT);
     int64_t summed = columns_summed(view, MOE4_DOWN) - first;
     double tile[TILE_ROWS][TILE_DEPTH] = {0};
     for (int64_t row = 0; row < bank.rows; row += TILE_ROWS) {
         int rows = (int)moe4_min(TILE_ROWS, bank.rows - row);
         for (int i = 0; i < rows; i++)
             read_weights(view, &bank, change_of(view, MOE4_DOWN), row + i, first, count, tile[i]);
+        for (int i = 0; norm && i < rows; i++)
+            for (int k = 0; k < count; k++)
+                tile[i][k] *= (double)norm->scales[row + i];
         for (int k = 0; k < count; k++)
             for (int i = 0; i < rows; i++)
                 columns[k * bank.rows + row + i] = k < summed ? scale * tile[i][k] : 0;

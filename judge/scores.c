@@ -64,6 +64,20 @@ static void find_reaches(const moe4_subject *subject, moe4_expert_view router, m
             REACH * sqrt(scores->reaches[i] + rounding / 4 * moe4_square(scratch[i]));
 }
 
+/* In bf16, the quotient, the tanh and the product are each rounded. */
+static void cap_logits(int64_t count, moe4_scores *scores) {
+    double cap = (double)scores->rule.logit_cap, roundoff = scores->may_round ? MOE4_ROUNDOFF : 0;
+    for (int64_t i = 0; cap > 0 && i < count; i++) {
+        double logit = scores->logits.values[i], capped = cap * tanh(logit / cap);
+        double reach = scores->reaches[i] + 2 * roundoff * fabs(logit);
+        double slope = 1 - moe4_square(capped / cap);
+        scores->logits.values[i] = capped;
+        scores->logits.variances[i] =
+            slope * slope * scores->logits.variances[i] + 3 * MOE4_ROUNDING * capped * capped;
+        scores->reaches[i] = slope * reach + (roundoff + 2 * F32_STEPS) * fabs(capped);
+    }
+}
+
 moe4_status moe4_scores_compute(const moe4_subject *subject, moe4_pool *pool,
                                 const moe4_scores **result) {
     const moe4_block *block = subject->layer->block;
@@ -74,6 +88,8 @@ moe4_status moe4_scores_compute(const moe4_subject *subject, moe4_pool *pool,
     *scores = (moe4_scores){.rule = moe4_routing_of(&block->routing).rule,
                             .bias = block->vectors[MOE4_VECTOR_SELECTION_BIAS],
                             .expert_scales = block->vectors[MOE4_VECTOR_EXPERT_SCALES],
+                            .table = {block->vectors[MOE4_VECTOR_TOKEN_EXPERTS],
+                                      subject->args->token_ids, (uint32_t)block->vocabulary},
                             .logits = moe4_noisy_take(pool, subject->tokens * router->hidden),
                             .reaches = MOE4_TAKE(pool, double, subject->tokens * router->hidden)};
     moe4_noisy x = moe4_noisy_take(pool, subject->tokens * subject->width);
@@ -89,6 +105,7 @@ moe4_status moe4_scores_compute(const moe4_subject *subject, moe4_pool *pool,
     for (int64_t i = 0; is_bf16 && i < subject->tokens * subject->width; i++)
         x.variances[i] -= MOE4_ROUNDING * moe4_square(x.values[i]);
     moe4_noisy_project(view, MOE4_DOWN, subject->tokens, x, scores->logits);
+    cap_logits(subject->tokens * router->hidden, scores);
     return MOE4_OK;
 }
 
@@ -113,6 +130,24 @@ static double log_sum_exp(const double *logits, int32_t count) {
     return highest + log(total);
 }
 
+static double softplus(double logit) {
+    return fmax(logit, 0) + log1p(exp(-fabs(logit)));
+}
+
+/* `total` is the token's log_sum_exp. */
+static double score_of(moe4_scoring scoring, double total, double logit) {
+    if (scoring == MOE4_SCORING_SQRT_SOFTPLUS)
+        return sqrt(softplus(logit));
+    return scoring == MOE4_SCORING_SIGMOID ? moe4_sigmoid_f64(logit) : exp(logit - total);
+}
+
+/* Of the logarithm of that, in the logit. */
+static double slope_of(moe4_scoring scoring, double logit) {
+    if (scoring == MOE4_SCORING_SQRT_SOFTPLUS)
+        return fmin(moe4_sigmoid_f64(logit) / softplus(logit), 1) / 2;
+    return scoring == MOE4_SCORING_SIGMOID ? 1 - moe4_sigmoid_f64(logit) : 1;
+}
+
 /* The value, or where it may be rounded to bf16, the further of the two on that side. */
 static double outward(const moe4_scores *scores, double value, int side) {
     double rounded = moe4_nearest_bf16(value);
@@ -125,10 +160,11 @@ static double rank_of(const moe4_scores *scores, int64_t token, double total, in
                       int side) {
     int64_t at = token * scores->rule.experts + expert;
     double score = outward(scores, scores->logits.values[at] + side * scores->reaches[at], side);
-    if (scores->rule.scoring == MOE4_SCORING_SOFTMAX)
-        score = exp(score - total);
-    else if (scores->rule.scoring == MOE4_SCORING_SIGMOID)
-        score = moe4_sigmoid_f64(score);
+    moe4_scoring scoring = scores->rule.scoring;
+    if (scoring != MOE4_SCORING_TOP_SOFTMAX && !(scores->bias && scores->rule.bias_on_logits))
+        score = score_of(scoring, total, score);
+    if (scoring == MOE4_SCORING_SQRT_SOFTPLUS) /* the softplus may be rounded before its root */
+        score = copysign(sqrt(outward(scores, score * score, score < 0 ? -side : side)), score);
     double bias = scores->bias ? (double)scores->bias[expert] : 0;
     return outward(scores, score, side) + bias +
            side * (F32_STEPS * (fabs(score) + fabs(bias)) + (double)FLT_MIN);
@@ -143,7 +179,7 @@ static void find_ranks(const moe4_scores *scores, int64_t token, ranks *found) {
     }
 }
 
-/* The sum of its best two. */
+/* Its best, or the sum of its best two. */
 static double group_rank(const moe4_routing_rule *rule, const double *values, int32_t group) {
     int32_t size = rule->experts / rule->groups;
     double best = -(double)INFINITY;
@@ -152,7 +188,7 @@ static double group_rank(const moe4_routing_rule *rule, const double *values, in
         second = fmax(second, fmin(best, values[e]));
         best = fmax(best, values[e]);
     }
-    return best + second;
+    return rule->groups_by_best ? best : best + second;
 }
 
 /* Which groups are kept if each has its `own` ranks, and its rivals theirs. */
@@ -201,10 +237,34 @@ static void choose(const moe4_routing_rule *rule, const double *values, int32_t 
     }
 }
 
+/* NULL if the router chooses by its scores. */
+static const int32_t *row_of_table(const moe4_scores *scores, int64_t token) {
+    moe4_token_table table = scores->table;
+    return table.experts ? table.experts + (int64_t)table.token_ids[token] * scores->rule.top_k
+                         : NULL;
+}
+
+/* A row of the table may repeat an id. */
+static bool is_permutation(const int32_t *a, const int32_t *b, int32_t count) {
+    for (int32_t slot = 0; slot < count; slot++) {
+        int excess = 0;
+        for (int32_t i = 0; i < count; i++)
+            excess += (a[i] == a[slot]) - (b[i] == a[slot]);
+        if (excess)
+            return false;
+    }
+    return true;
+}
+
 /* The draws reach further and further, so that the likeliest choices come first, and
  * the last ones mostly take the ends of the ranges. */
 int moe4_scores_choices(const moe4_scores *scores, int64_t token, int most, int32_t *ids) {
     const moe4_routing_rule *rule = &scores->rule;
+    const int32_t *row = row_of_table(scores, token);
+    if (row) {
+        memcpy(ids, row, (size_t)rule->top_k * sizeof *ids);
+        return 1;
+    }
     ranks found = {0};
     double values[MOE4_MAX_EXPERTS] = {0};
     find_ranks(scores, token, &found);
@@ -228,6 +288,9 @@ int moe4_scores_choices(const moe4_scores *scores, int64_t token, int most, int3
 
 bool moe4_scores_allow(const moe4_scores *scores, int64_t token, const int32_t *ids) {
     const moe4_routing_rule *rule = &scores->rule;
+    const int32_t *row = row_of_table(scores, token);
+    if (row)
+        return is_permutation(row, ids, rule->top_k);
     ranks found = {0};
     bool may_be_kept[MOE4_MAX_EXPERTS / 2] = {false};
     bool is_kept[MOE4_MAX_EXPERTS / 2] = {false};
@@ -259,7 +322,8 @@ void moe4_scores_weigh(const moe4_scores *scores, int64_t token, const int32_t *
     const moe4_routing_rule *rule = &scores->rule;
     moe4_noisy logits = logits_of(scores, token);
     double total = log_sum_exp(logits.values, rule->experts);
-    bool is_sigmoid = rule->scoring == MOE4_SCORING_SIGMOID;
+    bool is_softmax =
+        rule->scoring == MOE4_SCORING_SOFTMAX || rule->scoring == MOE4_SCORING_TOP_SOFTMAX;
     double terms[MOE4_MAX_TOP_K] = {0};
     double own[MOE4_MAX_TOP_K] = {0};
     double factors[MOE4_MAX_TOP_K] = {0};
@@ -268,15 +332,15 @@ void moe4_scores_weigh(const moe4_scores *scores, int64_t token, const int32_t *
         int32_t e = ids[slot];
         if (e < 0 || e >= rule->experts)
             continue;
-        terms[slot] =
-            is_sigmoid ? moe4_sigmoid_f64(logits.values[e]) : exp(logits.values[e] - total);
-        own[slot] = logits.variances[e] * (is_sigmoid ? moe4_square(1 - terms[slot]) : 1);
+        terms[slot] = score_of(rule->scoring, total, logits.values[e]);
+        own[slot] = logits.variances[e] * moe4_square(slope_of(rule->scoring, logits.values[e]));
         factors[slot] =
             (double)(rule->scale * (scores->expert_scales ? scores->expert_scales[e] : 1));
         sum += terms[slot];
     }
     bool divides = moe4_scores_normalize(scores) != toggled && sum > 0;
-    double share = divides ? 1 / sum : !is_sigmoid; /* of the sum, for a term of 1 */
+    sum += is_softmax ? 0 : (double)rule->sum_epsilon;
+    double share = divides ? 1 / sum : is_softmax; /* of the sum, for a term of 1 */
     double of_sum = 0;
     for (int32_t slot = 0; slot < count; slot++)
         of_sum += moe4_square(share * terms[slot]) * own[slot];

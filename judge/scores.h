@@ -10,6 +10,7 @@ enum { MOE4_MOST_CHOICES = 12 };
 typedef struct moe4_scores {
     moe4_routing_rule rule;
     const float *bias, *expert_scales; /* each may be NULL */
+    moe4_token_table table;            /* in host memory, with no id outside it */
     moe4_noisy logits;                 /* [T, R], with the variances that the weights may show */
     double *reaches;                   /* [T, R]: how far a sum may be off, before it is rounded */
     bool may_round;                    /* logits and scores to bf16, before the choice */

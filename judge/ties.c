@@ -157,7 +157,7 @@ typedef struct block {
 /* Of the codes within reach of value `i`, the nearest to what the candidate shows of it. */
 static double code_shown(block b, int i, double unit, slope of) {
     double move = b.reach * sqrt(b.h.exact.variances[i]);
-    double shown = b.h.quantized[i] + of.along / of.length / b.visit->output_weight;
+    double shown = b.h.quantized[i] + of.along / of.length / b.visit->column_weight;
     return moe4_quantized(fmin(fmax(shown, b.h.exact.values[i] - move), b.h.exact.values[i] + move),
                           unit);
 }
@@ -175,7 +175,7 @@ static void try_unit(const settling *job, block b, double unit, const slope *slo
         add_multiple(values[i] - b.h.quantized[i], b.columns + i * width, scratch, width);
     }
     slope of = slope_for(job, b.visit, scratch);
-    if (!try_move(job, b.visit, scratch, of, b.visit->output_weight))
+    if (!try_move(job, b.visit, scratch, of, b.visit->column_weight))
         return;
     b.h.units[0] = unit;
     memcpy(b.h.quantized, values, (size_t)b.count * sizeof *values);
@@ -199,7 +199,7 @@ static void settle_unit(const settling *job, block b, double *scratch) {
     for (const double *unit = units; unit < units + choices; unit++) {
         double sum = 0;
         for (int i = 0; i < b.count; i++)
-            sum += benefit(slopes[i], b.visit->output_weight *
+            sum += benefit(slopes[i], b.visit->column_weight *
                                           (code_shown(b, i, *unit, slopes[i]) - b.h.quantized[i]));
         best = sum > most ? *unit : best;
         most = fmax(most, sum);
@@ -217,7 +217,7 @@ static void settle_codes(const settling *job, block b) {
         const double *column = b.columns + i * job->residuals.width;
         slope of = slope_for(job, b.visit, column);
         double value = code_shown(b, i, b.h.units[0], of);
-        if (try_move(job, b.visit, column, of, b.visit->output_weight * (value - b.h.quantized[i])))
+        if (try_move(job, b.visit, column, of, b.visit->column_weight * (value - b.h.quantized[i])))
             b.h.quantized[i] = value;
     }
 }

@@ -34,6 +34,14 @@ moe4_status moe4_choose_layers(const moe4_checkpoint *checkpoint, const char *ch
     return MOE4_OK;
 }
 
+moe4_status moe4_describe_with_layer(const moe4_checkpoint *checkpoint, const moe4_layer_desc *desc,
+                                     moe4_checkpoint_info *info) {
+    MOE4_TRY(moe4_checkpoint_describe(checkpoint, info));
+    info->experts = desc->up->experts;
+    info->top_k = desc->router ? desc->router->top_k : info->top_k;
+    return MOE4_OK;
+}
+
 moe4_status moe4_read_layer_input(moe4_checkpoint *checkpoint, int32_t layer, const char *path,
                                   moe4_input *input) {
     moe4_checkpoint_info model = {.size = sizeof model};

@@ -21,6 +21,10 @@ moe4_status moe4_case_from_files(moe4_checkpoint *checkpoint, int32_t layer,
                                  const moe4_variant *variant, const moe4_input *input,
                                  moe4_case *c);
 
+/* The checkpoint's description, with the experts and top-k of the layer `desc`. */
+moe4_status moe4_describe_with_layer(const moe4_checkpoint *checkpoint, const moe4_layer_desc *desc,
+                                     moe4_checkpoint_info *info);
+
 /* For an x of the routed experts' own width. */
 static inline void moe4_drop_latent_parts(moe4_layer_desc *desc) {
     desc->latent_in = desc->latent_out = NULL;

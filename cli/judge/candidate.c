@@ -1,6 +1,7 @@
 #include "cli/judge/candidate.h"
 
 #include "checkpoint/listing.h"
+#include "cli/io/checkpoint_cases.h"
 #include "cli/io/elements.h"
 #include "cli/support/options.h"
 #include "common/base/check.h"
@@ -76,9 +77,21 @@ static const double *widened(const moe4_tensor *tensor, moe4_pool *pool) {
 
 /* ---- Routes ---- */
 
+static bool is_integer(const moe4_tensor *tensor) {
+    moe4_dtype dtype = tensor->dtype;
+    return !moe4_number_types[dtype].is_float && dtype != MOE4_C64 && dtype != MOE4_BOOL;
+}
+
+static const int32_t *narrowed(const moe4_tensor *integers, moe4_pool *pool) {
+    int32_t *values = MOE4_TAKE(pool, int32_t, count_of(integers));
+    for (size_t i = 0; values && i < (size_t)count_of(integers); i++)
+        values[i] = moe4_saturated_element(integers, i);
+    return values;
+}
+
 /* With one route a token, the last axis may be left out. */
 static moe4_status measure_routes(const moe4_tensor *ids, int64_t tokens, int32_t *top_k) {
-    if (moe4_number_types[ids->dtype].is_float || ids->dtype == MOE4_C64 || ids->dtype == MOE4_BOOL)
+    if (!is_integer(ids))
         return refuse_dtype(ids, "an integer type");
     int64_t width = count_of(ids) == tokens ? 1 : width_of(ids);
     if (width < 1 || width > MOE4_MAX_TOP_K || count_of(ids) != tokens * width)
@@ -108,17 +121,28 @@ static moe4_status read_routes(const moe4_tensor_file *file, moe4_candidate *c) 
     MOE4_TRY(measure_routes(ids, c->args.tokens, &c->args.top_k));
     if (weights)
         MOE4_TRY(check_weights(weights, ids, c->args.top_k));
-    int32_t *id_values = MOE4_TAKE(&c->pool, int32_t, count_of(ids));
+    c->args.ids = narrowed(ids, &c->pool);
     float *weight_values = weights ? MOE4_TAKE(&c->pool, float, count_of(ids)) : NULL;
     MOE4_TRY(moe4_pool_check(&c->pool));
-    for (size_t i = 0; i < (size_t)count_of(ids); i++) {
-        id_values[i] = (int32_t)fmin(fmax(moe4_element_value(ids, i), INT32_MIN), INT32_MAX);
-        if (weight_values)
-            weight_values[i] = (float)float_at(weights, (int64_t)i);
-    }
-    c->args.ids = id_values;
+    for (int64_t i = 0; weight_values && i < count_of(ids); i++)
+        weight_values[i] = (float)float_at(weights, i);
     c->args.weights = weight_values;
     return MOE4_OK;
+}
+
+/* Only a layer that routes by them reads them. */
+static moe4_status read_token_ids(const moe4_tensor_file *file, moe4_candidate *c) {
+    const moe4_tensor *ids = moe4_tensor_file_find(file, "token_ids");
+    if (!ids || !c->desc.router || !c->desc.router->token_experts)
+        return MOE4_OK;
+    if (!is_integer(ids))
+        return refuse_dtype(ids, "an integer type");
+    if (count_of(ids) != c->args.tokens)
+        return MOE4_FAIL(MOE4_ERROR_FILE,
+                         "%s: tensor 'token_ids' has shape %s, but x has %" PRId64 " tokens",
+                         ids->file, shape_of(ids).text, c->args.tokens);
+    c->args.token_ids = narrowed(ids, &c->pool);
+    return moe4_pool_check(&c->pool);
 }
 
 /* ---- What the files say of themselves ---- */
@@ -177,7 +201,8 @@ static moe4_status fit_width(const moe4_tensor *x, moe4_checkpoint_info model,
         desc->router = NULL;
         desc->shared = NULL;
         desc->missing_parts = NULL;
-        desc->shared_gate = desc->latent_in = desc->latent_out = NULL;
+        desc->shared_gate = NULL;
+        moe4_drop_latent_parts(desc);
         return MOE4_OK;
     }
     if (width_of(x) != model.hidden)
@@ -240,8 +265,9 @@ moe4_status moe4_candidate_read(const moe4_judge_request *request, moe4_checkpoi
         MOE4_TRY(read_routes(&c->output, c));
     MOE4_TRY(find_profile(request, c));
     MOE4_TRY(find_layer(request, c));
+    MOE4_TRY(read_token_ids(input, c));
     moe4_checkpoint_info model = {.size = sizeof model};
-    MOE4_TRY(moe4_checkpoint_describe(checkpoint, &model));
+    MOE4_TRY(moe4_describe_with_layer(checkpoint, &c->desc, &model));
     moe4_host_routes routes = {c->args.tokens, c->args.top_k, (int32_t *)c->args.ids, NULL};
     bool has_fused_shared = moe4_checkpoint_config(checkpoint)->shared_width && model.top_k &&
                             moe4_has_fused_shared(&routes, model.experts, model.top_k);

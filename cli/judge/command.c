@@ -127,7 +127,8 @@ int moe4_judge_command(int argc, char **argv) {
          "safetensors, .npz or .npy: y, and perhaps its ids and weights;\n"
          "or a folder with a layer_N.safetensors for each layer",
          .required = true, .text = &request.candidate},
-        {"input", "IN", "x, and perhaps router_x, ids and weights (default: those in OUT)",
+        {"input", "IN",
+         "x, and perhaps router_x, token_ids, ids and weights\n(default: those in OUT)",
          .text = &request.input},
         {"layer", "N", "the layer's number (default: as OUT says)", .integer = &request.layer,
          .max = INT32_MAX},

@@ -41,7 +41,7 @@ moe4_status moe4_run_call_read(const char *checkpoint, const char *like, int32_t
     moe4_checkpoint_info model = {.size = sizeof model};
     MOE4_TRY(moe4_checkpoint_open_like(checkpoint, like, &call->checkpoint));
     MOE4_TRY(moe4_checkpoint_layer(call->checkpoint, layer, desc));
-    MOE4_TRY(moe4_checkpoint_describe(call->checkpoint, &model));
+    MOE4_TRY(moe4_describe_with_layer(call->checkpoint, desc, &model));
     MOE4_TRY(moe4_read_layer_input(call->checkpoint, layer, input, &call->input));
     bool has_routes = call->input.top_k != 0;
     moe4_host_routes routes = {call->input.tokens, call->input.top_k, call->input.ids,

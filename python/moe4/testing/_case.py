@@ -32,6 +32,7 @@ class Case:
     up: Bank
     down: Bank  # [experts, hidden, intermediate]
     activation: Activation
+    constants: dict[str, float]  # those given to `fuzz`, such as "activation_limit"
 
     def __init__(self, sample: Sample, device: "DeviceLike | None") -> None:
         self._sample = sample
@@ -39,7 +40,7 @@ class Case:
         arrays = {name: self._convert(name, array) for name, array in sample.arrays.items()}
         self.x, self.ids, self.weights = arrays["x"], arrays["ids"], arrays["weights"]
         self.gate, self.up, self.down = sample.banks(arrays)
-        self.activation = sample.activation
+        self.activation, self.constants = sample.activation, dict(sample.constants)
         self.tokens, self.top_k, self.experts, self.intermediate, self.hidden = (
             sample.sizes.values()
         )

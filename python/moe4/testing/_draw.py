@@ -30,6 +30,7 @@ class Space:
     fused_gate_up: bool
     sizes: Ranges
     usual: Ranges  # those that a case has unless it aims at that size
+    constants: dict[str, float]
 
 
 def _bf16(values: Any) -> Any:
@@ -78,12 +79,18 @@ def _draw_bank(
     }
 
 
-def _draw_x(random: np.random.Generator, plan: Plan) -> Any:
+def _size_of_x(space: Space) -> float:
+    """g and u are about as large as x, and some must pass the limits."""
+    limits = [value for name, value in space.constants.items() if name.endswith("limit")]
+    return max([1, *(limit / 2 for limit in limits if np.isfinite(limit))])
+
+
+def _draw_x(random: np.random.Generator, plan: Plan, size: float) -> Any:
     tokens, hidden = len(plan.ids), plan.hidden
     x = random.standard_normal((tokens, hidden)) * 2 ** random.uniform(-2, 1, (tokens, 1))
     if not plan.is_level and random.random() < 0.5:  # a trained model has a few large channels
         x[:, random.integers(hidden, size=2)] *= 16
-    return _bf16(x)
+    return _bf16(x * size)
 
 
 def _draw_weights(random: np.random.Generator, shape: tuple[int, int], spread: float) -> Any:
@@ -107,7 +114,7 @@ def _calibrate(random: np.random.Generator, sample: Sample) -> None:
 def _draw(random: np.random.Generator, space: Space, plan: Plan) -> Sample:
     spread = 0.125 if plan.is_level else 1
     arrays = {
-        "x": _draw_x(random, plan),
+        "x": _draw_x(random, plan, _size_of_x(space)),
         "ids": np.array(plan.ids, np.int32, order="C"),
         "weights": _draw_weights(random, plan.ids.shape, spread),
     }
@@ -116,7 +123,7 @@ def _draw(random: np.random.Generator, space: Space, plan: Plan) -> Sample:
         rows, columns = reversed(widths) if projection == "down" else widths
         for piece, array in _draw_bank(random, space, plan.experts, rows, columns, spread).items():
             arrays[f"{projection}.{piece}"] = array
-    sample = Sample(space.format, space.activation, arrays, space.input_scaling)
+    sample = Sample(space.format, space.activation, arrays, space.input_scaling, space.constants)
     if space.format == "nvfp4" and space.fused_gate_up:
         arrays["up.global_scales"] = arrays["gate.global_scales"]
     if space.format == "nvfp4" or space.input_scaling == "static":

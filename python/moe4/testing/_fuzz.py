@@ -13,7 +13,7 @@ from moe4._arrays import AnyArray
 from moe4._device import DeviceLike
 from moe4._errors import ArgumentError, FileContentError
 from moe4._library import choice, flag, int32
-from moe4._weights import Activation, Format, InputScaling
+from moe4._weights import ALL_CONSTANTS, Activation, Format, InputScaling, constant_of
 from moe4.testing._case import Case
 from moe4.testing._draw import Space, draw
 from moe4.testing._judge import Judgement, Mismatch, floats_on_host, judge, objection
@@ -182,6 +182,10 @@ def fuzz(
     device: "DeviceLike | None" = None,
     format: Format = "nvfp4",
     activation: Activation = "silu",
+    activation_limit: float | None = None,
+    activation_up_limit: float | None = None,
+    activation_alpha: float | None = None,
+    activation_offset: float | None = None,
     activation_bits: Literal[4, 8, 16] = 16,
     exact: bool = False,
     any_quantizer: bool = False,
@@ -204,7 +208,8 @@ def fuzz(
     each width, and an expert with each number of routes from 0 to 257. `group_size` is that of the
     affine formats, and the side of fp8's blocks: by default 64, or 128 with 8 `activation_bits`.
     `input_scaling` is the banks', and "static" gives them input scales, as nvfp4 always has. With
-    `fused_gate_up`, an expert's gate and up share their NVFP4 global scale.
+    `fused_gate_up`, an expert's gate and up share their NVFP4 global scale. The activation's
+    constants are a `Layer`'s, and tokens are large enough to pass the limits given.
     `activation_bits`, `exact` and `any_quantizer` are as for `assert_matches`.
     """
     __tracebackhide__ = True  # for pytest
@@ -227,7 +232,13 @@ def fuzz(
         tokens=tokens, top_k=top_k, experts=experts, hidden=hidden, intermediate=intermediate
     )
     ranges = _ranges(given, multiple)
-    space = Space(format, activation, input_scaling, group_size, fused_gate_up, *ranges)
+    values = (activation_limit, activation_up_limit, activation_alpha, activation_offset)
+    constants = {
+        name: constant_of(name, constant, activation)
+        for name, constant in zip(ALL_CONSTANTS, values, strict=True)
+        if constant is not None
+    }
+    space = Space(format, activation, input_scaling, group_size, fused_gate_up, *ranges, constants)
     trial = _Trial(fn, device, activation_bits, exact, flag("any_quantizer", any_quantizer))
     for number, sample in zip(range(cases), draw(space, seed), strict=False):
         if failure := trial.run(sample):

@@ -63,6 +63,15 @@ def _ids_on_host(array: Any, tokens: int) -> Any:
     return np.where((ids >= 0) & (ids < 2**31), ids, -1).astype(np.int32)
 
 
+def _token_ids_on_host(array: Any, tokens: int) -> Any:
+    ids = _on_host("token_ids", array).reshape(-1)
+    if "int" not in str(ids.dtype):
+        raise ArgumentError(f"token_ids has dtype {ids.dtype}, but must be integers")
+    if len(ids) != tokens:
+        raise ArgumentError(f"token_ids has shape {spell(array.shape)}, but x has {tokens} tokens")
+    return np.asarray(ids).astype(np.int64).clip(-(2**31), 2**31 - 1).astype(np.int32)
+
+
 def _read(handle: Handle) -> Judgement:
     info = struct("judgement_info")
     call("judgement_describe", handle, ctypes.byref(info))
@@ -85,6 +94,7 @@ def judge(
     weights: "AnyArray | None" = None,
     *,
     router_x: "AnyArray | None" = None,
+    token_ids: "AnyArray | None" = None,
     activation_bits: Literal[4, 8, 16] | None = None,
     without_shared: bool = False,
     trust_routes: bool = False,
@@ -95,6 +105,7 @@ def judge(
 
     Without `ids` and `weights`, the router's are used. Given routes are held to the router's,
     unless `trust_routes`. `activation_bits` is the kernel's; by default, whichever `y` shows.
+    A layer with a `vocabulary` needs `token_ids`, unless its routes are given and trusted.
     Four bits must be those of a quantizer that the judge emulates. With `any_quantizer`, they
     need only be as noisy, which passes errors of 15% and more.
     """
@@ -115,6 +126,8 @@ def judge(
         arrays["router_x"], _ = host_view(
             "router_x", _on_host("router_x", router_x), (x_dtype,), shape
         )
+    if token_ids is not None and layer.vocabulary:
+        arrays["token_ids"] = _token_ids_on_host(token_ids, shape[0])
     top_k = layer.top_k
     if ids is not None:
         arrays["ids"] = _ids_on_host(ids, shape[0])
@@ -161,6 +174,7 @@ def assert_matches(
     weights: "AnyArray | None" = None,
     *,
     router_x: "AnyArray | None" = None,
+    token_ids: "AnyArray | None" = None,
     activation_bits: Literal[4, 8, 16] | None = None,
     without_shared: bool = False,
     trust_routes: bool = False,
@@ -176,6 +190,7 @@ def assert_matches(
         ids,
         weights,
         router_x=router_x,
+        token_ids=token_ids,
         activation_bits=activation_bits,
         without_shared=without_shared,
         trust_routes=trust_routes,

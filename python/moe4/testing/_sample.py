@@ -3,7 +3,7 @@
 import os
 import zipfile
 from collections.abc import Container, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from moe4._device import DeviceLike
 from moe4._errors import Error, FileAccessError, FileContentError, UnsupportedError
 from moe4._layer import Layer
-from moe4._weights import Activation, Bank, Format, InputScaling
+from moe4._weights import ALL_CONSTANTS, Activation, Bank, Format, InputScaling
 
 FILE_VERSION = 1
 PROJECTIONS = ("gate", "up", "down")
@@ -24,6 +24,7 @@ class Sample:
     activation: Activation
     arrays: dict[str, Any]  # x, ids, weights, and a Bank's fields as "up.scales"; bf16 is uint16
     input_scaling: InputScaling = "group"
+    constants: dict[str, Any] = field(default_factory=dict)  # the activation's, as Layer takes them
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -37,7 +38,8 @@ class Sample:
     def __str__(self) -> str:
         sizes = ", ".join(f"{name} {size}" for name, size in self.sizes.items())
         scaling = "" if self.input_scaling == "group" else f", {self.input_scaling} scaling"
-        return f"{self.format}{scaling}, {self.activation}, {sizes}"
+        constants = "".join(f", {name} {value:g}" for name, value in self.constants.items())
+        return f"{self.format}{scaling}, {self.activation}{constants}, {sizes}"
 
     def banks(self, arrays: dict[str, Any]) -> list[Bank]:
         """Gate, up and down, over the sample's arrays or converted ones."""
@@ -51,7 +53,8 @@ class Sample:
 
     def layer(self, device: DeviceLike = "cpu", variant: str = "w4a16") -> Layer:
         gate, up, down = self.banks(self.arrays)
-        return Layer(gate, up, down, activation=self.activation, device=device, variant=variant)
+        options = self.constants | dict(activation=self.activation, variant=variant)
+        return Layer(gate, up, down, device=device, **options)
 
     def _with(self, changed: dict[str, Any]) -> "Sample":
         copies = {name: np.ascontiguousarray(array) for name, array in changed.items()}
@@ -109,6 +112,7 @@ def save(path: Path, sample: Sample, **extras: Any) -> None:
         format=sample.format,
         activation=sample.activation,
         input_scaling=sample.input_scaling,
+        **sample.constants,
     )
     temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -141,7 +145,9 @@ def load(path: str | os.PathLike[str]) -> tuple[Sample, dict[str, Any]]:
         names = ["x", "ids", "weights", *(name for name in stored if "." in name)]
         header: Any = (str(stored.pop("format")), str(stored.pop("activation")))
         scaling: Any = str(stored.pop("input_scaling", "group"))
-        sample = Sample(header[0], header[1], {name: stored.pop(name) for name in names}, scaling)
+        constants = {name: float(stored.pop(name)) for name in ALL_CONSTANTS if name in stored}
+        arrays = {name: stored.pop(name) for name in names}
+        sample = Sample(header[0], header[1], arrays, scaling, constants)
         sample.layer().forward(*(sample.arrays[name] for name in names[:3]))
         stored["activation_bits"] = int(stored["activation_bits"])
         stored["exact"] = bool(stored["exact"])
