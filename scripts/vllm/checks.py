@@ -32,6 +32,11 @@ def _moe4(*arguments: object, status: int = 0) -> str:
     return done.stdout
 
 
+def _size(job: Job) -> str:
+    """vLLM's server passes only strings to a worker."""
+    return "tiny" if job.tiny else "full"
+
+
 def _has_graphs(options: dict[str, Any]) -> bool:
     return "compilation_config" in options
 
@@ -93,12 +98,11 @@ class _Server:
         pairs = zip(_TOKENS[1:], choice["prompt_logprobs"][1:], strict=True)
         return [entry[str(token)]["logprob"] for token, entry in pairs]
 
-    def compare_calls(self, model: Path) -> dict[str, int]:
+    def compare_calls(self, model: Path, job: Job) -> dict[str, int]:
         self.call("forget_calls")
         self.complete(_PROMPTS)
         self.complete(_PROMPTS[1])
-        variant = MODELS[model.name].variant
-        return self.call("compare_calls", folder=str(model), variant=variant)["results"][0]
+        return self.call("compare_calls", folder=str(model), size=_size(job))["results"][0]
 
 
 def serve_job(job: Job) -> None:
@@ -110,7 +114,7 @@ def serve_job(job: Job) -> None:
             result["text"] = server.complete(_PROMPTS[1])[0]["text"]
             assert len(result["text"].split()) >= 4, result["text"]
         with job.check("bits") as result:
-            result["text"] = _same_as_oracle(server.compare_calls(model), _has_graphs(options))
+            result["text"] = _same_as_oracle(server.compare_calls(model, job), _has_graphs(options))
         if job.subject in COMPARED:
             with job.check("logits") as result:
                 result["logits"] = server.log_probabilities()
@@ -118,7 +122,9 @@ def serve_job(job: Job) -> None:
             updated = job.model(f"{job.subject}-updated")
             server.call("reload_weights", weights_path=str(updated))
             result["logits"] = server.log_probabilities()
-            result["text"] = _same_as_oracle(server.compare_calls(updated), _has_graphs(options))
+            result["text"] = _same_as_oracle(
+                server.compare_calls(updated, job), _has_graphs(options)
+            )
     finally:
         server.process.terminate()
 
@@ -187,7 +193,7 @@ def sleep_job(job: Job) -> None:
                 llm.collective_rpc("reload_weights", kwargs={"weights_path": str(job.model(name))})
             llm.collective_rpc("forget_calls")
             _generate(llm, _PROMPTS)
-            oracle = (str(job.model(name)), MODELS[name].variant)
+            oracle = (str(job.model(name)), _size(job))
             (counts,) = llm.collective_rpc("compare_calls", args=oracle)
             result["text"] = _same_as_oracle(counts, _has_graphs(job.engine_options(_GRAPHS)))
 

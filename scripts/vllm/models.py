@@ -13,6 +13,8 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+import moe4
+from scripts.vllm.activations import ACTIVATIONS, KEY
 from scripts.vllm.layouts import LAYOUTS, Drawn, Random, draw, quantization_config
 
 
@@ -32,6 +34,7 @@ class Model:
     embedding_size: float = 0.05
     # Only the experts depend on it. From 1 on, up has other global scales than gate.
     update: int = 0
+    activation: str = ""  # one of ACTIVATIONS, in place of Qwen3's
 
     @property
     def variant(self) -> str:
@@ -64,8 +67,20 @@ _OTHER_LAYOUTS = {
     "qwen3-int4-gptq": "gptq",
     "qwen3-int4-awq": "awq",
 }
-CHECKED = COMPARED | {
-    name: replace(_QWEN, layout=layout, experts=16) for name, layout in _OTHER_LAYOUTS.items()
+_OTHER_ACTIVATIONS = {  # each in a layout that its family is released in
+    "clamp": "compressed_mxfp4_fp8",
+    "step": "fp8_block",
+    "oai": "modelopt",
+    "gelu": "bf16",
+    "situ": "compressed_mxfp4",
+}
+CHECKED = {
+    **COMPARED,
+    **{name: replace(_QWEN, layout=layout, experts=16) for name, layout in _OTHER_LAYOUTS.items()},
+    **{
+        f"activation-{name}": replace(_QWEN, layout=layout, experts=16, activation=name)
+        for name, layout in _OTHER_ACTIVATIONS.items()
+    },
 }
 _LARGE = replace(_QWEN, layers=48, vocabulary=151936, embedding_size=1)
 MODELS = {
@@ -144,6 +159,8 @@ def _config(model: Model) -> dict[str, Any]:
     config |= zip(_COUNT_KEYS[model.family], (model.experts, model.top_k), strict=True)
     if quantization := quantization_config(LAYOUTS[model.layout], model.layers):
         config["quantization_config"] = quantization
+    if model.activation:
+        config[KEY] = ACTIVATIONS[model.activation].vllm
     return config
 
 
@@ -229,6 +246,14 @@ def first_banks(model: Model) -> list[dict[str, Any]]:
 def _banks(model: Model, layer: int) -> dict[str, Drawn]:
     random = Random(1000 * (1 + model.update) + layer)
     return {name: _bank(model, random, name) for name in ("gate", "up", "down")}
+
+
+def oracle(model: Model, folder: str | Path, layer: int) -> moe4.Layer:
+    """By moe4's own loader, unless the model has an activation that its family lacks."""
+    if not model.activation:
+        return moe4.Checkpoint(folder).layer(layer, variant=model.variant)
+    gate, up, down = (moe4.Bank(**bank) for bank, _ in _banks(model, layer).values())
+    return moe4.Layer(gate, up, down, variant=model.variant, **ACTIVATIONS[model.activation].moe4)
 
 
 def write(model: Model, folder: Path) -> Path:

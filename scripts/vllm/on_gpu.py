@@ -29,12 +29,14 @@ _CHECKS = [
     *(f"{kind}/{model}" for kind in ("serve", "stock") for model in _MODELS),
     *(f"ranks/{model}" for model in _MODELS[1:]),  # Gemma 4 has ModelOpt's layout too
     *(f"serve/qwen3-{layout}" for layout in _LAYOUTS),
+    *(f"serve/activation-{name}" for name in ("clamp", "step", "oai", "gelu", "situ")),
     "ranks/qwen3-int4-awq",
     "audit/qwen3-compressed",
     "audit/qwen3-fp8",
     "sleep/qwen3-compressed",
     "rehearse/moe4-invariant",
 ]
+_LACKING = ("0.26.0/serve/activation-situ",)
 # The GPU's memory holds three large engines. Those that are compared share a wave, if they can.
 _WAVES = [
     ["0.26.0/time/moe4", "0.26.0/time/marlin", "0.26.0/time/humming"],
@@ -107,7 +109,7 @@ class _Driver:
         def matches(job: str, patterns: list[str]) -> bool:
             return any(fnmatch.fnmatch(job, pattern) for pattern in patterns)
 
-        only, skip = self._arguments.only, self._arguments.skip
+        only, skip = self._arguments.only, [*self._arguments.skip, *_LACKING]
         present = (job for job in jobs if job.partition("/")[0] in self._paths)
         return [job for job in present if matches(job, only) and not matches(job, skip)]
 

@@ -37,7 +37,7 @@ def _join_world_of_one() -> Any:
 
 
 @contextlib.contextmanager
-def loaded(config: Any, ranks: int = 1, rank: int = 0) -> Iterator[torch.nn.Module]:
+def alone(config: Any, ranks: int = 1, rank: int = 0) -> Iterator[None]:
     """Loading sends nothing between ranks, so the groups need only claim their size."""
     config.compilation_config.static_forward_context.clear()
     config.compilation_config.static_all_moe_layers.clear()
@@ -47,6 +47,12 @@ def loaded(config: Any, ranks: int = 1, rank: int = 0) -> Iterator[torch.nn.Modu
         claims.callback(torch.set_default_dtype, torch.get_default_dtype())
         for group in (distributed.get_tp_group(), distributed.get_ep_group()):
             claims.enter_context(mock.patch.multiple(group, world_size=ranks, rank_in_group=rank))
+        yield
+
+
+@contextlib.contextmanager
+def loaded(config: Any, ranks: int = 1, rank: int = 0) -> Iterator[torch.nn.Module]:
+    with alone(config, ranks, rank):
         yield get_model(vllm_config=config)
 
 

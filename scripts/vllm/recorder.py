@@ -3,6 +3,7 @@
 Importing it changes vLLM's `RoutedExperts`, so that graphs are captured with the copying in them.
 """
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.models.utils import extract_layer_index
 
-import moe4
+from scripts.vllm import activations, models
 
 _ROWS = 1024
 
@@ -44,6 +45,7 @@ def _recording(self: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **r
 
 
 RoutedExperts.forward_modular = _recording
+activations.let_qwen_read_them()
 
 
 class Recorder:
@@ -54,14 +56,15 @@ class Recorder:
             log.rows_seen_by_python = 0
 
     @torch.inference_mode()
-    def compare_calls(self, folder: str, variant: str) -> dict[str, int]:
-        """With the oracle, on the checkpoint as moe4's own loader reads it."""
+    def compare_calls(self, folder: str, size: str) -> dict[str, int]:
+        """With the oracle. `size` is "tiny" or "full"."""
+        model = models.named(Path(folder).name, size == "tiny")
         counts = dict(layers=len(_logs), rows=0, replayed=0, differing=0)
         for name, log in _logs.items():
             rows = int(log.rows)
             assert rows <= _ROWS, f"{rows} rows have overrun the log"
             x, ids, weights, y = (tensor[:rows].cpu() for tensor in log.tensors)
-            oracle = moe4.Checkpoint(folder).layer(extract_layer_index(name), variant=variant)
+            oracle = models.oracle(model, folder, extract_layer_index(name))
             expected = oracle.forward(x, ids, weights)
             counts["rows"] += rows
             counts["replayed"] += rows - log.rows_seen_by_python

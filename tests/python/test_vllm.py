@@ -3,6 +3,7 @@
 import copy
 import functools
 import importlib.metadata
+import inspect
 import json
 import pickle
 import shutil
@@ -16,7 +17,7 @@ from safetensors.torch import load_file, save_file
 import moe4
 from moe4._library import FOLDER
 from support import same_bits
-from vllm_support import layouts, models, ranks
+from vllm_support import activations, layouts, models, ranks
 
 MODELS = {name: replace(model.tiny(), update=1) for name, model in models.COMPARED.items()}
 MODELS["gpt-oss-bf16"] = replace(MODELS["gpt-oss"], layout="bf16")
@@ -275,20 +276,95 @@ def test_a_model_is_refused_by_name(folder, tmp_path, changes, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (dict(activation="gelu"), "the activation gelu$"),
-        (dict(swiglu_limit=10.0), "the activation silu with swiglu_limit 10.0"),
-        (dict(activation="swigluoai", swiglu_alpha=1.0), "swiglu_alpha 1.0"),
+        (dict(activation="relu2"), "the activation relu2$"),
+        (dict(activation="gelu", swiglu_limit=10.0), "the activation gelu with swiglu_limit 10.0"),
+        (dict(swiglu_limit=7.0, swiglu_alpha=1.5), "silu with swiglu_limit 7.0, swiglu_alpha 1.5"),
+        (dict(activation="swigluoai_uninterleave"), "with swiglu_limit None"),
         (dict(has_bias=True), "biases that ModelOptNvFp4FusedMoE does not load"),
     ],
 )
-def test_an_activation_is_refused_by_name(folder, monkeypatch, options, message):
-    from vllm.model_executor.models import qwen3_moe
-
-    name = "FusedMoEFactory" if hasattr(qwen3_moe, "FusedMoEFactory") else "FusedMoE"
-    factory = getattr(qwen3_moe, name)
-    monkeypatch.setattr(qwen3_moe, name, lambda **given: factory(**given | options))
+def test_an_activation_is_refused_by_name(folder, tmp_path, options, message):
     with pytest.raises(moe4.UnsupportedError, match=message):
-        load(folder(QWEN))
+        load(edited(folder(QWEN), tmp_path / "model", **{activations.KEY: options}))
+
+
+def vllms_activation(options):
+    """Its own definition in PyTorch, of gate and up side by side."""
+    from vllm.model_executor.layers import activation as theirs
+
+    name, limit = options.get("activation"), options.get("swiglu_limit")
+    if name == "gelu":
+        return theirs.GeluAndMul()
+    if name == "swiglustep":
+        return theirs.SwigluStepAndMul(limit)
+    if name == "situ":
+        caps = (options["activation_situ_beta"], options.get("activation_situ_linear_beta"))
+        return theirs.SituAndMul(*caps)
+    constants = (options.get("swiglu_alpha", 1.0), options.get("swiglu_beta", 0.0))
+    return theirs.SiluAndMulWithClamp(limit, *constants)
+
+
+@pytest.mark.parametrize("name", activations.ACTIVATIONS)
+def test_an_activation_is_vllms_and_has_the_oracles_bits(tmp_path, name):
+    from vllm.model_executor.layers import activation as theirs
+
+    if "situ" in name and not hasattr(theirs, "SituAndMul"):
+        pytest.skip("this release has no situ")
+    model = models.CHECKED.get(f"activation-{name}", MODELS[QWEN])
+    model = replace(model, activation=name).tiny()
+    path, call = models.write(model, tmp_path / "model"), ranks.random_call(model)
+    with ranks.loaded(ranks.configure(path)) as built:
+        module = ranks.routed_experts(built)[1]
+        definition = vllms_activation(activations.ACTIVATIONS[name].vllm).forward_native
+    assert same_bits(ranks.call(module, *call), models.oracle(model, path, 1).forward(*call))
+
+    stages = module.quant_method.layer.trace(*call)
+    g, u, h = (stages[stage].flatten(0, 1).float() for stage in "guh")
+    assert (g > 1).float().mean() > 0.05 and (u.abs() > 1.5).float().mean() > 0.05
+    torch.testing.assert_close(h, definition(torch.cat([g, u], 1)), rtol=2**-6, atol=2**-9)
+
+
+def test_deepseek_v4s_own_block_gets_its_clamp_and_fp8_activations(folder, tmp_path):
+    """Its attention needs a GPU, so the block is built alone, and loaded as its model loads it."""
+    from vllm.models.deepseek_v4.nvidia.model import DeepseekV4MoE
+
+    from moe4.vllm._routes import RouteHook
+
+    model = MODELS["fp8_mxfp4"]
+    stated = json.loads((folder("fp8_mxfp4") / "config.json").read_text())["quantization_config"]
+    del stated["store_dtype"]
+    changes = dict(n_routed_experts=model.experts, n_shared_experts=None, num_hash_layers=1)
+    changes |= dict(swiglu_limit=0.75, expert_dtype="fp4", quantization_config=stated)
+    config = ranks.configure(edited(folder("fp8_mxfp4"), tmp_path / "model", **changes))
+    config.model_config.hf_config.model_type = "deepseek_v4"
+    ours = moe4.vllm._config.Config
+    ours.override_quantization_method(stated, "moe4", hf_config=config.model_config.hf_config)
+    config.quant_config = ours.from_config(config.model_config.hf_config.quantization_config)
+    assert config.quant_config.get_name() == "deepseek_v4_fp8"
+
+    banks = models.first_banks(model)
+    with ranks.alone(config):
+        named = inspect.signature(DeepseekV4MoE).parameters.keys() & {"num_hash_layers"}
+        block = DeepseekV4MoE(config, "model.layers.0.ffn", **dict.fromkeys(named, 1))
+        (module,) = ranks.routed_experts(block)
+        for shard, bank in zip(("w1", "w3", "w2"), banks, strict=True):
+            for piece, suffix in (("weights", "weight"), ("scales", "weight_scale")):
+                name = f"{'w2' if shard == 'w2' else 'w13'}_{suffix}"
+                stored = getattr(module, name)
+                for expert, tensor in enumerate(bank[piece]):
+                    stored.weight_loader(stored, tensor, name, shard_id=shard, expert_id=expert)
+        module.quant_method.process_weights_after_loading(module)
+    options = dict(variant="w4a8", activation="clamped_silu", activation_limit=0.75)
+    oracle = moe4.Layer(*(moe4.Bank(**bank) for bank in banks), **options)
+    call = ranks.random_call(model)
+    assert same_bits(ranks.call(module, *call), oracle.forward(*call))
+
+    seen, token_ids = {}, torch.arange(len(call[0]))
+    block.experts.forward = lambda hidden_states, **rest: hidden_states
+    hook = RouteHook(block.experts, seen.__setitem__)
+    block(call[0], token_ids)
+    hook.remove()
+    assert torch.equal(seen["token_ids"], token_ids.int())
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from vllm_support import models, ranks  # it skips this file without vLLM
+from vllm_support import activations, models, ranks  # it skips this file without vLLM
 
 # isort: split
 
@@ -116,6 +116,7 @@ def test_a_token_that_is_not_finite_does_not_count_as_checked(tmp_path):
 
 
 CLAMPED = dict(activation="clamped_swiglu", activation_limit=1.5)
+LATER = {name: activation.moe4 for name, activation in activations.ACTIVATIONS.items()}
 
 
 @pytest.mark.parametrize(
@@ -137,7 +138,12 @@ CLAMPED = dict(activation="clamped_swiglu", activation_limit=1.5)
         ("qwen3_moe", "awq", {}),
         ("qwen3_moe", "compressed_int8", CLAMPED),
         ("gpt_oss", "mxfp4", CLAMPED),
-        ("gpt_oss", "bf16", CLAMPED),
+        ("gpt_oss", "bf16", CLAMPED | dict(activation_alpha=1.25)),
+        ("qwen3_moe", "fp8_mxfp4", LATER["clamp"]),
+        ("qwen3_moe", "fp8_block", LATER["step"]),
+        ("qwen3_moe", "bf16", LATER["gelu"]),
+        ("qwen3_moe", "mxfp4", LATER["situ"]),
+        ("qwen3_moe", "modelopt", LATER["situ-linear"]),
     ],
 )
 def test_the_commands_open_a_case_of_one_wrong_bit(tmp_path, family, layout, options):
@@ -164,6 +170,9 @@ def test_the_commands_open_a_case_of_one_wrong_bit(tmp_path, family, layout, opt
 def test_experts_that_no_case_can_hold_are_refused(tmp_path):
     with pytest.raises(moe4.UnsupportedError, match="no checkpoint format"):
         audited(tmp_path, replace(QWEN, family="gpt_oss", layout="bf16"))
+    for name in ("oai", "oai-no-offset"):
+        with pytest.raises(moe4.UnsupportedError, match="no checkpoint format"):
+            audited(tmp_path, QWEN, **LATER[name])
 
 
 @pytest.fixture

@@ -39,7 +39,7 @@ def use_cpu_platform():
     type(current_platform).check_and_update_config = mock.Mock()  # it prepares for an engine
     utils.dispatch_cpu_unquantized_gemm = plain_linear
     CustomOp.dispatch_forward = lambda self, **options: self.forward_native
-    for name in ("silu_and_mul", "gelu_tanh_and_mul"):  # which are looked up, but never called
+    for name in ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"):  # looked up, never called
         setattr(torch.ops._C, name, None)
 
 
@@ -54,9 +54,10 @@ use_cpu_platform()
 inspect_models_in_this_process()
 
 import moe4.vllm  # noqa: E402
-from scripts.vllm import layouts, models, ranks  # noqa: E402
+from scripts.vllm import activations, layouts, models, ranks  # noqa: E402
 
-__all__ = ["layouts", "models", "ranks"]
+__all__ = ["activations", "layouts", "models", "ranks"]
 
 moe4.vllm.register()
+activations.let_qwen_read_them()
 gc.freeze()  # vLLM collects garbage twice for each model that it loads

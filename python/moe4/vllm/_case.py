@@ -1,6 +1,7 @@
 """Saves a token that the audit found wrong, with its experts, for `moe4 diff` and `explain`."""
 
 import json
+import math
 import shutil
 import tempfile
 import time
@@ -15,6 +16,7 @@ from moe4._errors import UnsupportedError
 from moe4._weights import Bank, block_side
 from moe4.vllm._mailbox import Token
 
+_BLOCKS = {"nemotron_h": "mixer", "llama4_text": "feed_forward"}
 _FP8 = {"num_bits": 8, "type": "float"}
 _INPUTS: dict[str, dict[str, Any]] = {
     "group": {"strategy": "group", "group_size": 128, "dynamic": True},
@@ -29,19 +31,38 @@ _INPUTS: dict[str, dict[str, Any]] = {
 }
 
 
-def family_for(banks: Any, options: dict[str, Any]) -> tuple[str, str]:
-    """The model_type and block under which moe4 reads such experts, whatever their model."""
+def _activation(options: dict[str, Any]) -> dict[str, Any] | None:
+    """As a config states it, with a model_type if only some have it. None if none does."""
+    name, limit = options["activation"], options.get("activation_limit")
+    alpha, up_limit = options.get("activation_alpha"), options.get("activation_up_limit")
+    if name == "clamped_swiglu" and options.get("activation_offset") in (None, 1):
+        return dict(model_type="gpt_oss", swiglu_limit=limit, swiglu_alpha=alpha or 1.702)
+    if name == "clamped_swiglu" or alpha not in (None, 1):
+        return None
+    if name == "clamped_silu":
+        return dict(model_type="hy_v4", swiglu_limit=limit)
+    if name == "silu_then_clamp":
+        return dict(model_type="bailing_hybrid", expert_swiglu_limit_list=[limit])
+    if name == "soft_capped_silu":
+        caps = dict(activation_situ_beta=limit, activation_situ_linear_beta=up_limit)
+        finite = {key: cap for key, cap in caps.items() if cap != math.inf}
+        return dict(model_type="kimi_linear", hidden_act="situ") | finite
+    return dict.fromkeys(("hidden_act", "mlp_hidden_act"), name.replace("_tanh", "_pytorch_tanh"))
+
+
+def family_for(banks: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """The keys of a config under which moe4 reads such experts, whatever their model."""
     gate, up, _ = banks
-    clamped = options["activation"] == "clamped_swiglu"
+    stated = _activation(options)
     traits = {
-        ("gpt_oss", "mlp"): clamped,
-        ("nemotron_h", "mixer"): gate is None,
-        ("llama4_text", "feed_forward"): options["weights_scale_input"],
+        (stated or {}).get("model_type"): True,
+        "nemotron_h": gate is None,
+        "llama4_text": options["weights_scale_input"],
     }
-    families = [family for family, is_needed in traits.items() if is_needed]
-    if len(families) > 1 or (up.biases is not None and not clamped):
+    families = [family for family, is_needed in traits.items() if family and is_needed]
+    if not stated or len(families) > 1 or (up.biases is not None and families != ["gpt_oss"]):
         raise UnsupportedError("moe4_audit has no checkpoint format in which to save these experts")
-    return families[0] if families else ("qwen3_moe", "mlp")
+    return stated | {"model_type": families[0] if families else "qwen3_moe"}
 
 
 def _tensor(array: Any) -> torch.Tensor:
@@ -115,26 +136,24 @@ def _matrix(bank: Bank, expert: int, biased: bool) -> dict[str, torch.Tensor]:
 
 
 def _checkpoint(token: Token, banks: Any, options: dict[str, Any]) -> dict[str, bytes]:
-    model_type, block = family_for(banks, options)
+    family = family_for(banks, options)
+    block = _BLOCKS.get(family["model_type"], "mlp")
     experts, intermediate, _ = banks[1].weights.shape
-    limit = options["activation_limit"]
-    activation = "silu" if limit else options["activation"].replace("_tanh", "_pytorch_tanh")
     config = {
-        "model_type": model_type,
+        **family,
+        "first_k_dense_replace": 0,
         "num_hidden_layers": 1,
         "hidden_size": token.x.shape[1],
         "num_experts_per_tok": 1,
         **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), experts),
         **dict.fromkeys(("intermediate_size", "moe_intermediate_size"), intermediate),
-        **dict.fromkeys(("hidden_act", "mlp_hidden_act"), activation),
-        **({"swiglu_limit": limit} if limit else {}),
         **_quantization([bank for bank in banks if bank]),
     }
     tensors = {
         f"model.layers.0.{block}.experts.{expert}.{projection}_proj.{name}": tensor
         for projection, bank in zip(("gate", "up", "down"), banks, strict=True)
         for expert in range(experts if bank else 0)
-        for name, tensor in _matrix(bank, expert, biased=bool(limit)).items()
+        for name, tensor in _matrix(bank, expert, biased=family["model_type"] == "gpt_oss").items()
     }
     return {
         "checkpoint/config.json": json.dumps(config, indent=1).encode(),

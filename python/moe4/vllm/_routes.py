@@ -8,7 +8,8 @@ from torch import Tensor
 
 
 class RouteHook:
-    """Until it is removed, gives `keep` the ids and weights of each call of a `MoERunner`."""
+    """Until it is removed, gives `keep` the ids and weights of each call of a `MoERunner`, and
+    the token ids if it routes by them."""
 
     def __init__(self, runner: Any, keep: Callable[[str, Tensor], None]) -> None:
         self._experts = experts = runner.routed_experts
@@ -33,5 +34,12 @@ class RouteHook:
 
         experts.forward_modular, experts.forward_monolithic = with_routes, with_logits
 
+        def with_token_ids(module: Any, given: Any, named: dict[str, Any]) -> None:
+            if getattr(runner.router, "_hash_indices_table", None) is not None:
+                keep("token_ids", named["input_ids"].int())
+
+        self._hook = runner.register_forward_pre_hook(with_token_ids, with_kwargs=True)
+
     def remove(self) -> None:
+        self._hook.remove()
         del self._experts.forward_modular, self._experts.forward_monolithic

@@ -1,5 +1,6 @@
 """Which of vLLM's activations and options moe4 computes. Anything else stops the start."""
 
+import math
 import os
 from typing import Any
 
@@ -9,6 +10,7 @@ from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 
 from moe4._errors import UnsupportedError
+from moe4._weights import CONSTANTS
 
 TESTED = ("0.26.0", "0.36.0")
 
@@ -17,11 +19,15 @@ logger = init_logger("vllm.moe4")  # vLLM prints only the loggers under its own
 _ACTIVATIONS = {
     "silu": "silu",
     "silu_no_mul": "silu",
+    "gelu": "gelu",
+    "gelu_no_mul": "gelu",
     "gelu_tanh": "gelu_tanh",
     "gelu_tanh_no_mul": "gelu_tanh",
     "relu2_no_mul": "relu2",
     "swigluoai": "clamped_swiglu",
     "swigluoai_uninterleave": "clamped_swiglu",
+    "swiglustep": "silu_then_clamp",
+    "situ": "soft_capped_silu",
 }
 
 
@@ -59,8 +65,8 @@ def check_options(module: Any, config: Any) -> None:
             raise refuse(module, what)
 
 
-def layer_options(module: Any, config: Any) -> dict[str, Any]:
-    """The keywords of `moe4.Layer` that decide its bits."""
+def _activation(module: Any, config: Any) -> dict[str, Any]:
+    """Where an activation has no use for a constant, vLLM's back ends disagree on its meaning."""
     moe = module.moe_config
     name = moe.activation.value
     if name not in _ACTIVATIONS:
@@ -73,20 +79,36 @@ def layer_options(module: Any, config: Any) -> dict[str, Any]:
         limit = limit or getattr(stated, "swiglu_limit", None) or 7.0
         alpha = alpha or getattr(stated, "swiglu_alpha", 1.702)
         beta = 1.0 if beta is None else beta
-    clamped = _ACTIVATIONS[name] == "clamped_swiglu"
-    if (bool(limit), alpha or 1, beta or 0) != ((True, 1.702, 1) if clamped else (False, 1, 0)):
-        constants = f"swiglu_limit {limit}, swiglu_alpha {alpha} and swiglu_beta {beta}"
-        raise refuse(module, f"the activation {name} with {constants}")
+    ours, alpha, beta = _ACTIVATIONS[name], 1 if alpha is None else alpha, beta or 0
+    if ours == "clamped_swiglu" and limit:
+        # Without the offset it is the clamped SiLU.
+        form = dict(activation=ours if beta else "clamped_silu", activation_offset=beta or None)
+        return form | dict(activation_limit=limit, activation_alpha=alpha)
+    if (alpha, beta) == (1, 0):
+        if name == "swiglustep":
+            return dict(activation=ours, activation_limit=limit or 7.0)
+        if name == "silu" and limit:
+            return dict(activation="clamped_silu", activation_limit=limit)
+        if name == "situ" and moe.activation_situ_beta and not limit:
+            up_limit = max(moe.activation_situ_linear_beta or 0, 0) or math.inf
+            caps = dict(activation_limit=moe.activation_situ_beta, activation_up_limit=up_limit)
+            return dict(activation=ours) | caps
+        if ours not in CONSTANTS and not limit:
+            return dict(activation=ours)
+    constants = f"swiglu_limit {limit}, swiglu_alpha {alpha} and swiglu_beta {beta}"
+    if name == "situ":
+        constants = f"activation_situ_beta {moe.activation_situ_beta}, {constants}"
+    raise refuse(module, f"the activation {name} with {constants}")
 
+
+def layer_options(module: Any, config: Any) -> dict[str, Any]:
+    """The keywords of `moe4.Layer` that decide its bits."""
     first = 0
     if (places := module.expert_map_manager.expert_map) is not None:
         held = (places >= 0).nonzero().flatten().tolist()
         if not held or held != list(range(held[0], held[0] + len(held))):
             raise refuse(module, f"a rank whose experts are not one or more in a row: {held}")
         first = held[0]
-    return dict(
-        activation=_ACTIVATIONS[name],
-        activation_limit=limit or None,
-        first_expert=first,
-        weights_scale_input=module.apply_router_weight_on_input,
+    return _activation(module, config) | dict(
+        first_expert=first, weights_scale_input=module.apply_router_weight_on_input
     )
