@@ -19,6 +19,7 @@ static subject subject_of(moe4_case_spec spec, moe4_profile profile) {
                            .top_k = c->inputs[MOE4_BLOCK_IDS] ? spec.top_k : 0,
                            .x = c->inputs[MOE4_BLOCK_X],
                            .router_x = c->inputs[MOE4_BLOCK_ROUTER_X],
+                           .token_ids = c->inputs[MOE4_BLOCK_TOKEN_IDS],
                            .ids = c->inputs[MOE4_BLOCK_IDS],
                            .weights = c->inputs[MOE4_BLOCK_WEIGHTS]}};
     s.trace = trace_block(s.layer, &s.token, MOE4_SCHEDULE_AUTO, true);
