@@ -80,8 +80,8 @@ static json_t *details(const moe4_crosscheck *check, int schedule, const moe4_ac
                      "float64_error", moe4_accuracy_to_json(accuracy));
 }
 
-static void report_call(moe4_verifier *v, const moe4_crosscheck *check, const moe4_accuracy *accuracy,
-                        double seconds) {
+static void report_call(moe4_verifier *v, const moe4_crosscheck *check,
+                        const moe4_accuracy *accuracy, double seconds) {
     for (int s = 0; s < MOE4_SCHEDULE_COUNT; s++) {
         if (!check->schedules[s].ran)
             continue;
@@ -117,7 +117,8 @@ static moe4_status verify_call(moe4_verifier *v, const moe4_case *c) {
 
 moe4_status moe4_verify_device(moe4_device *device, const moe4_verify_plan *plan,
                                moe4_report *report) {
-    moe4_verifier v = {plan, report, verify_call, .subjects = {{.device = device}}, .subject_count = 1};
+    moe4_verifier v = {plan, report, verify_call, .subjects = {{.device = device}},
+                       .subject_count = 1};
     MOE4_TRY(moe4_open_oracle(plan->oracle, device->profile, &v.oracle.device));
 
     moe4_report_set(report, "against", json_string("oracle"));

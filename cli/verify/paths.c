@@ -9,14 +9,14 @@ _Static_assert(MOE4_CPU_PLAIN + 1 + MOE4_VECTOR_PATH_COUNT == MOE4_CPU_PATH_COUN
 
 /* Relative L2, of any stage. Roundings to bf16 come to about a tenth of it. */
 static const double ERROR_LIMIT = 0.05;
-/* The plain path is slow, so it takes of a call only the tokens that have about so many products. */
+/* The plain path is slow, so it takes only as many tokens as have about so many products. */
 static const int64_t PLAIN_PRODUCTS = 1 << 28;
 
 typedef struct outcome {
-    moe4_case sample;      /* of the call: what the vector paths compute */
-    moe4_case few;         /* of the sample: what the plain path and float64 compute */
-    int64_t *tokens;       /* which ones the last selection took */
-    moe4_result expected;  /* the plain path's */
+    moe4_case sample;     /* of the call: what the vector paths compute */
+    moe4_case few;        /* of the sample: what the plain path and float64 compute */
+    int64_t *tokens;      /* which ones the last selection took */
+    moe4_result expected; /* the plain path's */
     moe4_accuracy accuracy;
     moe4_comparison comparisons[MOE4_VECTOR_PATH_COUNT];
 } outcome;
@@ -81,7 +81,8 @@ static moe4_status compare_float64(moe4_verifier *v, const moe4_case *c, outcome
     moe4_check check =
         moe4_check_of("float64", failure.text, moe4_seconds() - start,
                       json_pack("{so}", "float64_error", moe4_accuracy_to_json(&out->accuracy)));
-    const char *reason = isnan(errors[worst]) ? "no output is finite and not zero" : why_unbounded(v);
+    const char *reason =
+        isnan(errors[worst]) ? "no output is finite and not zero" : why_unbounded(v);
     if (reason) {
         check.verdict = MOE4_SKIPPED;
         check.message = reason;

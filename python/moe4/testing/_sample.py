@@ -53,7 +53,7 @@ class Sample:
 
     def layer(self, device: DeviceLike = "cpu", variant: str = "w4a16") -> Layer:
         gate, up, down = self.banks(self.arrays)
-        options = self.constants | dict(activation=self.activation, variant=variant)
+        options: dict[str, Any] = self.constants | dict(activation=self.activation, variant=variant)
         return Layer(gate, up, down, device=device, **options)
 
     def _with(self, changed: dict[str, Any]) -> "Sample":

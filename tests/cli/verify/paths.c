@@ -23,8 +23,8 @@ TEST(verify_paths, a_checkpoint_without_a_gpu_does_not_read_as_a_gpu_check) {
 }
 
 static moe4_report *verify_on(moe4_device *vector, const char *variant) {
-    moe4_verify_plan plan = {
-        "small", test_small_spec(MOE4_OP_FORWARD), .tokens = {1, {40}}, .oracle_tokens = 10};
+    moe4_verify_plan plan = {"small", test_small_spec(MOE4_OP_FORWARD), .tokens = {1, {40}},
+                             .oracle_tokens = 10};
     CHECK_OK(moe4_find_variant(variant, &plan.spec.variant));
     moe4_report *report = test_new_report();
     CHECK_OK(moe4_verify_paths_on(test_cpu(), &vector, vector != NULL, &plan, report));
@@ -62,15 +62,19 @@ TEST(verify_paths, what_cannot_be_checked_is_skipped) {
     CHECK(!moe4_report_ok(report));
 }
 
+static void write_attribute(const char *device, const char *name, const char *text) {
+    test_write_file(test_format("%s/%s", device, name), text, strlen(text));
+}
+
 TEST(verify_paths, a_gpu_without_its_driver_is_seen_unless_it_is_hidden) {
     const char *root = test_folder(), *device = test_format("%s/sys/bus/pci/devices/0", root);
     test_setenv("CUDA_VISIBLE_DEVICES", NULL);
     CHECK(!moe4_machine_has_gpu(root));
     CHECK_EXIT(RUN("mkdir", "-p", device), 0);
-    test_write_file(test_format("%s/vendor", device), "0x10de\n", strlen("0x10de\n"));
-    test_write_file(test_format("%s/class", device), "0x040300\n", strlen("0x040300\n")); /* audio */
+    write_attribute(device, "vendor", "0x10de\n");
+    write_attribute(device, "class", "0x040300\n"); /* audio */
     CHECK(!moe4_machine_has_gpu(root));
-    test_write_file(test_format("%s/class", device), "0x030200\n", strlen("0x030200\n"));
+    write_attribute(device, "class", "0x030200\n");
     CHECK(moe4_machine_has_gpu(root));
     test_hide_gpu();
     CHECK(!moe4_machine_has_gpu(root));
