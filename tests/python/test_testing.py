@@ -22,7 +22,10 @@ ACTIVATIONS = {
     "clamped_swiglu": lambda g, u: (
         (u.clamp(-7, 7) + 1) * g.clamp(max=7) * (1.702 * g.clamp(max=7)).sigmoid()
     ),
+    "gelu": lambda g, u: torch.nn.functional.gelu(g) * u,
 }
+for name in ("clamped_silu", "silu_then_clamp", "soft_capped_silu"):  # which have no default limit
+    ACTIVATIONS[name] = ACTIVATIONS["silu"]
 
 
 def in_pytorch(case, swapped=False):
