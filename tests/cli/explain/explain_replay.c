@@ -1,6 +1,7 @@
 /* What moe4 explain replays, against the oracle's trace, on seeded layers of every kind. */
 #include "cli/explain/explanation.h"
 #include "cli/io/elements.h"
+#include "common/core/block.h"
 #include "cpu/weights.h"
 #include "tests/cli/support/traces.h"
 #include "tests/layer/harness.h"
@@ -168,6 +169,16 @@ TEST_ROWS(explain, replays_a_whole_block, MOE4_ROUTER_KIND_COUNT, router_name) {
         moe4_spec_set_variant(&spec, &moe4_variants[(row + number) % moe4_variant_count]);
         moe4_spec_fit(&spec);
         check_every_stage(spec, MOE4_PROFILE_SM90);
+    }
+}
+
+TEST(explain, replays_every_set_of_norms) {
+    for (unsigned norms = 1; norms < 1u << MOE4_NORM_COUNT; norms++) {
+        for (int latent = 0; latent < 2; latent++) {
+            moe4_case_spec spec = block_spec(MOE4_ROUTER_SIGMOID_BIASED, 2 * (int)norms + latent);
+            spec.block.norms = norms;
+            check_every_stage(spec, MOE4_PROFILE_SM90);
+        }
     }
 }
 

@@ -126,7 +126,10 @@ static const struct form {
     uint64_t digest;          /* of released bits */
 } forms[] = {
     {"clamped_before", MOE4_ACTIVATION_CLAMPED_SILU, {10, 10, 1, 0}, 0xb8002966fef360bf},
-    {"clamped_before_with_alpha", MOE4_ACTIVATION_CLAMPED_SILU, {0.3f, 2.5f, 1.702f, 0}, 0xf5f99fe52768e1f5},
+    {"clamped_before_with_alpha",
+     MOE4_ACTIVATION_CLAMPED_SILU,
+     {0.3f, 2.5f, 1.702f, 0},
+     0xf5f99fe52768e1f5},
     {"clamped_after", MOE4_ACTIVATION_SILU_THEN_CLAMP, {1.5f, 7, 1, 0}, 0xbcd29937954af4ee},
     {"other_swiglu", MOE4_ACTIVATION_CLAMPED_SWIGLU, {5, 3, 1.3f, -0.75f}, 0xce837f681410b311},
     {"situ", MOE4_ACTIVATION_SOFT_CAPPED_SILU, {4, 25, 1, 0}, 0x00fd12940e0b99f9},
