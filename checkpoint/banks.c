@@ -169,3 +169,16 @@ moe4_status moe4_load_vector(const moe4_vector *vector, moe4_arena *arena, const
     MOE4_TRY(moe4_check_view_finite(&view));
     return to_floats(&view, arena, values);
 }
+
+moe4_status moe4_load_table(const moe4_vector *table, moe4_arena *arena, moe4_router *router) {
+    moe4_view view;
+    MOE4_TRY(moe4_vector_view(table, &view));
+    if (!view.data)
+        return MOE4_OK;
+    int32_t *ids = moe4_arena_alloc(arena, view.rows * view.columns, sizeof *ids);
+    if (!ids)
+        return MOE4_ERROR_MEMORY;
+    router->token_experts = ids;
+    router->vocabulary = view.rows;
+    return moe4_read_table(table, &view, ids);
+}

@@ -10,15 +10,14 @@
 #include <string.h>
 #include <sys/stat.h>
 
-enum { MAX_LAYERS = 4096 };
-
 struct moe4_checkpoint {
     moe4_model_config config;
     moe4_shards shards;
     moe4_layer_path path; /* of any layer with experts */
-    int32_t layers[MAX_LAYERS];
+    int32_t layers[MOE4_MAX_LAYERS];
     int32_t layer_count;
-    int32_t lacking[MAX_LAYERS]; /* layers with experts by the config, but not by the tensors */
+    int32_t
+        lacking[MOE4_MAX_LAYERS]; /* layers with experts by the config, but not by the tensors */
     int32_t lacking_count;
     moe4_loaded_layer *loaded; /* one for each of `layers`, zeroed until it is asked for */
 };
@@ -28,9 +27,9 @@ static moe4_status note_layer(moe4_checkpoint *checkpoint, const char *name, boo
     moe4_layer_path path, *known = &checkpoint->path;
     if (!moe4_names_an_expert(checkpoint->config.family, name, &path))
         return MOE4_OK;
-    if (path.layer >= MAX_LAYERS)
+    if (path.layer >= MOE4_MAX_LAYERS)
         return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED, "%s: tensor '%s' is past the limit of %d layers",
-                         folder, name, MAX_LAYERS);
+                         folder, name, MOE4_MAX_LAYERS);
     if (known->prefix && (known->prefix != path.prefix || known->block != path.block))
         return MOE4_FAIL(MOE4_ERROR_FILE, "%s: there are experts under both '%sN.%s' and '%sN.%s'",
                          folder, known->prefix, known->block, path.prefix, path.block);
@@ -61,14 +60,15 @@ static void note_lone_routers(const moe4_checkpoint *checkpoint, bool *has_exper
     const char *name;
     json_t *file;
     json_object_foreach(checkpoint->shards.weight_map, name, file) {
-        if (moe4_names_a_router(checkpoint->config.family, name, &path) && path.layer < MAX_LAYERS)
+        if (moe4_names_a_router(checkpoint->config.family, name, &path) &&
+            path.layer < MOE4_MAX_LAYERS)
             has_experts[path.layer] = true;
     }
 }
 
 /* It goes by the tensors' names, so a folder may hold any of the model's layers. */
 static moe4_status find_layers(moe4_checkpoint *checkpoint) {
-    bool has_experts[MAX_LAYERS] = {false};
+    bool has_experts[MOE4_MAX_LAYERS] = {false};
     const char *name;
     json_t *file;
     json_object_foreach(checkpoint->shards.weight_map, name, file) {
@@ -76,7 +76,7 @@ static moe4_status find_layers(moe4_checkpoint *checkpoint) {
     }
     if (checkpoint->path.prefix)
         note_lone_routers(checkpoint, has_experts);
-    for (int32_t layer = 0; layer < MAX_LAYERS; layer++)
+    for (int32_t layer = 0; layer < MOE4_MAX_LAYERS; layer++)
         if (has_experts[layer])
             checkpoint->layers[checkpoint->layer_count++] = layer;
         else if (moe4_config_has_experts(&checkpoint->config, layer))
@@ -216,7 +216,8 @@ moe4_status moe4_checkpoint_list(moe4_checkpoint *checkpoint, int32_t layer,
                          checkpoint->shards.folder, key, layer);
     moe4_layer_path path = checkpoint->path;
     path.layer = layer;
-    MOE4_TRY(moe4_locate_layer(&checkpoint->shards, &checkpoint->config, path, listing));
+    MOE4_TRY(moe4_layer_config(&checkpoint->config, layer, &listing->config));
+    MOE4_TRY(moe4_locate_layer(&checkpoint->shards, path, listing));
     return moe4_check_listing_files(listing);
 }
 
@@ -231,7 +232,7 @@ static moe4_status load_layer(moe4_checkpoint *checkpoint, int32_t layer,
     moe4_float_mode mode = moe4_float_mode_enter();
     moe4_status status = moe4_checkpoint_list(checkpoint, layer, &loaded->listing);
     if (status == MOE4_OK)
-        status = moe4_loaded_layer_fill(&checkpoint->config, loaded);
+        status = moe4_loaded_layer_fill(loaded);
     moe4_float_mode_leave(mode);
     if (status == MOE4_OK)
         status = moe4_check_listing_files(&loaded->listing);

@@ -176,6 +176,10 @@ static moe4_status check_vector(subject s, const moe4_vector *vector) {
     moe4_view view;
     if (moe4_vector_view(vector, &view) != MOE4_OK)
         return add_unreadable(&s);
+    if (vector->ids_below)
+        return moe4_read_table(vector, &view, NULL) == MOE4_OK
+                   ? MOE4_OK
+                   : add(&s, MOE4_FINDING_UNEXPECTED, 1);
     return check_values(&s, &view, NULL, MOE4_PIECE_BIAS);
 }
 
@@ -226,7 +230,7 @@ moe4_status moe4_check_health(moe4_checkpoint *checkpoint, int32_t layer, moe4_f
     moe4_listing listing;
     moe4_status status = moe4_checkpoint_list(checkpoint, layer, &listing);
     if (status == MOE4_OK)
-        status = check_listing(s, config, &listing);
+        status = check_listing(s, &listing.config, &listing);
     else if (status == MOE4_ERROR_ARGUMENT && moe4_config_has_experts(config, layer))
         status = add(&s, MOE4_FINDING_MISSING, 1);
     moe4_listing_free(&listing);

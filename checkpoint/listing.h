@@ -5,6 +5,7 @@
 #include "checkpoint/config.h"
 
 typedef struct moe4_listing {
+    moe4_model_config config; /* of this layer */
     /* Every matrix that the config calls for, present or not, by role and then by expert. */
     moe4_matrix *matrices;
     size_t count;
@@ -31,9 +32,8 @@ bool moe4_names_an_expert(const moe4_family *family, const char *name, moe4_laye
 bool moe4_names_a_router(const moe4_family *family, const char *name, moe4_layer_path *path);
 bool moe4_names_part_of_block(const moe4_family *family, const char *name, moe4_layer_path *path);
 
-/* `listing` starts zeroed. */
-moe4_status moe4_locate_layer(moe4_shards *shards, const moe4_model_config *config,
-                              moe4_layer_path path, moe4_listing *listing);
+/* `listing` starts zeroed, but for its config. */
+moe4_status moe4_locate_layer(moe4_shards *shards, moe4_layer_path path, moe4_listing *listing);
 
 /* Opens the layer's shards and reads no value. It fails only if the layer has no experts or should
  * have none, a shard cannot be read, or the quantization is unsupported. Tensors and strings live

@@ -40,25 +40,57 @@ static const moe4_bank *bank_of(const moe4_loaded_layer *layer, int role) {
     return layer->banks[role].weights ? &layer->banks[role] : NULL;
 }
 
-static moe4_layer_desc experts_of(const moe4_model_config *config, const moe4_loaded_layer *layer,
+static moe4_layer_desc experts_of(moe4_config_activation activation, const moe4_loaded_layer *layer,
                                   int gate_role) {
     return (moe4_layer_desc){.size = sizeof(moe4_layer_desc),
                              .gate = bank_of(layer, gate_role),
                              .up = bank_of(layer, gate_role + MOE4_UP),
                              .down = bank_of(layer, gate_role + MOE4_DOWN),
-                             .activation = config->activation,
-                             .activation_limit = config->activation_limit};
+                             .activation = activation.kind,
+                             .activation_limit = activation.limit,
+                             .activation_up_limit = activation.up_limit,
+                             .activation_alpha = activation.alpha};
 }
 
-/* The shared expert and the latent projections, which a block with given routes needs too. */
+static moe4_status load_norm(const moe4_model_config *config, int role, moe4_loaded_layer *layer) {
+    const moe4_family_vector *row = &config->family->vectors[role];
+    const moe4_vector *vector = &layer->listing.vectors[role];
+    moe4_norm *norm = &layer->norms[role];
+    *norm = (moe4_norm){sizeof *norm, NULL, config->epsilons[role], row->scales_first};
+    MOE4_TRY(moe4_load_vector(vector, &layer->arena, &norm->scales));
+    for (int64_t i = 0; row->less_one && i < vector->length; i++)
+        ((float *)norm->scales)[i] += 1;
+    return MOE4_OK;
+}
+
+static const moe4_norm *norm_of(const moe4_loaded_layer *layer, int role) {
+    return layer->norms[role].scales ? &layer->norms[role] : NULL;
+}
+
+static bool has_dense_parts(const moe4_model_config *config) {
+    bool has_any = config->shared_width || (config->latent && config->latent != config->hidden);
+    for (int role = MOE4_STORED_LATENT_IN_NORM; role < MOE4_STORED_VECTORS; role++)
+        has_any |= config->has_vector[role];
+    return has_any;
+}
+
+/* The shared expert, latent projections and norms, which a block with given routes needs too. */
 static moe4_status load_dense_parts(const moe4_model_config *config, moe4_loaded_layer *layer) {
     MOE4_TRY(moe4_check_shared_width(config));
     MOE4_TRY(load_roles(config, false, layer));
-    layer->shared = experts_of(config, layer, MOE4_ROLE_SHARED_GATE);
-    layer->desc.shared = config->shared_width ? &layer->shared : NULL;
-    layer->desc.shared_gate = bank_of(layer, MOE4_ROLE_SHARED_LOGIT);
-    layer->desc.latent_in = bank_of(layer, MOE4_ROLE_LATENT_IN);
-    layer->desc.latent_out = bank_of(layer, MOE4_ROLE_LATENT_OUT);
+    for (int role = MOE4_STORED_LATENT_IN_NORM; role < MOE4_STORED_VECTORS; role++)
+        MOE4_TRY(load_norm(config, role, layer));
+    moe4_layer_desc *desc = &layer->desc;
+    layer->shared = experts_of(config->shared_activation, layer, MOE4_ROLE_SHARED_GATE);
+    desc->shared = config->shared_width ? &layer->shared : NULL;
+    desc->shared_gate = bank_of(layer, MOE4_ROLE_SHARED_LOGIT);
+    desc->latent_in = bank_of(layer, MOE4_ROLE_LATENT_IN);
+    desc->latent_out = bank_of(layer, MOE4_ROLE_LATENT_OUT);
+    desc->latent_in_norm = norm_of(layer, MOE4_STORED_LATENT_IN_NORM);
+    desc->expert_norm = norm_of(layer, MOE4_STORED_EXPERT_NORM);
+    desc->latent_out_norm = norm_of(layer, MOE4_STORED_LATENT_OUT_NORM);
+    desc->output_norm = norm_of(layer, MOE4_STORED_OUTPUT_NORM);
+    layer->lacks_dense_parts = false;
     return MOE4_OK;
 }
 
@@ -79,10 +111,14 @@ static moe4_status load_block(const moe4_model_config *config, moe4_loaded_layer
     moe4_router *router = &layer->router;
     *router = config->router;
     router->logits = bank_of(layer, MOE4_ROLE_ROUTER);
-    const float **vectors[MOE4_STORED_VECTORS] = {&router->selection_bias, &router->expert_scales,
-                                                  &router->norm_scales};
-    for (int role = 0; role < MOE4_STORED_VECTORS; role++)
-        MOE4_TRY(moe4_load_vector(&layer->listing.vectors[role], &layer->arena, vectors[role]));
+    if (config->logit_factor != 0)
+        *(float *)router->logits->global_scales *= config->logit_factor;
+    const moe4_vector *stored = layer->listing.vectors;
+    const float **vectors[] = {&router->selection_bias, &router->expert_scales,
+                               &router->norm_scales};
+    for (int role = 0; role <= MOE4_STORED_NORM_SCALES; role++)
+        MOE4_TRY(moe4_load_vector(&stored[role], &layer->arena, vectors[role]));
+    MOE4_TRY(moe4_load_table(&stored[MOE4_STORED_TOKEN_EXPERTS], &layer->arena, router));
     layer->desc.router = router;
     return MOE4_OK;
 }
@@ -99,19 +135,20 @@ static void visit_tensors(const moe4_listing *listing, int first,
     }
 }
 
-moe4_status moe4_loaded_layer_fill(const moe4_model_config *config, moe4_loaded_layer *layer) {
+moe4_status moe4_loaded_layer_fill(moe4_loaded_layer *layer) {
+    const moe4_model_config *config = &layer->listing.config;
     /* Everything but the weights is about to be read. */
     visit_tensors(&layer->listing, MOE4_PIECE_SCALES, moe4_fetch_pages);
     MOE4_TRY(load_roles(config, true, layer));
-    layer->desc = experts_of(config, layer, MOE4_ROLE_GATE);
+    layer->desc = experts_of(config->activation, layer, MOE4_ROLE_GATE);
+    layer->lacks_dense_parts = has_dense_parts(config);
     layer->desc.weights_scale_input = config->family->weights_scale_input;
     layer->block_status = load_block(config, layer);
     if (layer->block_status == MOE4_OK || layer->block_status == MOE4_ERROR_MEMORY)
         return layer->block_status;
     const char *why = moe4_last_error();
     layer->block_message = moe4_arena_copy(&layer->arena, why, strlen(why) + 1);
-    if ((config->shared_width && !layer->desc.shared) ||
-        (layer->desc.up->columns != config->hidden && !layer->desc.latent_in))
+    if (layer->lacks_dense_parts)
         layer->desc.missing_parts = layer->block_message;
     return layer->block_message ? MOE4_OK : MOE4_ERROR_MEMORY;
 }

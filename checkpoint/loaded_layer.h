@@ -10,15 +10,17 @@ typedef struct moe4_loaded_layer {
     moe4_arena arena;
     moe4_bank banks[MOE4_ROLE_COUNT];
     moe4_router router;
+    moe4_norm norms[MOE4_STORED_VECTORS];
     moe4_layer_desc shared;
     moe4_layer_desc desc;
     /* Given routes need only the experts, so why the rest is lacking is kept until it is asked. */
     moe4_status block_status;
     char *block_message;
+    bool lacks_dense_parts;
 } moe4_loaded_layer;
 
 /* `layer` must not move from here on. Release it after a failure too. */
-moe4_status moe4_loaded_layer_fill(const moe4_model_config *config, moe4_loaded_layer *layer);
+moe4_status moe4_loaded_layer_fill(moe4_loaded_layer *layer);
 
 /* Also takes the pages of its tensors out of the process's resident memory. */
 void moe4_loaded_layer_release(moe4_loaded_layer *layer);
@@ -28,7 +30,8 @@ void moe4_loaded_layer_release(moe4_loaded_layer *layer);
 moe4_status moe4_load_bank(const moe4_matrix *matrices, int32_t count, moe4_arena *arena,
                            moe4_bank *bank);
 
-/* Leaves `values` as it is if the family has no such vector. */
+/* Each leaves its results as they are if the layer has no such tensor. */
 moe4_status moe4_load_vector(const moe4_vector *vector, moe4_arena *arena, const float **values);
+moe4_status moe4_load_table(const moe4_vector *table, moe4_arena *arena, moe4_router *router);
 
 #endif

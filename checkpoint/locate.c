@@ -24,19 +24,24 @@ static const char *after(const char *text, const char *start) {
     return text && strncmp(text, start, length) == 0 ? text + length : NULL;
 }
 
-static bool lies_in(const moe4_arrangement *arrangement, const char *rest) {
-    for (int p = 0; !arrangement->container[0] && p < MOE4_PROJECTION_COUNT; p++)
+static bool lies_in(const moe4_arrangement *arrangement, const char *block, const char *rest) {
+    if (arrangement->container[0])
+        return after(rest, arrangement->container);
+    if (arrangement->in_block && strcmp(arrangement->in_block, block) != 0)
+        return false;
+    for (int p = 0; p < MOE4_PROJECTION_COUNT; p++)
         if (arrangement->sources[p] && after(after(rest, arrangement->sources[p]), "."))
             return true;
-    return arrangement->container[0] && after(rest, arrangement->container);
+    return false;
 }
 
-/* Whether the rest of a name, after its block, is a routed expert's. Every family's arrangements
+/* Whether the rest of a name, after its layer, is a routed expert's. Every family's arrangements
  * count, so that experts under another's names are refused and not overlooked. */
-static bool in_expert_scope(const char *rest) {
+static bool in_expert_scope(const char *module, const char *block) {
+    const char *rest = after(module, block);
     for (const moe4_family *family = moe4_families; rest && family->name; family++)
         for (int i = 0; i < MOE4_MAX_CHOICES && family->arrangements[i]; i++)
-            if (lies_in(family->arrangements[i], rest))
+            if (lies_in(family->arrangements[i], block, rest))
                 return true;
     return false;
 }
@@ -57,7 +62,7 @@ bool moe4_names_an_expert(const moe4_family *family, const char *name, moe4_laye
         const char *rest = in_layer(name, path);
         for (int i = 0; rest && i < MOE4_MAX_CHOICES && family->blocks[i]; i++) {
             path->block = family->blocks[i];
-            if (in_expert_scope(after(rest, path->block)))
+            if (in_expert_scope(rest, path->block))
                 return true;
         }
     }
@@ -72,14 +77,26 @@ bool moe4_names_a_router(const moe4_family *family, const char *name, moe4_layer
     return false;
 }
 
+/* Whether a name, after its layer, begins with one from a family's row. */
+static bool begins_with(const char *module, const char *block, const char *listed) {
+    const char *beside = after(listed, MOE4_BESIDE_BLOCK);
+    return beside ? after(module, beside) : after(after(module, block), listed);
+}
+
 bool moe4_names_part_of_block(const moe4_family *family, const char *name, moe4_layer_path *path) {
-    const char *module = in_layer(name, path), *rest = after(module, path->block);
-    const moe4_arrangement *shared = family->shared.arrangement;
-    if (in_expert_scope(rest) ||
-        (shared && shared->beside_block && after(module, shared->container)))
-        return true;
+    const char *module = in_layer(name, path), *block = path->block;
     /* Where the block is the layer itself, attention and the norms lie in it too. */
-    return rest && (rest != module || after(rest, "router."));
+    if ((block[0] ? after(module, block) : after(module, "router.")) ||
+        in_expert_scope(module, block) || moe4_names_a_router(family, name, path))
+        return true;
+    for (int i = 0; i < MOE4_MAX_CHOICES && family->shared.arrangements[i]; i++)
+        if (begins_with(module, block, family->shared.arrangements[i]->container))
+            return true;
+    for (int role = 0; role < MOE4_STORED_VECTORS; role++)
+        for (int i = 0; i < MOE4_MAX_ALIASES && family->vectors[role].names[i]; i++)
+            if (begins_with(module, block, family->vectors[role].names[i]))
+                return true;
+    return false;
 }
 
 /* ---- Names. Every part comes from a table or is a number, so none is cut. ---- */
@@ -91,13 +108,18 @@ static moe4_tensor_name joined(const char *first, const char *second, const char
     return name;
 }
 
+/* The whole of a name from a family's row. */
+static moe4_tensor_name placed(const locator *l, const char *listed, const char *suffix) {
+    const char *beside = after(listed, MOE4_BESIDE_BLOCK);
+    return joined(beside ? l->layer.text : l->block.text, beside ? beside : listed, suffix);
+}
+
 static moe4_tensor_name module_of(const locator *l, const moe4_arrangement *arrangement,
                                   const char *source, int32_t expert) {
     char number[16] = "";
     if (arrangement->numbered)
         (void)snprintf(number, sizeof number, "%d.", expert);
-    const char *parent = arrangement->beside_block ? l->layer.text : l->block.text;
-    return joined(joined(parent, arrangement->container, number).text, source, "");
+    return joined(placed(l, arrangement->container, number).text, source, "");
 }
 
 static moe4_status take(locator *l, const char *name) {
@@ -176,8 +198,9 @@ static int projections_present(const locator *l, const moe4_arrangement *arrange
 }
 
 /* The arrangement with the most projections there. If none is, the first says what is missing. */
-static const moe4_arrangement *choose_arrangement(const locator *l) {
-    const moe4_arrangement *const *choices = l->config->family->arrangements, *chosen = choices[0];
+static const moe4_arrangement *choose_arrangement(const locator *l,
+                                                  const moe4_arrangement *const *choices) {
+    const moe4_arrangement *chosen = choices[0];
     for (int i = 1; i < MOE4_MAX_CHOICES && choices[i]; i++)
         if (projections_present(l, choices[i]) > projections_present(l, chosen))
             chosen = choices[i];
@@ -186,12 +209,26 @@ static const moe4_arrangement *choose_arrangement(const locator *l) {
 
 static const moe4_arrangement *find_sample(locator *l) {
     for (l->sample = 0; l->sample < l->config->experts; l->sample++) {
-        const moe4_arrangement *chosen = choose_arrangement(l);
+        const moe4_arrangement *chosen = choose_arrangement(l, l->config->family->arrangements);
         if (projections_present(l, chosen) > 0)
             return chosen;
     }
     l->sample = 0;
-    return choose_arrangement(l);
+    return choose_arrangement(l, l->config->family->arrangements);
+}
+
+/* The shape tells, unless a matrix is square. One that is then transposed is refused by its shape.
+ */
+static moe4_status find_transposition(const locator *l, moe4_arrangement *arrangement) {
+    const moe4_model_config *config = l->config;
+    const moe4_tensor *stack;
+    if (!config->family->may_be_transposed || !arrangement->bare ||
+        config->hidden == config->intermediate || config->hidden == 2 * config->intermediate)
+        return MOE4_OK;
+    moe4_tensor_name name = module_of(l, arrangement, arrangement->sources[MOE4_GATE], 0);
+    MOE4_TRY(moe4_shards_find(l->shards, name.text, &stack));
+    arrangement->transposed = stack && stack->rank == 3 && stack->shape[1] == config->hidden;
+    return MOE4_OK;
 }
 
 static moe4_status add_router(locator *l) {
@@ -199,20 +236,39 @@ static moe4_status add_router(locator *l) {
     const moe4_family_router *router = &config->family->router;
     const char *name = router->names[0];
     for (int i = 1; i < MOE4_MAX_ALIASES && router->names[i]; i++)
-        if (moe4_has_tensors(l->shards, joined(l->block.text, router->names[i], ""), false))
+        if (moe4_has_tensors(l->shards, placed(l, router->names[i], ""), false))
             name = router->names[i];
-    for (int role = 0; role < MOE4_STORED_VECTORS; role++) {
-        if (!router->vectors[role])
-            continue;
-        moe4_vector *vector = &l->listing->vectors[role];
-        *vector = (moe4_vector){.shards = l->shards,
-                                .name = joined(l->block.text, router->vectors[role], ""),
-                                .length = role == MOE4_STORED_NORM_SCALES ? config->hidden
-                                                                          : config->experts};
-        MOE4_TRY(take(l, vector->name.text));
-        MOE4_TRY(moe4_shards_find(l->shards, vector->name.text, &vector->tensor));
-    }
     return add_linear(l, MOE4_ROLE_ROUTER, name, config->experts, config->hidden);
+}
+
+static int64_t length_of(const moe4_model_config *config, moe4_vector_role role) {
+    switch (role) {
+    case MOE4_STORED_SELECTION_BIAS:
+    case MOE4_STORED_EXPERT_SCALES:
+        return config->experts;
+    case MOE4_STORED_TOKEN_EXPERTS:
+        return config->router.top_k;
+    case MOE4_STORED_NORM_SCALES:
+    case MOE4_STORED_OUTPUT_NORM:
+        return config->hidden;
+    default:
+        return config->latent ? config->latent : config->hidden;
+    }
+}
+
+static moe4_status add_vector(locator *l, moe4_vector_role role) {
+    const moe4_model_config *config = l->config;
+    const char *const *names = config->family->vectors[role].names, *name = names[0];
+    for (int i = 1; i < MOE4_MAX_ALIASES && names[i]; i++)
+        if (json_object_get(l->shards->weight_map, placed(l, names[i], "").text))
+            name = names[i];
+    moe4_vector *vector = &l->listing->vectors[role];
+    *vector = (moe4_vector){.shards = l->shards,
+                            .name = placed(l, name, ""),
+                            .length = length_of(config, role),
+                            .ids_below = role == MOE4_STORED_TOKEN_EXPERTS ? config->experts : 0};
+    MOE4_TRY(take(l, vector->name.text));
+    return moe4_shards_find(l->shards, vector->name.text, &vector->tensor);
 }
 
 static moe4_status add_block(locator *l) {
@@ -220,11 +276,14 @@ static moe4_status add_block(locator *l) {
     const moe4_family *family = config->family;
     int64_t hidden = config->hidden;
     if (config->shared_width)
-        MOE4_TRY(add_projections(l, family->shared.arrangement, MOE4_ROLE_SHARED_GATE, hidden,
-                                 config->shared_width));
+        MOE4_TRY(add_projections(l, choose_arrangement(l, family->shared.arrangements),
+                                 MOE4_ROLE_SHARED_GATE, hidden, config->shared_width));
     if (config->shared_width && family->shared.logit)
         MOE4_TRY(add_linear(l, MOE4_ROLE_SHARED_LOGIT, family->shared.logit, 1, hidden));
     MOE4_TRY(add_router(l));
+    for (moe4_vector_role role = 0; role < MOE4_STORED_VECTORS; role++)
+        if (config->has_vector[role])
+            MOE4_TRY(add_vector(l, role));
     if (!config->latent)
         return MOE4_OK;
     MOE4_TRY(add_linear(l, MOE4_ROLE_LATENT_IN, family->latent_names[0], config->latent, hidden));
@@ -245,7 +304,7 @@ static moe4_status add_unread(locator *l) {
         /* ModelOpt's calibration leaves "_amax" behind, which changes no result. */
         if (!after(name, l->layer.text) || moe4_matches(name, "*._amax"))
             continue;
-        listing->has_block |= !in_expert_scope(after(name, l->block.text));
+        listing->has_block |= !in_expert_scope(after(name, l->layer.text), l->path.block);
         if (moe4_names_part_of_block(l->config->family, name, &l->path) &&
             !json_object_get(l->taken, name))
             listing->unread[listing->unread_count++] = name;
@@ -270,17 +329,18 @@ static moe4_status add_all(locator *l) {
     l->listing->matrices = calloc(most, sizeof *l->listing->matrices);
     if (!l->listing->matrices)
         return MOE4_FAIL(MOE4_ERROR_MEMORY, "%s: out of memory", l->shards->folder);
-    MOE4_TRY(add_projections(l, find_sample(l), MOE4_ROLE_GATE,
+    moe4_arrangement arrangement = *find_sample(l);
+    MOE4_TRY(find_transposition(l, &arrangement));
+    MOE4_TRY(add_projections(l, &arrangement, MOE4_ROLE_GATE,
                              config->latent ? config->latent : config->hidden,
                              config->intermediate));
     MOE4_TRY(add_block(l));
     return add_unread(l);
 }
 
-moe4_status moe4_locate_layer(moe4_shards *shards, const moe4_model_config *config,
-                              moe4_layer_path path, moe4_listing *listing) {
+moe4_status moe4_locate_layer(moe4_shards *shards, moe4_layer_path path, moe4_listing *listing) {
     locator l = {.shards = shards,
-                 .config = config,
+                 .config = &listing->config,
                  .path = path,
                  .taken = json_object(),
                  .listing = listing};

@@ -228,14 +228,45 @@ moe4_status moe4_matrix_view(const moe4_matrix *matrix, moe4_piece piece, moe4_v
     }
 }
 
+static moe4_status view_table(const moe4_vector *table, moe4_view *view) {
+    const moe4_tensor *tensor = table->tensor;
+    int64_t shape[] = {tensor->rank > 0 && tensor->shape[0] > 0 ? tensor->shape[0] : 1,
+                       table->length};
+    MOE4_TRY(moe4_tensor_expect(tensor, tensor->dtype == MOE4_I32 ? MOE4_I32 : MOE4_I64, 2, shape));
+    int64_t element = moe4_element_bytes(tensor->dtype);
+    *view = (moe4_view){tensor->data,       tensor->dtype, shape[0], shape[1],
+                        shape[1] * element, element,       tensor};
+    return MOE4_OK;
+}
+
+moe4_status moe4_read_table(const moe4_vector *table, const moe4_view *view, int32_t *ids) {
+    for (int64_t i = 0; i < view->rows * view->columns; i++) {
+        uint64_t id =
+            moe4_little_endian(view->data + i * view->column_stride, (size_t)view->column_stride);
+        if (id >= (uint64_t)table->ids_below)
+            return MOE4_FAIL(
+                MOE4_ERROR_FILE,
+                "%s: tensor '%s' gives token %" PRId64 " an expert outside 0 to %" PRId64,
+                view->tensor->file, view->tensor->name, i / view->columns, table->ids_below - 1);
+        if (ids)
+            ids[i] = (int32_t)id;
+    }
+    return MOE4_OK;
+}
+
 moe4_status moe4_vector_view(const moe4_vector *vector, moe4_view *view) {
     *view = (moe4_view){0};
     const moe4_tensor *tensor = vector->tensor;
     if (!tensor)
         return vector->name.text[0] ? moe4_shards_refuse_missing(vector->shards, vector->name.text)
                                     : MOE4_OK;
+    if (vector->ids_below)
+        return view_table(vector, view);
     MOE4_TRY(check_dtype(tensor, MOE4_BF16));
-    MOE4_TRY(moe4_tensor_expect(tensor, tensor->dtype, 1, &vector->length));
+    /* ERNIE's bias has a row for each modality. */
+    const int64_t shape[] = {1, vector->length};
+    bool is_row = tensor->rank == 2 && tensor->shape[0] == 1;
+    MOE4_TRY(moe4_tensor_expect(tensor, tensor->dtype, 1 + is_row, shape + !is_row));
     int64_t element = moe4_element_bytes(tensor->dtype);
     *view = (moe4_view){tensor->data, tensor->dtype, vector->length, 1, element, element, tensor};
     return MOE4_OK;

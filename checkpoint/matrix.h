@@ -117,11 +117,16 @@ bool moe4_row_is_suspect(const moe4_view *view, int64_t row, bool or_zero);
 /* Fails, naming the tensor and the place, on a NaN or Inf. */
 moe4_status moe4_check_view_finite(const moe4_view *view);
 
-/* The router's tensors that are no matrix, named as in moe4_router. */
+/* The block's tensors that are no matrix, named as in moe4_router and moe4_layer_desc. */
 typedef enum moe4_vector_role {
     MOE4_STORED_SELECTION_BIAS,
     MOE4_STORED_EXPERT_SCALES,
     MOE4_STORED_NORM_SCALES,
+    MOE4_STORED_TOKEN_EXPERTS,
+    MOE4_STORED_LATENT_IN_NORM, /* from here on they are no part of the router */
+    MOE4_STORED_EXPERT_NORM,
+    MOE4_STORED_LATENT_OUT_NORM,
+    MOE4_STORED_OUTPUT_NORM,
     MOE4_STORED_VECTORS
 } moe4_vector_role;
 
@@ -129,10 +134,14 @@ typedef struct moe4_vector {
     const moe4_shards *shards;
     moe4_tensor_name name;     /* "" if the family has none */
     const moe4_tensor *tensor; /* NULL if absent; not checked */
-    int64_t length;
+    int64_t length;            /* of a vector of floats, or of each row of a table of ids */
+    int64_t ids_below;         /* the number of experts in such a table; else 0 */
 } moe4_vector;
 
-/* Views it as [length, 1], and fails as moe4_matrix_view does. */
+/* Views it as [length, 1], or a table as it is, and fails as moe4_matrix_view does. */
 moe4_status moe4_vector_view(const moe4_vector *vector, moe4_view *view);
+
+/* Fails, naming the token, on an id that is no expert's. `ids` may be NULL. */
+moe4_status moe4_read_table(const moe4_vector *table, const moe4_view *view, int32_t *ids);
 
 #endif

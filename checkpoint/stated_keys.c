@@ -25,14 +25,16 @@ static bool says(const json_t *value, const property *p) {
     double number = json_is_boolean(value) ? json_is_true(value) : moe4_json_number_of(value);
     /* An infinite limit is none. */
     if (number >= FLT_MAX)
-        return p->number == 0 || p->number == FLT_MAX;
+        return p->number == 0 || p->number >= FLT_MAX;
     return (number > -FLT_MAX && (float)number == (float)p->number) ||
            (number == 0 && p->zero_is_unset);
 }
 
-/* A list has a value for each layer. */
+/* A list has a value for each layer. If it lacks this one's, all that it has must agree. */
 static moe4_status check_key(const moe4_model_config *config, const char *key, const json_t *value,
                              const property *p) {
+    if (json_array_get(value, (size_t)config->layer))
+        value = json_array_get(value, (size_t)config->layer);
     bool agrees = json_is_array(value) || says(value, p);
     for (size_t i = 0; i < json_array_size(value); i++)
         agrees &= says(json_array_get(value, i), p);
@@ -51,49 +53,46 @@ static moe4_status check_key(const moe4_model_config *config, const char *key, c
                      stated, config->model_type, own);
 }
 
-/* A key is skipped if `inner` overrides it. */
-static moe4_status check_scope(const moe4_model_config *config, const json_t *scope,
-                               const json_t *inner, const property *properties, size_t count) {
-    const char *key;
-    json_t *value;
-    json_object_foreach((json_t *)scope, key, value) {
-        for (size_t i = 0; i < count && !moe4_json_member(inner, key); i++)
-            if (moe4_matches(key, properties[i].keys))
-                MOE4_TRY(check_key(config, key, value, &properties[i]));
-    }
-    return MOE4_OK;
-}
-
-/* transformers' per_layer_config maps layers' numbers to overrides. block_configs lists them. */
-static moe4_status check_layers(const moe4_model_config *config, const char *name,
-                                const property *properties, size_t count) {
-    json_t *layers = (json_t *)moe4_json_setting(config->root, name), *overrides;
-    const char *number;
-    json_object_foreach(layers, number, overrides) {
-        MOE4_TRY(moe4_in_context(name, check_scope(config, overrides, NULL, properties, count)));
-    }
-    size_t index;
-    json_array_foreach(layers, index, overrides) {
-        MOE4_TRY(moe4_in_context(name, check_scope(config, overrides, NULL, properties, count)));
-    }
-    return MOE4_OK;
+static bool is_overridden(const json_t *const *scopes, int scope, const char *key) {
+    while (scope-- > 0)
+        if (moe4_json_member(scopes[scope], key))
+            return true;
+    return false;
 }
 
 static moe4_status check(const moe4_model_config *config, const property *properties,
                          size_t count) {
-    const json_t *inner = moe4_json_member(config->root, "text_config");
-    MOE4_TRY(check_scope(config, inner, NULL, properties, count));
-    MOE4_TRY(check_scope(config, config->root, inner, properties, count));
-    MOE4_TRY(check_layers(config, "per_layer_config", properties, count));
-    return check_layers(config, "block_configs", properties, count);
+    const json_t *scopes[MOE4_SCOPES];
+    moe4_config_scopes(config, scopes);
+    for (int scope = 0; scope < MOE4_SCOPES; scope++) {
+        const char *key;
+        json_t *value;
+        json_object_foreach((json_t *)scopes[scope], key, value) {
+            for (size_t i = 0; i < count && !is_overridden(scopes, scope, key); i++)
+                if (moe4_matches(key, properties[i].keys))
+                    MOE4_TRY(check_key(config, key, value, &properties[i]));
+        }
+    }
+    return MOE4_OK;
+}
+
+/* Its absence would be a statement too. */
+static moe4_status check_combination(const moe4_model_config *config) {
+    static const char key[] = "shared_expert_combination_strategy";
+    if (!config->shared_width || !config->family->shared.averaged_by_default ||
+        moe4_json_member(config->model, key))
+        return MOE4_OK;
+    return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
+                     "unsupported setting: %s is average by default, but moe4 computes this %s "
+                     "block with sum",
+                     key, config->model_type);
 }
 
 moe4_status moe4_check_expert_keys(const moe4_model_config *config) {
     const moe4_family *family = config->family;
-    bool clamped = config->activation == MOE4_ACTIVATION_CLAMPED_SWIGLU;
-    int64_t shared_experts = family->shared.counts_experts
-                                 ? config->shared_width / config->intermediate
-                                 : config->shared_width != 0;
+    const moe4_config_activation *routed = &config->activation;
+    bool is_capped = routed->kind == MOE4_ACTIVATION_SOFT_CAPPED_SILU;
+    bool is_gpt_oss = routed->kind == MOE4_ACTIVATION_CLAMPED_SWIGLU;
     /* Beside the family's own key, another spelling is a leftover that no engine reads. */
     const char *activation_keys =
         moe4_json_member(config->model, family->activation_key)
@@ -105,41 +104,56 @@ moe4_status moe4_check_expert_keys(const moe4_model_config *config) {
         {"hidden_size", .number = (double)config->hidden},
         {family->intermediate_key, .number = (double)config->intermediate},
         {"original_intermediate_size", .number = (double)config->intermediate},
-        {"moe_latent_size", .number = (double)config->latent, .null_is_zero = true},
-        {activation_keys, .words = moe4_activation_spellings[config->activation]},
+        {"moe_latent_size routed_expert_hidden_size", .number = (double)config->latent,
+         .null_is_zero = true},
+        {activation_keys, .words = moe4_activation_spellings[routed->kind]},
         {"swiglu_limit swiglu_limits expert_swiglu_limit_list activation_clamp_value",
-         .number = config->activation_limit, .null_is_zero = true},
-        {"swiglu_alpha hidden_act_alpha", .number = clamped ? 1.702 : 1},
+         .number = is_capped ? 0 : routed->limit, .null_is_zero = true},
+        {"swiglu_limits_shared share_expert_swiglu_limit_list",
+         .number = is_capped ? 0 : config->shared_activation.limit, .null_is_zero = true},
+        {"mlp_gate_softcap", .number = is_capped ? routed->limit : 0},
+        {"mlp_up_softcap", .number = routed->up_limit},
+        {"swiglu_alpha hidden_act_alpha", .number = routed->alpha != 0 ? routed->alpha
+                                                    : is_gpt_oss       ? 1.702
+                                                                       : 1},
+        {"swiglu_beta", .number = is_gpt_oss},
         {"mlp_bias", .number = config->dense_biased || family->biased},
         {"moe_apply_router_weight_on_input", .number = family->weights_scale_input},
         {"n_shared_experts num_shared_experts num_shared_expert moe_num_shared_experts",
-         .number = (double)shared_experts, .null_is_zero = true},
+         .number = (double)config->shared_experts, .null_is_zero = true},
         {"shared_expert_intermediate_size shared_intermediate_size share_expert_dim "
          "moe_shared_expert_intermediate_size",
          .number = (double)config->shared_width},
         {"shared_expert_combination_strategy",
          .words = config->shared_width ? "sum" : "sum average"},
         {"enable_moe_block", .number = true},
-        {"swiglu_limits_shared share_expert_swiglu_limit_list mlp_gate_softcap mlp_up_softcap "
-         "moe_expert_output_rms_norm latent_moe_use_norm moe_use_norm_before_up_proj "
-         "zero_expert_num quantize_activations model_file",
+        {config->latent ? "latent_moe_use_norm" : NULL,
+         .number = config->has_vector[MOE4_STORED_LATENT_OUT_NORM]},
+        {"moe_expert_output_rms_norm moe_use_norm_before_up_proj zero_expert_num "
+         "quantize_activations model_file",
          .number = 0},
     };
+    MOE4_TRY(check_combination(config));
     return check(config, properties, sizeof properties / sizeof *properties);
 }
 
 moe4_status moe4_check_router_keys(const moe4_model_config *config) {
     const moe4_router *router = &config->router;
     const moe4_family_router *row = &config->family->router;
-    bool corrected = row->vectors[MOE4_STORED_SELECTION_BIAS] != NULL;
+    bool has_table = config->has_vector[MOE4_STORED_TOKEN_EXPERTS];
+    bool corrected = config->has_vector[MOE4_STORED_SELECTION_BIAS] || has_table;
+    const char *method = corrected              ? "noaux_tc"
+                         : !row->groups_by_best ? "greedy"
+                         : router->groups       ? "group_limited_greedy"
+                                                : "greedy group_limited_greedy";
     const property properties[] = {
         {"num_experts_per_tok num_experts_per_token top_k_experts moe_top_k moe_topk moe_k",
          .number = router->top_k},
         {"scoring_func score_func score_function router_score_func router_score_function "
          "moe_router_score_func moe_router_activation moe_router_activation_func moe_gate_act "
          "expert_selection_fn",
-         .words = router->scoring == MOE4_SCORING_SIGMOID ? "sigmoid" : "softmax"},
-        {"topk_method", .words = corrected ? "noaux_tc" : "greedy"},
+         .words = moe4_scoring_spellings[router->scoring]},
+        {"topk_method", .words = method},
         {"use_expert_bias use_routing_bias use_moe_router_bias moe_router_enable_expert_bias "
          "router_enable_expert_bias router_bias_correction",
          .number = corrected},
@@ -153,9 +167,14 @@ moe4_status moe4_check_router_keys(const moe4_model_config *config) {
          .zero_is_unset = !router->groups},
         {"topk_group", .number = fmax(1, (double)config->top_groups),
          .zero_is_unset = !router->groups},
-        {row->norm_epsilon.key, .number = router->norm_epsilon},
+        {router->groups ? "use_grouped_topk" : NULL, .number = true},
+        {config->family->vectors[MOE4_STORED_NORM_SCALES].epsilon.key,
+         .number = router->norm_epsilon},
         {"gate_temp", .number = 1},
-        {"num_hash_layers moe_router_logit_softcapping expert_capacity", .number = 0},
+        {"moe_norm_min", .number = 1e-12, .zero_is_unset = true},
+        {"moe_router_logit_softcapping", .number = router->logit_cap},
+        {row->table_layers.key ? NULL : "num_hash_layers", .number = 0},
+        {"expert_capacity", .number = 0},
     };
     return check(config, properties, sizeof properties / sizeof *properties);
 }

@@ -19,11 +19,12 @@ moe4_status moe4_check_tool_has_family(moe4_tool tool, const moe4_model_config *
     const moe4_family *family = config->family;
     bool is_refused = moe4_matches(moe4_tool_names[tool], family->no_layout.tool) &&
                       moe4_matches(config->model_type, family->no_layout.model_types);
-    if (!is_refused && (tool != MOE4_TOOL_MLX || mlx_arrangement(family)))
+    if (!is_refused && (tool != MOE4_TOOL_MLX || family->matches_mlx))
         return MOE4_OK;
     return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED, "no %s layout for model_type '%s': %s",
                      moe4_tool_names[tool], config->model_type,
-                     is_refused ? family->no_layout.reason : "mlx-lm has no such model");
+                     is_refused ? family->no_layout.reason
+                                : "moe4 does not convert the rest of this model as mlx-lm would");
 }
 
 /* `block` is how the layer's names begin: "model.layers.3.mlp.". */
@@ -63,7 +64,8 @@ static moe4_status make_target(const moe4_matrix *matrix, const moe4_quantizer *
                                const moe4_model_config *config, const char *block,
                                moe4_target *target) {
     MOE4_TRY(check_source(matrix, quantizer));
-    bool transposed = quantizer->tool == MOE4_TOOL_MODELOPT && matrix->placement.transposed;
+    bool transposed = quantizer->tool == MOE4_TOOL_MODELOPT && matrix->placement.transposed &&
+                      !config->family->may_be_transposed;
     bool stacked = transposed || quantizer->tool == MOE4_TOOL_MLX;
     *target = (moe4_target){.role = matrix->role,
                             .expert = matrix->expert,
@@ -132,9 +134,8 @@ moe4_status moe4_targets_list(moe4_checkpoint *checkpoint, int32_t layer,
     moe4_listing listing;
     moe4_status status = moe4_checkpoint_list(checkpoint, layer, &listing);
     if (status == MOE4_OK)
-        status = make_targets(moe4_checkpoint_config(checkpoint),
-                              moe4_checkpoint_block_name(checkpoint, layer).text, &listing,
-                              quantizer, targets);
+        status = make_targets(&listing.config, moe4_checkpoint_block_name(checkpoint, layer).text,
+                              &listing, quantizer, targets);
     moe4_listing_free(&listing);
     return status;
 }

@@ -57,7 +57,7 @@ static moe4_status print_json(const inspection *in) {
         moe4_json_text(in->info.model_type), "experts", in->info.experts, "top_k",
         count_or_null((size_t)in->info.top_k), "hidden", (json_int_t)in->info.hidden,
         "intermediate", (json_int_t)in->info.intermediate, "activation",
-        moe4_activation_names[config->activation], "files", count_or_null(in->totals.files),
+        moe4_activation_names[config->activation.kind], "files", count_or_null(in->totals.files),
         "tensors", count_or_null(in->totals.tensors), "bytes", count_or_null(in->totals.bytes),
         "layers", in->layers, "findings", moe4_findings_json(&in->findings));
     return moe4_print_results(stdout, "inspect", MOE4_FEW_DIGITS, keys);
@@ -75,7 +75,7 @@ static void print_model(const inspection *in) {
         layers.has[info->layers[i]] = true;
     moe4_print_numbers(", in ", "layer", &layers);
     printf("\nSizes:   hidden %" PRId64 ", intermediate %" PRId64 ", activation %s\n", info->hidden,
-           info->intermediate, moe4_activation_names[config->activation]);
+           info->intermediate, moe4_activation_names[config->activation.kind]);
     if (in->totals.files)
         printf("Files:   %zu, with %zu tensors of %s\n", in->totals.files, in->totals.tensors,
                moe4_format_bytes(in->totals.bytes).text);
@@ -109,7 +109,8 @@ int moe4_inspect_command(int argc, char **argv) {
         .about = "Shows a checkpoint's family, layers, formats, sizes and the variants that run\n"
                  "it, and checks its MoE blocks for missing layers and tensors, NaN and Inf,\n"
                  "scales of zero, uncalibrated experts and shapes that contradict the config.\n"
-                 "Exits with 1 on a finding.",
+                 "Exits with 1 on a finding. Of a model that moe4 cannot run it shows the\n"
+                 "settings and tensors, says what is lacking, and exits with 2.",
         .examples = "moe4 inspect tests/data/granite/checkpoint",
         MOE4_OPTIONS(options),
         .min_operands = 1,
@@ -121,6 +122,8 @@ int moe4_inspect_command(int argc, char **argv) {
     moe4_status status = inspect(&in, layer);
     if (status == MOE4_OK)
         status = json ? print_json(&in) : print_text(&in);
+    else if (status == MOE4_ERROR_UNSUPPORTED)
+        status = moe4_survey(in.folder, json);
     int code = status == MOE4_OK && in.findings.count ? MOE4_EXIT_FINDING : moe4_exit_code(status);
     moe4_findings_free(&in.findings);
     json_decref(in.layers);

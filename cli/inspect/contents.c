@@ -61,8 +61,8 @@ static json_t *describe(const moe4_listing *listing, int32_t layer, json_t *vari
         bytes += k.bytes;
         matrices = moe4_json_append(matrices, kind_json(&k));
     }
-    return json_pack("{si sI so so}", "layer", layer, "bytes", (json_int_t)llround(bytes),
-                     "matrices", matrices, "variants", variants);
+    return json_pack("{si sI so so so}", "layer", layer, "bytes", (json_int_t)llround(bytes),
+                     "matrices", matrices, "block", moe4_block_json(listing), "variants", variants);
 }
 
 moe4_status moe4_describe_layer(moe4_checkpoint *checkpoint, int32_t layer, bool is_healthy,
@@ -126,12 +126,14 @@ void moe4_print_layers(const json_t *layers) {
         const json_t *layer = json_array_get(layers, first);
         const json_t *matrices = json_object_get(layer, "matrices");
         const json_t *variants = json_object_get(layer, "variants");
+        const json_t *block = json_object_get(layer, "block");
         if (printed.has[number(layer, "layer")])
             continue;
         moe4_number_set alike = {{false}};
         for (size_t i = first; i < json_array_size(layers); i++) {
             const json_t *other = json_array_get(layers, i);
             if (json_equal(matrices, json_object_get(other, "matrices")) &&
+                json_equal(block, json_object_get(other, "block")) &&
                 json_equal(variants, json_object_get(other, "variants")))
                 alike.has[number(other, "layer")] = printed.has[number(other, "layer")] = true;
         }
@@ -139,6 +141,7 @@ void moe4_print_layers(const json_t *layers) {
         printf(": %s a layer\n", moe4_format_bytes((size_t)number(layer, "bytes")).text);
         for (size_t i = 0; i < json_array_size(matrices); i++)
             print_matrices(json_array_get(matrices, i));
+        moe4_print_block(block);
         print_variants(variants);
     }
 }

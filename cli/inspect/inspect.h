@@ -7,13 +7,21 @@
 #include "cli/io/json.h"
 #include "common/tables/variants.h"
 
-/* Appends {"layer", "bytes", "matrices", "variants"} to `layers`. */
+/* Appends {"layer", "bytes", "matrices", "block", "variants"} to `layers`. */
 moe4_status moe4_describe_layer(moe4_checkpoint *checkpoint, int32_t layer, bool is_healthy,
                                 json_t *layers);
 
 /* The names of those that can run the layer. NULL if memory runs out. */
 json_t *moe4_variants_json(moe4_checkpoint *checkpoint, int32_t layer, const moe4_listing *listing,
                            bool is_healthy);
+
+/* {"scoring", "top_k", "activation", "limit", "parts", "inputs"}. NULL if memory runs out. */
+json_t *moe4_block_json(const moe4_listing *listing);
+void moe4_print_block(const json_t *block);
+
+/* After a failure with MOE4_ERROR_UNSUPPORTED, prints the settings and tensors that bear on the
+ * block. It returns that failure, with its message. */
+moe4_status moe4_survey(const char *folder, bool json);
 
 /* Layers that are alike share a table. */
 void moe4_print_layers(const json_t *layers);

@@ -390,6 +390,8 @@ class Description:
         for projection in ("gate", "up", "down"):
             if address := getattr(desc, projection):
                 bank = kind.from_buffer_copy(kind.from_address(address))
+                if experts.stop > bank.experts:
+                    raise ArgumentError(f"experts is {experts!r}, but the layer has {bank.experts}")
                 bank.experts = len(experts)
                 for field, size in entry_bytes.items():
                     if entries := getattr(bank, field):

@@ -90,6 +90,7 @@ static const char *fixture_name(int row) {
 typedef struct fixture {
     moe4_layer_desc desc;
     const moe4_input *input;
+    const moe4_tensor *token_ids;
     const moe4_safetensors *expected;
 } fixture;
 
@@ -97,8 +98,7 @@ static void free_input(void *input) {
     moe4_input_free(input);
 }
 
-static fixture load(int row) {
-    const char *folder = test_project_path(test_format("tests/data/%s", FIXTURES[row]));
+static fixture load_folder(const char *folder, int32_t layer) {
     moe4_checkpoint *checkpoint = test_open_checkpoint(test_format("%s/checkpoint", folder));
     moe4_input *input = test_alloc(sizeof *input);
     test_defer(free_input, input);
@@ -107,9 +107,15 @@ static fixture load(int row) {
                       .input = input,
                       .expected =
                           test_open_tensors(test_format("%s/expected.safetensors", folder))};
-    CHECK_OK(moe4_checkpoint_require_router(checkpoint, LAYER));
-    CHECK_OK(moe4_checkpoint_layer(checkpoint, LAYER, &loaded.desc));
+    CHECK_OK(moe4_checkpoint_require_router(checkpoint, layer));
+    CHECK_OK(moe4_checkpoint_layer(checkpoint, layer, &loaded.desc));
+    loaded.token_ids = moe4_safetensors_find(
+        test_open_tensors(test_format("%s/input.safetensors", folder)), "token_ids");
     return loaded;
+}
+
+static fixture load(int row) {
+    return load_folder(test_project_path(test_format("tests/data/%s", FIXTURES[row])), LAYER);
 }
 
 static const void *expected_values(const fixture *f, const char *name, moe4_dtype dtype, int rank,
@@ -186,6 +192,8 @@ static block_output run_block(target on, const fixture *f) {
         .schedule = on.schedule,
         .x = to_device(on.device, in->x, out.y_bytes),
         .router_x = in->router_x ? to_device(on.device, in->router_x, out.y_bytes) : NULL,
+        .token_ids =
+            f->token_ids ? to_device(on.device, f->token_ids->data, f->token_ids->bytes) : NULL,
         .y = to_device(on.device, NULL, out.y_bytes),
         .taps = {[MOE4_STAGE_IDS] = to_device(on.device, NULL, route_bytes),
                  [MOE4_STAGE_WEIGHTS] = to_device(on.device, NULL, route_bytes)}};
@@ -203,11 +211,12 @@ static int compare_ids(const void *left, const void *right) {
     return *(const int32_t *)left - *(const int32_t *)right;
 }
 
-static double relative_error(const fixture *f, const uint16_t *ours) {
+/* The relative L2 error of so many first tokens. */
+static double error_of_first(const fixture *f, const uint16_t *ours, int64_t count) {
     int64_t tokens = f->input->tokens, hidden = f->input->hidden;
     const float *y = expected_values(f, "y", MOE4_F32, 2, (int64_t[]){tokens, hidden});
     double error = 0, norm = 0;
-    for (int64_t i = 0; i < tokens * hidden; i++) {
+    for (int64_t i = 0; i < count * hidden; i++) {
         error = hypot(error, (double)moe4_bf16_to_f32(ours[i]) - y[i]);
         norm = hypot(norm, y[i]);
     }
@@ -224,7 +233,7 @@ TEST_ROWS(real_tools, block_is_transformers, MOE4_COUNT_OF(FIXTURES), fixture_na
     CHECK_BYTES(out.ids, expected_values(&f, "ids", MOE4_I32, 2, (int64_t[]){tokens, top_k}),
                 out.routes * sizeof *out.ids);
 
-    double error = relative_error(&f, out.y);
+    double error = error_of_first(&f, out.y, f.input->tokens);
     if (getenv("MOE4_FIGURES"))
         (void)printf("      relative L2 from transformers: %.5f\n", error);
     CHECK_THAT(error < BOUND, "the relative L2 error is %g", error);
@@ -260,7 +269,8 @@ TEST_ROWS(real_tools, no_part_can_be_ignored, MOE4_COUNT_OF(FIXTURES), fixture_n
         uint64_t kept = 0;
         memcpy(&kept, fields[i].bytes, fields[i].size);
         memset(fields[i].bytes, 0, fields[i].size);
-        double error = relative_error(&f, run_block((target){.device = test_cpu()}, &f).y);
+        double error =
+            error_of_first(&f, run_block((target){.device = test_cpu()}, &f).y, f.input->tokens);
         CHECK_THAT((error > BOUND) == (kept != 0), "without %s it is %g", fields[i].name, error);
         memcpy(fields[i].bytes, &kept, fields[i].size);
     }
@@ -284,8 +294,7 @@ TEST(real_tools, verify_does_not_route_gemma_4_on_x) {
                 "router_x is missing");
 }
 
-static void check_every_schedule(moe4_device *device, int row) {
-    fixture f = load(row);
+static void check_every_schedule(moe4_device *device, fixture f) {
     block_output oracle = run_block((target){.device = test_cpu()}, &f);
     for (int schedule = 0; schedule < MOE4_SCHEDULE_COUNT; schedule++) {
         block_output out = run_block((target){device, (moe4_schedule)schedule}, &f);
@@ -296,9 +305,47 @@ static void check_every_schedule(moe4_device *device, int row) {
 }
 
 TEST_ROWS(gpu_checkpoints, equal_the_oracle, MOE4_COUNT_OF(FIXTURES), fixture_name) {
-    check_every_schedule(test_gpu(), row);
+    check_every_schedule(test_gpu(), load(row));
 }
 
 TEST(real_tools, the_cpu_takes_the_gpus_place) {
-    check_every_schedule(test_cpu(), layout_count());
+    check_every_schedule(test_cpu(), load(layout_count()));
+}
+
+/* ---- What scripts/fixtures/all_types.py keeps: a block of each type of transformers ---- */
+
+enum { TYPES_LAYER = 3, TYPE_CASES = 74 };
+
+static const char *type_folder(int row) {
+    glob_t found;
+    CHECK_EQUAL(glob(test_project_path("tests/data/types/*"), 0, NULL, &found), 0);
+    size_t count = found.gl_pathc;
+    const char *folder = test_format("%s", found.gl_pathv[(size_t)row % count]);
+    globfree(&found);
+    CHECK_EQUAL(count, TYPE_CASES);
+    return folder;
+}
+
+/* The first half of the tokens are small, and would not show beside the others. */
+TEST(all_types, give_transformers_block) {
+    for (int i = 0; i < TYPE_CASES; i++) {
+        const char *folder = type_folder(i);
+        fixture f = load_folder(folder, TYPES_LAYER);
+        const uint16_t *y = run_block((target){.device = test_cpu()}, &f).y;
+        int64_t tokens = f.input->tokens;
+        double small = error_of_first(&f, y, tokens / 2), all = error_of_first(&f, y, tokens);
+        CHECK_THAT(small < BOUND && all < BOUND, "%s: the relative L2 errors are %g and %g", folder,
+                   small, all);
+    }
+}
+
+static const char *case_number(int row) {
+    static char text[8];
+    (void)snprintf(text, sizeof text, "%d", row);
+    return text;
+}
+
+TEST_ROWS(gpu_all_types, equal_the_oracle, TYPE_CASES, case_number) {
+    moe4_device *gpu = test_gpu();
+    check_every_schedule(gpu, load_folder(type_folder(row), TYPES_LAYER));
 }

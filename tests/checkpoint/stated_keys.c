@@ -26,8 +26,13 @@ static const struct {
     {"quantize_activations", "'quantize_activations': %s", "false", "true", false},
     {"model_file", "'model_file': %s", "null", "'own.py'", false},
     {"text_config/swiglu_limit", "'text_config': {'swiglu_limit': %s}", "0", "10", false},
-    {"per_layer_config/hidden_act",
-     "'per_layer_config': {'3': {'head_dim': 512, 'hidden_act': %s}}", "'silu'", "'relu2'", false},
+    {"per_layer_config/swiglu_limit",
+     "'per_layer_config': {'3': {'head_dim': 512, 'swiglu_limit': %s}}", "0", "7", false},
+    {"mlp_up_softcap", "'mlp_up_softcap': %s", "null", "25", false},
+    {"routed_expert_hidden_size", "'routed_expert_hidden_size': %s", "null", "32", false},
+    {"moe_layers_enum", "'moe_layers_enum': %s", "'2,3'", "'2,30'", false},
+    {"moe_layer_end_index", "'moe_layer_end_index': %s", "-1", "2", false},
+    {"expert_layer_period", "'expert_layer_offset': 1, 'expert_layer_period': %s", "2", "4", false},
     {"moe_sparsity_config", QUANTIZED("'moe_sparsity_config': %s"), "null", "{'method': 'novice'}",
      false},
     {"outer/moe_sparsity_config",
@@ -56,9 +61,10 @@ static const struct {
     {"outer/norm_topk_prob", "'text_config': {}, 'norm_topk_prob': %s", "false", "true", true},
     {"olmoe/routed_scaling_factor", OLMOE "'routed_scaling_factor': %s", "1", "2.5", true},
     {"olmoe/n_group", OLMOE "'topk_group': 1, 'n_group': %s", "1", "2", true},
-    {"top_k_experts", "'per_layer_config': {'3': {'top_k_experts': %s}}", "1", "2", true},
-    {"block_configs/num_experts_per_tok", "'block_configs': [{}, {'num_experts_per_tok': %s}]", "1",
-     "2", true},
+    {"moe_norm_min", "'moe_norm_min': %s", "1e-12", "0.5", true},
+    {"moe_router_logit_softcapping", "'moe_router_logit_softcapping': %s", "0", "30", true},
+    {"block_configs/scoring_func", "'block_configs': [{}, {}, {}, {'scoring_func': %s}]",
+     "'softmax'", "'sigmoid'", true},
 };
 
 static const char *key_name(int row) {
@@ -111,6 +117,6 @@ TEST(stated_keys, hold_under_like) {
     test_model_write(model);
     model->like = "qwen3_moe";
     CHECK_FAILS(test_model_load(model, NULL), MOE4_ERROR_UNSUPPORTED,
-                "config.json: unsupported setting: swiglu_limits is [7.0], but moe4 computes this "
+                "config.json: unsupported setting: swiglu_limits is 7.0, but moe4 computes this "
                 "qwen3_moe block with none");
 }

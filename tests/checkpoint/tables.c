@@ -8,11 +8,13 @@ TEST(families, have_every_piece) {
         const char *type = f->model_types[0];
         CHECK_THAT(moe4_find_family(type) == f, "%s has no model type of its own", f->name);
         CHECK_THAT(f->blocks[0] && f->arrangements[0], "%s lacks a block or an arrangement", type);
-        CHECK_THAT(f->intermediate_key && f->activation_key, "%s lacks a config key", type);
+        CHECK_THAT(f->intermediate_key, "%s lacks a config key", type);
         CHECK_THAT(f->router.names[0], "%s lacks its router's name", type);
-        CHECK_THAT(!f->shared.arrangement ==
-                       !(f->shared.width.key || f->shared.width.fallback != 0),
-                   "%s lacks its shared expert's arrangement or width", type);
+        CHECK_THAT(f->shared.arrangements[0] || !(f->shared.width.key || f->shared.count.key),
+                   "%s lacks its shared expert's arrangement", type);
+        for (int i = 1; i < MOE4_MAX_ALIASES && f->model_types[i]; i++)
+            CHECK_THAT(moe4_find_family(f->model_types[i]) == f, "%s is in two rows",
+                       f->model_types[i]);
         CHECK_THAT(!f->latent_width.key || f->latent_names[1], "%s lacks latent_names", type);
         for (int i = 0; i < MOE4_MAX_CHOICES && f->arrangements[i]; i++)
             CHECK_THAT(f->gateless || f->arrangements[i]->sources[MOE4_GATE],

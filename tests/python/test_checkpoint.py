@@ -30,7 +30,7 @@ def deepseek(data):
 def test_an_unknown_type_needs_like(data, tmp_path, deepseek):
     original, x = deepseek
     folder = edited(data, tmp_path, "deepseek_v3", model_type="novel", architectures=["Novel"])
-    with pytest.raises(moe4.UnsupportedError, match="model_type 'novel'.*`like`.* deepseek_v3"):
+    with pytest.raises(moe4.UnsupportedError, match="model_type 'novel'.*`like`"):
         moe4.Checkpoint(folder)
     checkpoint = moe4.Checkpoint(folder, like="deepseek_v3")
     assert checkpoint.model_type == "novel"

@@ -138,3 +138,32 @@ TEST(inspect, sizes_are_in_powers_of_1000) {
     CHECK_TEXT(test_format("%s", moe4_format_bytes(999999).text), "1.0 MB");
     CHECK_TEXT(test_format("%s", moe4_format_bytes(SIZE_MAX).text), "18.4 EB");
 }
+
+TEST(inspect, describes_a_model_that_cannot_be_run) {
+    test_model *model = model_of_layers((int[]){1, 2}, 2);
+    test_model_configure(model, "'model_type': 'novel', 'moe_zeal': 1.5, 'rope_theta': 1");
+    test_model_write(model);
+    test_output output = RUN_MOE4("inspect", model->folder);
+    CHECK_EXIT(output, 2);
+    CHECK_CONTAINS(output.out, "  moe_zeal                         1.5\n");
+    CHECK_CONTAINS(output.out, "4 x model.layers.*.mlp.experts.*.up_proj.weight  U8 [64, 32]\n");
+    CHECK(!strstr(output.out, "rope_theta"));
+    CHECK_CONTAINS(output.err, "unsupported model_type 'novel'");
+    output = RUN_MOE4("inspect", model->folder, "--json");
+    CHECK_EXIT(output, 2);
+    CHECK_CONTAINS(output.out, "unsupported model_type 'novel'");
+    CHECK_CONTAINS(output.out, "\"block_tensors\"");
+}
+
+TEST(inspect, needs_only_the_shards_of_its_layer) {
+    test_model *model = model_of_layers((int[]){1, 2}, 2);
+    test_model_write_sharded(model, model->count / 2);
+    CHECK_EQUAL(unlink(test_model_path(model, "a.safetensors")), 0);
+    test_output output = RUN_MOE4("inspect", model->folder, "--layer", "2");
+    CHECK_EXIT(output, 0);
+    CHECK_CONTAINS(output.out, "run needs    x, ids, weights\n");
+    output = RUN_MOE4("inspect", model->folder, "--layer", "1");
+    CHECK_EXIT(output, 2);
+    CHECK_CONTAINS(output.err, "missing shard");
+    CHECK_CONTAINS(output.err, "a.safetensors");
+}
