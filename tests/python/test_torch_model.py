@@ -13,7 +13,6 @@ from torch_support import (
     MODELS,
     assert_captures_are_the_oracles,
     assert_same_bits,
-    known_types,
     relative_error,
 )
 
@@ -21,6 +20,11 @@ PROMPT = torch.tensor([[5, 9, 17, 3, 28, 11, 20, 7]])
 GREEDY = {"do_sample": False, "min_new_tokens": 6, "max_new_tokens": 6}
 ATTENTION = "model.layers.0.self_attn.o_proj."
 KEYS = "model.layers.0.self_attn.k_proj."
+FAMILIES = [
+    *("gemma4", "gemma4_text", "qwen3_moe", "qwen3_next", "qwen3_5_moe", "qwen3_5_moe_text"),
+    *("mixtral", "olmoe", "granitemoe", "granitemoeshared", "granitemoehybrid", "deepseek_v3"),
+    *("glm4_moe", "nemotron_h", "gpt_oss", "llama4", "llama4_text"),
+]
 
 
 @pytest.fixture
@@ -70,7 +74,7 @@ def test_agrees_with_the_tool_that_quantized_it(data, device, name):
 
 @pytest.mark.parametrize(
     ("family", "changes"),
-    [*((family, {}) for family in known_types()), ("nemotron_h", {"moe_latent_size": 32})],
+    [*((family, {}) for family in FAMILIES), ("nemotron_h", {"moe_latent_size": 32})],
 )
 def test_stands_in_for_the_block_of_every_family(build, tmp_path, family, changes):
     # With every expert chosen, no near tie of a router can part the two.
@@ -86,13 +90,42 @@ def test_stands_in_for_the_block_of_every_family(build, tmp_path, family, change
     assert relative_error(logits, original.float()(PROMPT, use_cache=False).logits) < 0.03
 
 
+@pytest.mark.parametrize("model_type", ["deepseek_v4", "ernie4_5_moe", "laguna", "minimax_m2"])
+def test_stands_in_for_blocks_with_steps_of_their_own(build, tmp_path, model_type):
+    """Token ids, a router with a child, a factor after the experts, a bias beside the router."""
+    from scripts.fixtures import all_models
+
+    original = all_models.build(model_type)
+    original.save_pretrained(tmp_path / "model")
+    model = load_model(tmp_path / "model")
+    for name, module in model.named_modules():
+        if name.endswith("norm"):
+            module.bfloat16()  # transformers 5.17 keeps DeepSeek-V4's in f32, and then fails
+    with moe4.capture(model, tmp_path / "captured"):
+        logits = all_models.logits_of(model)
+    assert relative_error(logits, all_models.logits_of(original.float())) < 0.03
+    assert_captures_are_the_oracles(tmp_path / "model", tmp_path / "captured")
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_mlx", "deepseek_v3_mlx"])
+def test_agrees_with_mlx_on_its_conversions(data, device, name):
+    model = load_model(data / "models" / name / "checkpoint", device=device)
+    expected = load_file(data / "models" / name / "expected.safetensors")
+    logits = model(expected["input_ids"][None].to(device), use_cache=False).logits[0]
+    assert relative_error(logits, expected["logits"]) < 0.04  # both round to bf16
+
+
+def test_refuses_a_conversion_that_it_cannot_undo(edited):
+    folder = edited("deepseek_v3_mlx", {}, model_type="axk2", architectures=None)
+    with pytest.raises(moe4.UnsupportedError, match="mlx-lm's conversion of model_type 'axk2'"):
+        load_model(folder)
+
+
 def test_like_keeps_the_rest_of_a_model_that_transformers_knows(build, tmp_path):
-    original = build("qwen2_moe", (4, 4, 64, 32)).requires_grad_(False)
-    original.save_pretrained(tmp_path)
-    with pytest.raises(moe4.UnsupportedError, match="model_type 'qwen2_moe'.*`like`"):
-        load_model(tmp_path)
+    build("qwen2_moe", (4, 4, 64, 32)).save_pretrained(tmp_path)
     model = load_model(tmp_path, like="qwen3_next")
-    assert relative_error(model(PROMPT).logits, original.float()(PROMPT).logits) < 0.03
+    assert type(model) is transformers.Qwen2MoeForCausalLM
+    assert_same_bits(model(PROMPT).logits, load_model(tmp_path)(PROMPT).logits)
 
 
 def test_like_builds_a_model_that_transformers_does_not_know(data, edited):

@@ -1,11 +1,9 @@
 """What the tests of moe4.torch share."""
 
-import pytest
 import torch
 from safetensors.torch import load_file
 
 import moe4
-from support import ROOT
 
 MODELS = [
     "qwen3_moe_modelopt",
@@ -14,13 +12,6 @@ MODELS = [
     "gemma4_compressed",
     "qwen3_moe_fp8",
 ]
-
-
-def known_types():
-    """As the library lists them, so that a new family is tested without being named here."""
-    with pytest.raises(moe4.ArgumentError) as refusal:
-        moe4.Checkpoint(ROOT / "tests" / "data" / "granite" / "checkpoint", like="?")
-    return str(refusal.value).partition("moe4 knows ")[2].split(", ")
 
 
 def assert_same_bits(got, wanted):
@@ -54,7 +45,9 @@ def assert_captures_are_the_oracles(checkpoint, folder, device="cpu"):
     for number in opened.layers:
         file = load_file(folder / f"layer_{number}.safetensors")
         layer = opened.layer(number, device=oracle_for(device))
-        stages = layer.trace(file["x"], router_x=file.get("router_x"))
+        stages = layer.trace(
+            file["x"], router_x=file.get("router_x"), token_ids=file.get("token_ids")
+        )
         assert file["y"].any()
         for name in ("ids", "weights", "y"):
             assert_same_bits(file[name], stages[name])

@@ -97,6 +97,8 @@ class _Recorder:
         ]
         if isinstance(router := getattr(site.layer, "router", None), nn.Module):
             before.append((router, lambda inputs: self._keep("router_x", inputs[0])))
+        if getattr(site.block, "is_hash", False):  # DeepSeek-V4's layers that route by a table
+            before.append((block, lambda inputs: self._keep("token_ids", inputs[1].int())))
         self._hooks = [_before(module, action) for module, action in before]
         self._hooks.append(block.register_forward_hook(self._end_call))
         if hasattr(site.experts, "routed_experts"):
@@ -112,7 +114,8 @@ class _Recorder:
 
     def _keep(self, name: str, tensor: Tensor) -> None:
         if self._room:
-            rows = tensor.detach().reshape(-1, tensor.shape[-1])
+            row = () if name == "token_ids" else tensor.shape[-1:]
+            rows = tensor.detach().reshape(-1, *row)
             self._call[name] = rows[: self._room].to("cpu", copy=True)
 
     def _keep_routes(self, inputs: list[Tensor]) -> None:

@@ -37,13 +37,19 @@ def dense(tensor: Tensor) -> Tensor:
 
 
 def _block(
-    layer: int, x: Tensor, ids: Tensor | None, weights: Tensor | None, router_x: Tensor | None
+    layer: int,
+    x: Tensor,
+    ids: Tensor | None,
+    weights: Tensor | None,
+    router_x: Tensor | None,
+    token_ids: Tensor | None = None,
 ) -> Tensor:
     return _layer(layer).block(
         dense(x),
         None if ids is None else ids.contiguous(),
         None if weights is None else weights.contiguous(),
         router_x=None if router_x is None else dense(router_x),
+        token_ids=None if token_ids is None else token_ids.contiguous(),
     )
 
 
@@ -52,15 +58,29 @@ def _block_shape(layer: int, x: Tensor, *routing: Tensor | None) -> Tensor:
 
 
 def _route(
-    layer: int, x: Tensor, top_k: int, experts: int, router_x: Tensor | None = None
+    layer: int,
+    x: Tensor,
+    top_k: int,
+    experts: int,
+    router_x: Tensor | None = None,
+    token_ids: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     logits = x.new_empty(x.shape[0], experts, dtype=torch.float32)
     router_x = None if router_x is None else dense(router_x)
-    return *_layer(layer).route(dense(x), router_x=router_x, out_logits=logits), logits
+    token_ids = None if token_ids is None else token_ids.contiguous()
+    routes = _layer(layer).route(
+        dense(x), router_x=router_x, token_ids=token_ids, out_logits=logits
+    )
+    return *routes, logits
 
 
 def _route_shape(
-    layer: int, x: Tensor, top_k: int, experts: int, router_x: Tensor | None = None
+    layer: int,
+    x: Tensor,
+    top_k: int,
+    experts: int,
+    router_x: Tensor | None = None,
+    token_ids: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     return (
         x.new_empty((x.shape[0], top_k), dtype=torch.int32),
@@ -72,11 +92,12 @@ def _route_shape(
 # torch.library.custom_op would add its own Python wrappers to every call.
 _library = torch.library.Library("moe4", "DEF")
 _library.define(
-    "block(int layer, Tensor x, Tensor? ids, Tensor? weights, Tensor? router_x) -> Tensor"
+    "block(int layer, Tensor x, Tensor? ids, Tensor? weights, Tensor? router_x,"
+    " Tensor? token_ids=None) -> Tensor"
 )
 _library.define(
-    "route(int layer, Tensor x, int top_k, int experts, Tensor? router_x=None)"
-    " -> (Tensor, Tensor, Tensor)"
+    "route(int layer, Tensor x, int top_k, int experts, Tensor? router_x=None,"
+    " Tensor? token_ids=None) -> (Tensor, Tensor, Tensor)"
 )
 for _key in ("CPU", "CUDA"):
     _library.impl("block", _block, _key)

@@ -67,7 +67,7 @@ def state_dict(checkpoint: Checkpoint, files: Files) -> dict[str, Deferred]:
             read = partial(_dequantized, checkpoint, name, shape)
             linears[f"{name.rpartition('.')[0]}.weight"] = Deferred(read)
         elif not _IGNORED.fullmatch(name):
-            state[name] = Deferred(partial(_plain, files, name))
+            state[name] = Deferred(partial(plain, files, name))
     for name in state.keys() & linears.keys():
         raise FileContentError(f"tensor {name!r} is there beside its quantized form")
     return state | linears
@@ -79,7 +79,7 @@ def is_padding(files: Files, name: str) -> bool:
     return is_bias and not files[name].get_tensor(name).any()
 
 
-def _plain(files: Files, name: str) -> Tensor:
+def plain(files: Files, name: str) -> Tensor:
     tensor: Tensor = files[name].get_tensor(name)
     is_codes = tensor.element_size() == 1 or not tensor.is_floating_point()
     if is_codes and name.endswith(".weight"):

@@ -1,8 +1,7 @@
 """Puts a Block into a transformers model that is still on the meta device.
 
-The model's own block stays, and its experts run through transformers' hook. Its router's stand-in
-routes on moe4. The hook's one call computes all the rest, so the shared expert's stand-in adds
-nothing, and y has the bits of the library's whole block.
+The model's experts stay, and run through transformers' hook. Its router's stand-in routes on moe4,
+and the hook's one call computes all the rest, so y has the bits of the library's whole block.
 """
 
 import functools
@@ -16,8 +15,13 @@ from moe4.torch._block import Block
 from moe4.torch._sites import Site
 
 IMPLEMENTATION = "moe4"
-_SHARED = ("shared_expert", "shared_experts", "shared_expert_gate", "shared_mlp")
-_LATENT = ("fc1_latent_proj", "fc2_latent_proj")
+
+# The blocks that give their layer a pair, and what its second half is.
+_SECOND_RESULTS = {
+    "GptOssMLP": "weights",
+    "Llama4TextMoe": "logits",
+    "OpenAIPrivacyFilterMLP": "weights",
+}
 
 
 def _run_experts(experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -28,20 +32,20 @@ ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _run_experts)
 
 
 class _Router(nn.Module):
-    """`results` names what the model's own router gives, in its order."""
+    """`results` names what it gives, in their order."""
 
-    def __init__(self, block: Block, *results: str) -> None:
+    def __init__(self, block: Block, results: list[str]) -> None:
         nn.Module.__init__(self)
         self.route, self.results = block.route, results
 
-    def forward(self, router_x: Tensor) -> tuple[Tensor, ...]:
-        ids, weights, logits = self.route(router_x, router_x=router_x)
+    def forward(self, router_x: Tensor, token_ids: Tensor | None = None) -> tuple[Tensor, ...]:
+        ids, weights, logits = self.route(router_x, router_x=router_x, token_ids=token_ids)
         values = {"ids": ids, "weights": weights, "logits": logits}
         return tuple(logits.softmax(-1) if n == "scores" else values[n] for n in self.results)
 
 
 class _Absorbed(nn.Module):
-    """Gives -0, the one number whose addition changes no bit."""
+    """For a shared expert outside the block. It gives -0, whose addition changes no bit."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -52,15 +56,21 @@ class _Absorbed(nn.Module):
 
 
 class _WholeBlock(nn.Module):
-    """Replaces all of Llama 4's MoE block, whose experts have no hook and take every token."""
+    """Replaces the model's block, which would apply its own factors and norms a second time."""
 
-    def __init__(self, block: Block, router: nn.Module) -> None:
+    def __init__(self, site: Site, router_name: str, router: nn.Module, experts: nn.Module) -> None:
         nn.Module.__init__(self)
-        self.experts, self.router = block, router
+        self.experts, self.router_name = experts, router_name
+        self.add_module(router_name, router)
+        self.is_hash = getattr(site.block, "is_hash", False)  # DeepSeek-V4's name for it
+        self.second_result = _SECOND_RESULTS.get(type(site.block).__name__)
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        weights, logits, ids = self.router(x)
-        return self.experts(x.flatten(0, -2), ids, weights), logits
+    def forward(self, x: Tensor, input_ids: Tensor | None = None) -> Any:
+        router, rows = getattr(self, self.router_name), x.flatten(0, -2)
+        results = router(rows, input_ids if self.is_hash else None)
+        routes = dict(zip(router.results, results, strict=True))
+        y = self.experts(rows, routes["ids"], routes["weights"]).view(x.shape)
+        return (y, routes[self.second_result]) if self.second_result else y
 
 
 @functools.cache
@@ -69,35 +79,41 @@ def _in_place_of(original: type, ours: type) -> type:
     return type(f"Moe4{original.__name__}", (ours, original), {"extra_repr": lambda self: ""})
 
 
+def _logits_index(model: nn.Module) -> int:
+    """Where among a router's results transformers looks, which differs between its releases."""
+    for module in model.modules():
+        if recorder := (getattr(module, "_can_record_outputs", None) or {}).get("router_logits"):
+            return getattr(recorder[0] if isinstance(recorder, list) else recorder, "index", 1)
+    return 0
+
+
+def _hooked(experts: Any, block: Block) -> Any:
+    if not hasattr(experts, "has_gate"):  # which the hook's decorator sets: Llama 4 has none
+        return block
+    for name, _ in [*experts.named_parameters(recurse=False), *experts.named_children()]:
+        delattr(experts, name)
+    experts.moe4 = block
+    return experts
+
+
 def install(model: nn.Module, site: Site, block: Block) -> None:
     name = "router" if hasattr(site.block, "router") else "gate"
-    router = getattr(site.block, name)
-    if not hasattr(site.experts, "has_gate"):  # which the hook's decorator sets
-        stand_in = _in_place_of(router.__class__, _Router)(block, "weights", "logits", "ids")
-        whole = _in_place_of(site.block.__class__, _WholeBlock)(block, stand_in)
-        model.set_submodule(site.name, whole)
-        _keep_from_initializing(whole, stand_in)
-        return
-
-    for parameter, _ in list(site.experts.named_parameters(recurse=False)):
-        delattr(site.experts, parameter)
-    site.experts.moe4 = block
-    # The order of a router's results differs between families and between releases.
-    first = router(torch.empty(1, block.layer.block_hidden, device="meta"))[0]
-    results = ("scores" if site.block is site.layer else "logits", "weights", "ids")
-    stand_in = _in_place_of(router.__class__, _Router)(
-        block, *(results if first.is_floating_point() else reversed(results))
-    )
-    setattr(site.block, name, stand_in)
-    _keep_from_initializing(site.experts, stand_in)
+    results = ["weights", "ids"]
     if site.block is site.layer:
+        results.insert(0, "scores")
+    else:
+        results.insert(_logits_index(model), "logits")
+    router = _in_place_of(getattr(site.block, name).__class__, _Router)(block, results)
+    experts = _hooked(site.experts, block)
+    _keep_from_initializing(experts, router)
+    if site.block is site.layer:
+        setattr(site.layer, name, router)
         return
-
-    _keep_from_initializing(site.block)
-    for parent in (site.block, site.layer):
-        for name, _ in list(parent.named_children()):
-            if name in _SHARED + _LATENT:
-                setattr(parent, name, _Absorbed() if name in _SHARED else nn.Identity())
+    whole = _in_place_of(site.block.__class__, _WholeBlock)(site, name, router, experts)
+    _keep_from_initializing(whole)
+    model.set_submodule(site.name, whole)
+    if getattr(site.layer, "shared_mlp", None) is not None:
+        site.layer.shared_mlp = _Absorbed()
 
 
 def _keep_from_initializing(*modules: Any) -> None:

@@ -17,13 +17,14 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from moe4._checkpoint import Checkpoint
 from moe4._device import DeviceLike, as_device
 from moe4._errors import FileContentError, UnsupportedError
-from moe4.torch import _dense
+from moe4.torch import _dense, _mlx
 from moe4.torch._block import Block
 from moe4.torch._install import IMPLEMENTATION, install, restore_constants
 from moe4.torch._parallel import ParallelBlock
 from moe4.torch._sites import find_sites
 
 _NAMES_SHOWN = 8
+_BUILT_AS = {"kimi_k2": "deepseek_v3"}  # its architecture, under a type that transformers lacks
 _REPEATED_SCOPE = re.compile(r"(language_model\.){2,}")  # as some releases of transformers save it
 
 
@@ -38,18 +39,26 @@ def load_model(
 ) -> Any:
     """A transformers model in bf16, for inference, whose experts stay as the checkpoint has them.
 
-    Quantized linears outside the MoE blocks are dequantized. A tensor that is missing, or that
-    nothing reads, is an error. With a `group` its ranks share the routed experts, as in
-    `ParallelBlock`, and each holds the rest of the model. `like` is that of `Checkpoint`.
+    Quantized linears outside the MoE blocks are dequantized, and what mlx-lm converted there is
+    converted back. A tensor that is missing, or that nothing reads, is an error. With a `group` its
+    ranks share the routed experts, as in `ParallelBlock`, and each holds the rest of the model.
+    `like` is that of `Checkpoint`.
     """
     place = as_device(device)
     with Checkpoint(folder, like=like) as checkpoint:
-        config = _read_config(checkpoint, like)
+        settings = _read_json(checkpoint.folder / "config.json")
+        config = _make_config(checkpoint, dict(settings), like)
         checkpoint.download()
         # Later layers predict further tokens, and transformers leaves them out.
         layers = [n for n in checkpoint.layers if n < config.get_text_config().num_hidden_layers]
         files = _dense.open_files(checkpoint.folder)
+        is_from_mlx = _mlx.is_conversion(settings, files)
         files = {n: file for n, file in files.items() if checkpoint.block_of(n) not in layers}
+        if is_from_mlx:
+            state = _mlx.state_dict(checkpoint.model_type, settings, files)
+            config = config.get_text_config() if _mlx.is_language_model_alone(files) else config
+        else:
+            state = _dense.state_dict(checkpoint, files)
 
         def load_block(number: int) -> Block:
             if group is None:
@@ -75,7 +84,7 @@ def load_model(
         model, report = _model_class(config).from_pretrained(
             None,
             config=config,
-            state_dict=_without_repeated_scopes(folder, _dense.state_dict(checkpoint, files)),
+            state_dict=_without_repeated_scopes(folder, state),
             dtype=torch.bfloat16,
             quantization_config=_Settings(prepare, is_parallel=group is not None),
             generation_config=_read_generation_config(checkpoint),
@@ -105,14 +114,16 @@ def _without_repeated_scopes(folder: object, state: dict[str, Any]) -> dict[str,
     return {names[name]: tensor for name, tensor in state.items()}
 
 
-def _read_config(checkpoint: Checkpoint, like: str | None) -> Any:
+def _make_config(checkpoint: Checkpoint, settings: dict[str, Any], like: str | None) -> Any:
     """The config without its quantization, which would bring in another quantizer. A model that
     transformers does not know either is built as the one that it is like."""
-    settings = _read_json(checkpoint.folder / "config.json")
     own = settings.pop("model_type", None)
-    model_type = own if own in transformers.CONFIG_MAPPING else like
-    if model_type is None:
-        raise UnsupportedError(f"{checkpoint.folder}: transformers has no model_type {own!r}")
+    model_type = own if own in transformers.CONFIG_MAPPING else like or _BUILT_AS.get(own)
+    if model_type not in transformers.CONFIG_MAPPING:
+        raise UnsupportedError(
+            f"{checkpoint.folder}: transformers {transformers.__version__} has no model_type "
+            f"{model_type or own!r}"
+        )
     config = transformers.CONFIG_MAPPING[model_type].from_dict(settings)
     for each in (config, config.get_text_config()):
         vars(each).pop("quantization_config", None)
@@ -137,9 +148,15 @@ def _read_json(path: Path) -> Any:
 
 def _model_class(config: Any) -> Any:
     """The class has the model's vision and audio parts, if the config has room for them."""
-    if config.get_text_config() is not config:
-        return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
-    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    mappings = [transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING]
+    if config.get_text_config() is config:
+        mappings.insert(0, transformers.MODEL_FOR_CAUSAL_LM_MAPPING)
+    for classes in mappings:
+        if type(config) in classes:
+            return classes[type(config)]
+    raise UnsupportedError(
+        f"transformers has no model of model_type {config.model_type!r} that generates text"
+    )
 
 
 def _refuse(folder: object, fault: str, tensors: Iterable[str]) -> None:

@@ -38,9 +38,14 @@ class ParallelBlock(Block):
         bounds = [each * experts // ranks for each in range(ranks + 1)]
         own = range(bounds[rank], bounds[rank + 1])
         layer = checkpoint.layer(number, device=device, variant=variant, experts=own)
-        if "latent_x" in layer.stages:
+        if {"latent_x", "normed_d", "unnormed_y"} & set(layer.stages):
             raise UnsupportedError(
-                f"layer {number} has latent projections, which expert parallelism lacks"
+                f"layer {number} has latent projections or norms, which expert parallelism lacks"
+            )
+        if layer.router_experts not in (0, experts):
+            raise UnsupportedError(
+                f"layer {number} has {layer.router_experts} experts, but expert parallelism needs "
+                f"the {experts} of the model's first block"
             )
         super().__init__(layer)
         self._group, self._ranks, self._experts = group, ranks, experts
@@ -49,16 +54,21 @@ class ParallelBlock(Block):
 
     @torch.compiler.disable
     def _run(
-        self, x: Tensor, ids: Tensor | None, weights: Tensor | None, router_x: Tensor | None
+        self,
+        x: Tensor,
+        ids: Tensor | None,
+        weights: Tensor | None,
+        router_x: Tensor | None,
+        token_ids: Tensor | None,
     ) -> Tensor:
         x = dense(x)
         # Before any exchange, the library checks the arguments as it does for one process.
         ids, weights = (None if t is None else t.contiguous() for t in (ids, weights))
         self.layer._begin_block(
-            x, ids, weights, None if router_x is None else dense(router_x), "auto"
+            x, ids, weights, None if router_x is None else dense(router_x), "auto", token_ids
         )
         if ids is None or weights is None:
-            ids, weights, _ = self.route(x, router_x=router_x)
+            ids, weights, _ = self.route(x, router_x=router_x, token_ids=token_ids)
         d = self._visit_experts(x, ids, weights)
         factors = torch.ones_like(weights) if self.layer.weights_scale_input else weights
         if self._shared_stages:
