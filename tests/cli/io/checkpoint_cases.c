@@ -187,3 +187,26 @@ TEST(checkpoint_cases, gemma_4_is_not_routed_on_x) {
     CHECK_EXIT(GOLDEN("check", "--set", set), MOE4_EXIT_OK);
     CHECK_EXIT(GOLDEN("check", "--set", set, "--input", x), MOE4_EXIT_FINDING);
 }
+
+TEST(commands, route_by_the_token_ids_of_the_input_or_say_that_it_lacks_them) {
+    const char *folder = test_project_path("tests/data/types/deepseek_v4+table");
+    const char *model = test_format("%s/checkpoint", folder);
+    const char *y = test_format("%s/y.safetensors", test_folder());
+    const char *set = test_format("%s/set", test_folder());
+    const char *inputs[] = {test_format("%s/input.safetensors", folder),
+                            write_input(width_of(model, false), (tokens){1, 1, 0, X_ALONE})};
+    for (int lacks = 0; lacks < 2; lacks++) {
+        const char *in = inputs[lacks];
+        const test_output outputs[] = {
+            RUN_MOE4("run", model, "--layer=3", "--input", in, "--output", y, "--device=cpu"),
+            RUN_MOE4("explain", model, "--layer=3", "--input", in, "--token=0", "--channel=1"),
+            RUN_MOE4("judge", model, "--layer=3", "--input", in, "--candidate", lacks ? in : y,
+                     lacks ? "--tensor=x" : "--tensor=y"),
+            VERIFY(model, "--input", in), GOLDEN("record", model, "--input", in, "--set", set)};
+        for (size_t i = 0; i < MOE4_COUNT_OF(outputs); i++) {
+            CHECK_EXIT(outputs[i], lacks ? MOE4_EXIT_BAD_INPUT : MOE4_EXIT_OK);
+            CHECK_CONTAINS(outputs[i].err, lacks ? "looks a token's experts up by its id" : "");
+        }
+        CHECK_CONTAINS(outputs[2].out, lacks ? "" : "exact");
+    }
+}
