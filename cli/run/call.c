@@ -2,6 +2,8 @@
 
 #include "checkpoint/listing.h"
 #include "common/core/fused_shared.h"
+#include "common/numeric/bf16.h"
+#include "golden/cases/random.h"
 
 #include <stdlib.h>
 
@@ -34,14 +36,41 @@ static moe4_status take_fused_shared(const char *path, const moe4_checkpoint_inf
         path, moe4_split_fused_shared(routes, model->experts, model->top_k, input->shared_weights));
 }
 
+/* The same on every machine, and about as large as a norm's output. */
+static moe4_status generate_input(int64_t hidden, moe4_run_call *call) {
+    enum { TOKENS = 16 };
+    MOE4_TRY(moe4_checkpoint_require_router(call->checkpoint, call->number));
+    const moe4_router *router = call->desc.router;
+    size_t count = (size_t)(TOKENS * hidden);
+    moe4_input *input = &call->input;
+    *input = (moe4_input){TOKENS, hidden, .leading_rank = 1, .leading = {TOKENS}};
+    input->x = calloc(count, sizeof *input->x);
+    input->router_x = router->needs_router_x ? calloc(count, sizeof *input->x) : NULL;
+    input->token_ids = calloc(TOKENS, sizeof *input->token_ids);
+    if (!input->x || !input->token_ids || (router->needs_router_x && !input->router_x))
+        return MOE4_FAIL(MOE4_ERROR_MEMORY, "out of memory for the tokens");
+    moe4_stream stream = {.key = 1};
+    for (size_t i = 0; i < count; i++)
+        input->x[i] = moe4_f32_to_bf16((float)moe4_draw_between(&stream, -128, 128) / 64);
+    for (size_t i = 0; input->router_x && i < count; i++)
+        input->router_x[i] = input->x[i];
+    for (int token = 0; token < TOKENS; token++)
+        input->token_ids[token] = (int32_t)moe4_draw_below(&stream, (uint32_t)router->vocabulary);
+    return MOE4_OK;
+}
+
 moe4_status moe4_run_call_read(const char *checkpoint, const char *like, int32_t layer,
                                const char *input, moe4_run_call *call) {
     *call = (moe4_run_call){.desc.size = sizeof call->desc};
     moe4_layer_desc *desc = &call->desc;
     moe4_checkpoint_info model = {.size = sizeof model};
     MOE4_TRY(moe4_checkpoint_open_like(checkpoint, like, &call->checkpoint));
+    MOE4_TRY(moe4_checkpoint_describe(call->checkpoint, &model));
+    call->number = layer = layer < 0 ? model.layers[0] : layer;
     MOE4_TRY(moe4_checkpoint_layer(call->checkpoint, layer, desc));
     MOE4_TRY(moe4_describe_with_layer(call->checkpoint, desc, &model));
+    if (!input)
+        return generate_input(model.hidden, call);
     MOE4_TRY(moe4_read_layer_input(call->checkpoint, layer, input, &call->input));
     bool has_routes = call->input.top_k != 0;
     moe4_host_routes routes = {call->input.tokens, call->input.top_k, call->input.ids,

@@ -22,6 +22,7 @@ void moe4_block_outputs_free(moe4_block_outputs *outputs);
 /* One that is zeroed, or that a failure left, may be freed. */
 typedef struct moe4_run_call {
     moe4_checkpoint *checkpoint;
+    int32_t number;       /* of the layer */
     moe4_layer_desc desc; /* without the parts that do not run */
     moe4_input input;
     moe4_skipped_routes skipped;
@@ -30,7 +31,8 @@ typedef struct moe4_run_call {
     moe4_block_outputs outputs;
 } moe4_run_call;
 
-/* `like` is that of moe4_checkpoint_open_like. */
+/* `like` is that of moe4_checkpoint_open_like. A negative layer is the first with experts, and
+ * without an input the tokens are generated. */
 moe4_status moe4_run_call_read(const char *checkpoint, const char *like, int32_t layer,
                                const char *input, moe4_run_call *call);
 

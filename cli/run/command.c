@@ -11,7 +11,7 @@
 #include <xxhash.h>
 
 typedef struct run_request {
-    const char *checkpoint, *input, *output;
+    const char *checkpoint, *input, *output;         /* the last two may be NULL */
     const char *variant, *schedule, *profile, *like; /* the last two may be NULL */
     int64_t layer;
     moe4_device_choice device;
@@ -54,7 +54,7 @@ static moe4_status check_output(const run_request *request) {
         return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
                          "%s: --output is a safetensors file, which NumPy could not load",
                          request->output);
-    if (moe4_is_same_file(request->input, request->output))
+    if (request->input && moe4_is_same_file(request->input, request->output))
         return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "%s: --output would overwrite the input",
                          request->output);
     if (is_model_file(request->checkpoint, request->output))
@@ -123,7 +123,7 @@ static moe4_status write_output(const run_request *request, const moe4_run_call 
     const moe4_metadata metadata[] = {
         {MOE4_OUTPUT_VERSION_KEY, MOE4_OUTPUT_VERSION},
         {"moe4", moe4_version()},
-        {"layer", MOE4_TEXT("%" PRId64, request->layer).text},
+        {"layer", MOE4_TEXT("%" PRId32, run->number).text},
         {"input_digest", MOE4_TEXT("%016" PRIx64, digest_of(run)).text},
         {"computed", moe4_run_call_scope(run)},
         {"variant", run->layer->variant->name},
@@ -141,25 +141,32 @@ static moe4_status print_summary(const run_request *request, const moe4_run_call
     const moe4_device *device = run->device;
     const int64_t *dims = run->outputs.signature.dims;
     const char *profile = moe4_profiles[device->profile].name, *scope = moe4_run_call_scope(run);
+    moe4_text digest =
+        MOE4_TEXT("%016" PRIx64, XXH3_64bits(run->outputs.tensors[MOE4_BLOCK_Y],
+                                             run->outputs.signature.operands[MOE4_BLOCK_Y].bytes));
     if (!request->json) {
         moe4_say(stdout,
-                 "%s: y [%" PRId64 ", %" PRId64 "]%s of layer %" PRId64
+                 "%s: y [%" PRId64 ", %" PRId64 "]%s of layer %" PRId32
                  ", %s on %s, profile %s (%s)",
-                 request->output, run->input.tokens, run->input.hidden,
-                 request->trace ? " and the trace" : "", request->layer, run->desc.variant,
-                 device->name, profile, scope);
+                 request->output ? request->output : "not saved", run->input.tokens,
+                 run->input.hidden, request->trace ? " and the trace" : "", run->number,
+                 run->desc.variant, device->name, profile, scope);
+        if (!request->input || !request->output)
+            printf("y's digest is %s%s\n", digest.text,
+                   request->input ? "" : ", on generated tokens; --input gives your own");
         moe4_print_skipped_routes(stdout, request->input, run->skipped);
         return MOE4_OK;
     }
     json_t *keys = json_pack(
-        "{so sI sI sI sI sI sI ss ss ss ss ss ss sb ss sI}", "output",
-        moe4_json_text(request->output), "layer", (json_int_t)request->layer, "tokens",
-        (json_int_t)dims[MOE4_DIM_TOKENS], "top_k", (json_int_t)dims[MOE4_DIM_TOP_K], "experts",
-        (json_int_t)dims[MOE4_DIM_EXPERTS], "hidden", (json_int_t)run->input.hidden, "intermediate",
-        (json_int_t)dims[MOE4_DIM_INTERMEDIATE], "variant", run->desc.variant, "recipe",
-        run->layer->variant->recipe->name, "schedule", request->schedule, "profile", profile,
-        "device", device->name, "toolkit", device->toolkit, "gpu", device->is_gpu, "computed",
-        scope, "skipped_routes", (json_int_t)run->skipped.count);
+        "{so sI sI sI sI sI sI ss ss ss ss ss ss sb ss sI ss}", "output",
+        request->output ? moe4_json_text(request->output) : json_null(), "layer",
+        (json_int_t)run->number, "tokens", (json_int_t)dims[MOE4_DIM_TOKENS], "top_k",
+        (json_int_t)dims[MOE4_DIM_TOP_K], "experts", (json_int_t)dims[MOE4_DIM_EXPERTS], "hidden",
+        (json_int_t)run->input.hidden, "intermediate", (json_int_t)dims[MOE4_DIM_INTERMEDIATE],
+        "variant", run->desc.variant, "recipe", run->layer->variant->recipe->name, "schedule",
+        request->schedule, "profile", profile, "device", device->name, "toolkit", device->toolkit,
+        "gpu", device->is_gpu, "computed", scope, "skipped_routes", (json_int_t)run->skipped.count,
+        "y_digest", digest.text);
     return moe4_print_results(stdout, "run", MOE4_FEW_DIGITS, keys);
 }
 
@@ -171,28 +178,32 @@ static moe4_status run_layer(const run_request *request, moe4_run_call *run) {
     MOE4_TRY(moe4_find_schedule(request->schedule, &schedule));
     if (request->profile)
         MOE4_TRY(moe4_find_profile(request->profile, &profile));
-    MOE4_TRY(check_output(request));
+    if (request->output)
+        MOE4_TRY(check_output(request));
     MOE4_TRY(moe4_run_call_read(request->checkpoint, request->like, (int32_t)request->layer,
                                 request->input, run));
     run->desc.variant = variant->name;
     moe4_output_note_checkpoint(run->checkpoint);
     MOE4_TRY(open_device(request, profile, &run->device));
     MOE4_TRY(moe4_run_call_compute(run, &run->input, schedule, request->trace));
-    MOE4_TRY(write_output(request, run));
+    if (request->output)
+        MOE4_TRY(write_output(request, run));
     moe4_watch_mapped_files(NULL); /* the output is in place, and no later change can spoil it */
     return print_summary(request, run);
 }
 
 int moe4_run_command(int argc, char **argv) {
-    run_request request = {.schedule = "auto"};
+    run_request request = {.schedule = "auto", .layer = -1};
     const moe4_option options[] = {
-        {"layer", "N", "the layer's number, as in its tensors' names", .required = true,
+        {"layer", "N",
+         "the layer's number, as in its tensors' names\n(default: the first with experts)",
          .integer = &request.layer, .max = INT32_MAX},
         {"input", "IN",
-         "safetensors, .npz or .npy: x, and perhaps router_x and\ntoken_ids, or ids and weights",
-         .required = true, .text = &request.input},
+         "safetensors, .npz or .npy: x, and perhaps router_x and\n"
+         "token_ids, or ids and weights (default: generated tokens)",
+         .text = &request.input},
         {"output", "OUT", "safetensors file to write, with y in bf16, shaped like x",
-         .required = true, .text = &request.output},
+         .text = &request.output},
         MOE4_LIKE_OPTION(&request.like),
         {"device", "DEVICE", "cpu, gpu, or auto (default): the GPU if there is one",
          .device = &request.device},
@@ -208,7 +219,7 @@ int moe4_run_command(int argc, char **argv) {
     };
     const moe4_syntax syntax = {
         .name = "run",
-        .usage = "CHECKPOINT --layer N --input IN --output OUT [OPTIONS]",
+        .usage = "CHECKPOINT [--layer N] [--input IN] [--output OUT] [OPTIONS]",
         .about = "Runs the MoE block of one layer: router, routed experts and shared expert.\n"
                  "If IN has ids [T, k] and weights [T, k], only the routed experts run, with\n"
                  "those routes. CHECKPOINT is a model folder, with config.json and .safetensors\n"
@@ -221,6 +232,8 @@ int moe4_run_command(int argc, char **argv) {
     moe4_parsed parsed;
     if (!moe4_parse_options(&syntax, argc, argv, &parsed))
         return parsed.exit_code;
+    if (request.trace && !request.output)
+        return moe4_usage_error("run", "--trace needs --output");
     request.checkpoint = parsed.operands[0];
     moe4_run_call run = {0};
     int exit_code = moe4_exit_code(run_layer(&request, &run));

@@ -107,6 +107,15 @@ def test_run_downloads_only_the_layers_shards_and_then_works_offline(hub):
     assert hub.requests == 0
 
 
+def test_run_needs_nothing_but_an_id(hub):
+    printed = quickly("run", MODEL)
+    assert hub.take_shards() == shards_of(0)
+    assert "of layer 0" in printed and printed == quickly("run", str(SOURCE))
+    assert quickly("run", MODEL, "--layer=1").splitlines()[1] != printed.splitlines()[1]
+    assert "generated" in quickly("run", str(ROOT / "tests/data/families/gemma4/checkpoint"))
+    assert "--trace needs --output" in quickly("run", MODEL, "--trace", status=2)
+
+
 def test_resumes_after_a_cut_and_shows_no_signature(hub):
     experts, router = shards_of(1)
     hub.publish(MODEL, sharded(SOURCE, padded=experts))
