@@ -82,7 +82,7 @@ static moe4_status put_text(json_t *digests, const char *name, const char *text)
 
 static bool reads_input_scales(const moe4_variant *variant, const moe4_bank *bank) {
     return moe4_variant_has_e4m3_inputs(variant) ? bank->input_scaling == MOE4_SCALING_STATIC
-                                                 : moe4_variant_uses_input_scales(variant);
+                                                 : moe4_variant_quantizes_inputs(variant);
 }
 
 /* To state a default changes no digest. */

@@ -58,8 +58,8 @@ static json_t *variant_json(const moe4_variant *variant) {
                      variant->alias, "recipe", recipe->name, "schedule",
                      moe4_schedule_names[variant->schedule], "formats", formats, "gate_up",
                      projection_json(&recipe->gate_up), "down", projection_json(&recipe->down),
-                     "uses_input_scales", moe4_variant_uses_input_scales(variant),
-                     "fuses_quantizer", variant->fuses_quantizer, "chain_replaces_fp4_unit",
+                     "uses_input_scales", moe4_variant_quantizes_inputs(variant), "fuses_quantizer",
+                     variant->fuses_quantizer, "chain_replaces_fp4_unit",
                      replaces_fp4_unit(variant));
 }
 

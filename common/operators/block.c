@@ -53,7 +53,7 @@ static bool norms_y(const moe4_layer *layer) {
 }
 
 static bool quantizes(const moe4_layer *layer) {
-    return layer && moe4_variant_uses_input_scales(layer->variant);
+    return layer && moe4_variant_quantizes_inputs(layer->variant);
 }
 
 static moe4_status check_routed_call(const moe4_call *call) {

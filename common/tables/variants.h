@@ -49,7 +49,7 @@ typedef struct moe4_variant {
 #define MOE4_DEFAULT_ACTIVATION_LIMIT 7.0f
 
 /* Whether it quantizes its inputs, and so has the three stages that hold them. */
-static inline bool moe4_variant_uses_input_scales(const moe4_variant *variant) {
+static inline bool moe4_variant_quantizes_inputs(const moe4_variant *variant) {
     return moe4_traits_of(&variant->recipe->gate_up).quantizes_input ||
            moe4_traits_of(&variant->recipe->down).quantizes_input;
 }

@@ -121,7 +121,7 @@ bool moe4_spec_has_e4m3_inputs(const moe4_case_spec *spec) {
 
 bool moe4_spec_reads_input_scales(const moe4_case_spec *spec) {
     if (!moe4_spec_has_e4m3_inputs(spec))
-        return moe4_variant_uses_input_scales(moe4_spec_variant(spec));
+        return moe4_variant_quantizes_inputs(moe4_spec_variant(spec));
     return spec->input_scaling == MOE4_SCALING_STATIC || spec->down_scaling == MOE4_SCALING_STATIC;
 }
 

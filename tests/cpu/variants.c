@@ -131,7 +131,7 @@ TEST(variants, are_close_to_float64_at_full_size) {
             continue; /* fp8_recipes.c has those */
         moe4_forward_args args = cpu_forward(test_cpu(), cpu_with_variant(base, v->name));
         double error = cpu_relative_error(args.y, exact, HIDDEN);
-        bool quantizes = moe4_variant_uses_input_scales(v);
+        bool quantizes = moe4_variant_quantizes_inputs(v);
         CHECK_THAT(quantizes ? error > bf16_bound && error < nvfp4_bound : error < bf16_bound,
                    "%s has an error of %g", v->name, error);
     }

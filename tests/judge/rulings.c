@@ -46,7 +46,7 @@ TEST_ROWS(judge, names_the_recipe_and_else_sees_rounding, nvfp4_variant_count(),
     info = test_judge(rig_args_with_routes(rig_new(), nudged(r)));
     CHECK_RULING(info, MOE4_RULING_ROUNDING, NULL);
     CHECK(!info.recipe);
-    CHECK_EQUAL(info.activation_bits, moe4_variant_uses_input_scales(variant) ? 4 : 16);
+    CHECK_EQUAL(info.activation_bits, moe4_variant_quantizes_inputs(variant) ? 4 : 16);
     CHECK_CONTAINS(info.text, "% against float64");
     CHECK_CONTAINS(info.text, "Would see   an error of ");
 }

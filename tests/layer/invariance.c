@@ -101,7 +101,7 @@ TEST_ON_DEVICES(layer_invariance, no_set_of_taps_changes_a_bit) {
         const moe4_case *c = generate(of_kind(spec, kind));
         void *const *expected = predict(on, c)->outputs;
         const moe4_layer *layer = build_layer(on.device, &c->desc);
-        bool quantizes = moe4_variant_uses_input_scales(layer->variant);
+        bool quantizes = moe4_variant_quantizes_inputs(layer->variant);
         int sets = 1 << (quantizes ? MOE4_STAGE_COUNT : MOE4_COMMON_STAGE_COUNT);
         for (int taps = 0; taps < sets; taps++)
             if (takes_turn(on, kind, taps))

@@ -42,7 +42,7 @@ TEST_ON_DEVICES(field_faults, quantizing_keeps_a_nan_in_its_own_token) {
         if (!moe4_variant_takes_format(variant, MOE4_FORMAT_NVFP4))
             continue;
         const moe4_layer *layer = build_layer(on.device, &calibrated_layer(variant->name)->desc);
-        bool quantizes = moe4_variant_uses_input_scales(variant);
+        bool quantizes = moe4_variant_quantizes_inputs(variant);
         float y = quantizes ? quantized_y : 1;
         for (int i = 0; i < 4; i++) {
             uint16_t *x = repeated(1, 3 * W);

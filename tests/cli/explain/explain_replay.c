@@ -201,7 +201,7 @@ TEST_ROWS(explain, the_exact_value_is_float64s, kind_count(), kind_name) {
     const moe4_part *part = check_element(&s, MOE4_BLOCK_G + MOE4_STAGE_U, 21)->parts;
     double exact = part->operations[part->operation_count - 1].exact;
     bool rounds_input =
-        moe4_variant_uses_input_scales(moe4_spec_variant(&spec)) || spec.weights_scale_input;
+        moe4_variant_quantizes_inputs(moe4_spec_variant(&spec)) || spec.weights_scale_input;
     CHECK(part->has_reference);
     CHECK_THAT((fabs(exact - part->reference) < 1e-11 * fabs(exact)) == !rounds_input,
                "%.17g beside %.17g", exact, part->reference);
