@@ -58,7 +58,7 @@ static moe4_status load_norm(const moe4_model_config *config, int role, moe4_loa
     moe4_norm *norm = &layer->norms[role];
     *norm = (moe4_norm){sizeof *norm, NULL, config->epsilons[role], row->scales_first};
     MOE4_TRY(moe4_load_vector(vector, &layer->arena, &norm->scales));
-    for (int64_t i = 0; row->less_one && i < vector->length; i++)
+    for (int64_t i = 0; norm->scales && row->less_one && i < vector->length; i++)
         ((float *)norm->scales)[i] += 1;
     return MOE4_OK;
 }

@@ -6,31 +6,11 @@
 #include <float.h>
 #include <inttypes.h>
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
 
 static const char EXPERT_COUNT_KEYS[] =
     "num_experts num_local_experts n_routed_experts moe_num_experts";
 static const char TOP_K_KEYS[] = "top_k_experts num_experts_per_tok experts_per_token";
-
-/* transformers' per_layer_config maps layers' numbers, which it may pad with zeros, to overrides.
- * block_configs lists them. */
-static const json_t *overrides_of(const moe4_model_config *config, const char *name) {
-    json_t *layers = (json_t *)moe4_json_setting(config->root, name), *overrides;
-    const char *number;
-    json_object_foreach(layers, number, overrides) {
-        if (strtol(number, NULL, 10) == config->layer)
-            return overrides;
-    }
-    return json_array_get(layers, (size_t)config->layer);
-}
-
-void moe4_config_scopes(const moe4_model_config *config, const json_t *scopes[MOE4_SCOPES]) {
-    scopes[0] = overrides_of(config, "per_layer_config");
-    scopes[1] = overrides_of(config, "block_configs");
-    scopes[2] = config->model;
-    scopes[3] = config->model == config->root ? NULL : config->root;
-}
 
 /* Tensors confirm sizes, so those may also come from outside text_config. No other setting may: the
  * outer model's can be another's. */

@@ -65,7 +65,7 @@ static moe4_status make_target(const moe4_matrix *matrix, const moe4_quantizer *
                                moe4_target *target) {
     MOE4_TRY(check_source(matrix, quantizer));
     bool transposed = quantizer->tool == MOE4_TOOL_MODELOPT && matrix->placement.transposed &&
-                      !config->family->may_be_transposed;
+                      matrix->placement.bare && !config->family->may_be_transposed;
     bool stacked = transposed || quantizer->tool == MOE4_TOOL_MLX;
     *target = (moe4_target){.role = matrix->role,
                             .expert = matrix->expert,
