@@ -16,13 +16,16 @@ static bool is_stage(moe4_op op, int index) {
     return index == MOE4_LAYER_Y || (index >= MOE4_LAYER_G && index <= MOE4_LAYER_D);
 }
 
-static double relative_error(const uint16_t *values, const double *exact, size_t count) {
+static double relative_error(const uint16_t *values, const double *exact, size_t count,
+                             size_t *lost) {
     double error = 0, norm = 0;
     for (size_t i = 0; i < count; i++) {
         double difference = (double)moe4_bf16_to_f32(values[i]) - exact[i];
         if (isfinite(difference)) {
             error += difference * difference;
             norm += exact[i] * exact[i];
+        } else {
+            *lost += fabs(exact[i]) < 0x1p64;
         }
     }
     return norm > 0 ? sqrt(error / norm) : (double)NAN;
@@ -62,12 +65,12 @@ moe4_status moe4_measure_accuracy(const moe4_layer *layer, const moe4_case *c,
     double *exact[MOE4_MAX_OPERANDS] = {0};
     bool has_reference = c->op == MOE4_OP_FORWARD || is_block(c->op);
     moe4_status status = has_reference ? run_reference(layer, c, result, exact) : MOE4_OK;
-    accuracy->op = c->op;
+    *accuracy = (moe4_accuracy){.op = c->op};
     for (int i = 0; i < MOE4_MAX_OPERANDS; i++) {
         accuracy->errors[i] = (double)NAN;
         if (status == MOE4_OK && exact[i] && result->outputs[i])
-            accuracy->errors[i] =
-                relative_error(result->outputs[i], exact[i], c->operands[i].elements);
+            accuracy->errors[i] = relative_error(result->outputs[i], exact[i],
+                                                 c->operands[i].elements, &accuracy->lost);
         free(exact[i]);
     }
     return status;

@@ -9,6 +9,7 @@
 typedef struct moe4_accuracy {
     moe4_op op;
     double errors[MOE4_MAX_OPERANDS];
+    size_t lost; /* values that are not finite, where float64's is far from overflow */
 } moe4_accuracy;
 
 /* `result` is of the case `c`, whose layer on the CPU device is `layer`. Only a forward call has a

@@ -74,6 +74,11 @@ static moe4_status verify_checkpoint_layer(moe4_verifier *v, int32_t number, moe
     MOE4_TRY(moe4_checkpoint_layer(plan->checkpoint, number, &layer->desc));
     layer->desc.variant = variant->name;
     MOE4_TRY(load_layer(v, layer));
+    if (moe4_checkpoint_require_router(plan->checkpoint, number) != MOE4_OK) {
+        moe4_say(plan->text, "  Skipped: the whole block: %s", moe4_last_error());
+        moe4_report_add(v->report, (moe4_check){MOE4_TEXT("%s/block", v->layer_name).text,
+                                                MOE4_SKIPPED, .message = moe4_last_error()});
+    }
     return verify_generated_calls(v, &layer->desc);
 }
 

@@ -78,11 +78,14 @@ static moe4_status compare_float64(moe4_verifier *v, const moe4_case *c, outcome
     if (errors[worst] > ERROR_LIMIT)
         failure = MOE4_TEXT("%s has an error of %.2g, past the limit of %g",
                             c->operands[worst].name, errors[worst], ERROR_LIMIT);
+    if (out->accuracy.lost)
+        failure = MOE4_TEXT("%zu values are not finite, but float64's are", out->accuracy.lost);
     moe4_check check =
         moe4_check_of("float64", failure.text, moe4_seconds() - start,
                       json_pack("{so}", "float64_error", moe4_accuracy_to_json(&out->accuracy)));
-    const char *reason =
-        isnan(errors[worst]) ? "no output is finite and not zero" : why_unbounded(v);
+    const char *reason = isnan(errors[worst]) && !out->accuracy.lost
+                             ? "no output is finite and not zero"
+                             : why_unbounded(v);
     if (reason) {
         check.verdict = MOE4_SKIPPED;
         check.message = reason;

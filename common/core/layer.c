@@ -112,6 +112,7 @@ static moe4_status read_activation(const moe4_layer_desc *desc, moe4_layer *draf
 
 /* Fills `draft`, whose banks still borrow the caller's arrays, and takes no memory. */
 static moe4_status read_desc(const moe4_layer_desc *desc, moe4_layer *draft) {
+    MOE4_TRY(moe4_check_range("reserved", desc->reserved, 0, 0));
     MOE4_TRY(read_activation(desc, draft));
     MOE4_TRY(moe4_find_variant(desc->variant, &draft->variant));
     draft->has_gate = desc->gate != NULL;

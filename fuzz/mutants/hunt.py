@@ -55,7 +55,7 @@ CHECKS = {
     ],
     "gpu": [
         Check("goldens", MOE4, f"golden check --device gpu --only {GPU_GOLDENS}", 30, BY_LINES),
-        Check("fuzz", MOE4, "fuzz --device gpu --cases 500 --jobs 4 --no-shrink", 45),
+        Check("fuzz", MOE4, "fuzz --device gpu --cases 4000 --jobs 4 --no-shrink", 45),
         Check("tests", TESTS, GPU_TESTS, 60),
         under_sanitizer("racecheck", "gpu_buckets/"),
         under_sanitizer("memcheck", "gpu_sample/"),

@@ -151,6 +151,8 @@ TEST(fp8_recipes, a_replacement_keeps_the_input_scaling) {
     CHECK_OK(moe4_layer_replace(layer, &c->desc));
     bank_of(c, MOE4_DOWN)->reserved = 1;
     CHECK_FAILS(moe4_layer_replace(layer, &c->desc), MOE4_ERROR_ARGUMENT, "down: reserved");
+    c->desc.reserved = 2;
+    CHECK_FAILS(moe4_layer_replace(layer, &c->desc), MOE4_ERROR_ARGUMENT, "reserved is 2");
 }
 
 /* Row 5 of expert 1's up, which has three blocks: their scales, and one code in each. */

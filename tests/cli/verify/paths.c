@@ -1,7 +1,9 @@
 #include "cli/verify/verify.h"
 
+#include "tests/checkpoint/model.h"
 #include "tests/fuzz/faulty_device.h"
 #include "tests/golden/support.h"
+#include "tests/layer/harness.h"
 
 static const char *latent_model(void) {
     return test_project_path("tests/data/families/nemotron_h_latent/checkpoint");
@@ -20,6 +22,35 @@ TEST(verify_paths, a_checkpoint_without_a_gpu_does_not_read_as_a_gpu_check) {
     CHECK(json_is_true(json_object_get(root, "ok")) && json_is_false(json_object_get(root, "gpu")));
     CHECK_TEXT(json_string_value(json_object_get(root, "against")), "itself");
     CHECK_EXIT(RUN_MOE4("verify", latent_model(), "--tokens=0"), 2);
+}
+
+TEST(verify_paths, a_block_that_cannot_be_read_is_skipped_by_name) {
+    test_model *model = test_model_base();
+    test_model_write(model);
+    test_output out = RUN_MOE4("verify", model->folder, "--tokens=3", "--device=cpu");
+    CHECK_CONTAINS(out.out, "Skipped: the whole block: ");
+    CHECK_CONTAINS(out.out, "gate.weight' is missing");
+    CHECK_CONTAINS(out.out, "1 skipped");
+}
+
+static void release_runner(void *runner) {
+    moe4_runner_release(runner);
+}
+
+TEST(verify_paths, a_nan_that_float64_lacks_is_counted) {
+    moe4_runner *oracle = test_alloc(sizeof *oracle);
+    const moe4_case *c = generate(test_small_spec(MOE4_OP_FORWARD));
+    moe4_result result;
+    moe4_accuracy sound, spoiled;
+    oracle->device = test_cpu();
+    test_defer(release_runner, oracle);
+    CHECK_OK(moe4_runner_load(oracle, c));
+    CHECK_OK(moe4_runner_run(oracle, c, (moe4_run_options){0}, &result));
+    CHECK_OK(moe4_measure_accuracy(oracle->layer, c, &result, &sound));
+    *(uint16_t *)result.outputs[MOE4_LAYER_Y] = 0x7fff;
+    CHECK_OK(moe4_measure_accuracy(oracle->layer, c, &result, &spoiled));
+    moe4_result_free(&result);
+    CHECK(sound.lost == 0 && spoiled.lost == 1);
 }
 
 static moe4_report *verify_on(moe4_device *vector, const char *variant) {

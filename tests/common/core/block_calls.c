@@ -178,6 +178,9 @@ TEST_ROWS(gpu_block, a_graph_routes_each_new_token, BLOCK_KINDS, block_kind_name
         if (block->router_x)
             CHECK_OK(moe4_device_upload(gpu, (void *)call.args.router_x, block->router_x + at,
                                         ROW_BYTES));
+        if (call.args.token_ids)
+            CHECK_OK(moe4_device_upload(gpu, (void *)call.args.token_ids,
+                                        block->token_ids + at / WIDTH, sizeof(int32_t)));
         CHECK_OK(moe4_graph_replay(graph, NULL));
         CHECK_BYTES(from_device(gpu, call.args.y, ROW_BYTES), expected + at, ROW_BYTES);
     }
