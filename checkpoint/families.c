@@ -91,17 +91,18 @@ static const moe4_arrangement SHARED_MLX_STEP = {"share_expert.", SEPARATE};
 #define ROUTER(kind, k, ...)                                                                       \
     .router.names = {__VA_ARGS__}, .router.scoring = MOE4_SCORING_##kind,                          \
     .router.top_k.fallback = (k)
-#define NORM_TOPK_PROB(normalized) .router.normalize = {"norm_topk_prob", normalized}
-#define NORMALIZED .router.normalize = {NULL, true}
-#define SCALE(key, factor) .router.scale = {key, factor}
+#define NORM_TOPK_PROB(normalized) .router.normalize = {"norm_topk_prob", .fallback = (normalized)}
+#define NORMALIZED .router.normalize = {NULL, .fallback = true}
+#define SCALE(key, factor) .router.scale = {key, .fallback = (factor)}
 #define GROUPS(count, chosen)                                                                      \
-    .router.groups = {"n_group", count}, .router.top_groups = {"topk_group", chosen}
+    .router.groups = {"n_group", .fallback = (count)},                                             \
+    .router.top_groups = {"topk_group", .fallback = (chosen)}
 #define BIAS(...) .vectors[MOE4_STORED_SELECTION_BIAS].names = {__VA_ARGS__}
 #define CORRECTION "e_score_correction_bias"
 
 #define SHARED(...) .shared.arrangements = {__VA_ARGS__}
-#define SHARED_COUNT(key, experts) .shared.count = {key, experts}
-#define SHARED_WIDTH(key, columns) .shared.width = {key, columns}
+#define SHARED_COUNT(key, experts) .shared.count = {key, .fallback = (experts)}
+#define SHARED_WIDTH(key, columns) .shared.width = {key, .fallback = (columns)}
 
 #define QWEN_SHARED(columns)                                                                       \
     SHARED(&SHARED_EXPERT), SHARED_WIDTH("shared_expert_intermediate_size", columns),              \
@@ -119,24 +120,26 @@ static const moe4_arrangement SHARED_MLX_STEP = {"share_expert.", SEPARATE};
 #define DEEPSEEK_V2_BLOCK(k)                                                                       \
     MLP_BLOCK, ROUTER(SOFTMAX, k, "gate"), GROUPS(0, 0),                                           \
         .router.groups_by_best = true, SCALE("routed_scaling_factor", 1), DEEPSEEK_SHARED(2),      \
-        .dense_biased = {"mlp_bias", false}
+        .dense_biased = {"mlp_bias", .fallback = false}
 
 #define DEEPSEEK_V4_BLOCK(hashed)                                                                  \
     NUMERALS_IN("ffn.", "mlp."), NARROW, SWIGLU_LIMIT(10),                                         \
-        .limits.shared = {"swiglu_limit", 10}, ROUTER(SQRT_SOFTPLUS, 6, "gate"),                   \
+        .limits.shared = {"swiglu_limit", .fallback = 10}, ROUTER(SQRT_SOFTPLUS, 6, "gate"),       \
         .router.scoring_key = "scoring_func", NORMALIZED, SCALE("routed_scaling_factor", 1.5),     \
-        BIAS("gate.bias", "gate." CORRECTION), .router.table_layers = {"num_hash_layers", hashed}, \
+        BIAS("gate.bias", "gate." CORRECTION),                                                     \
+        .router.table_layers = {"num_hash_layers", .fallback = (hashed)},                          \
         .vectors[MOE4_STORED_TOKEN_EXPERTS].names = {"gate.tid2eid"},                              \
         SHARED(&SHARED_NUMERALS, &SHARED_EXPERTS), SHARED_COUNT("n_shared_experts", 1),            \
-        .dense_biased = {"mlp_bias", false}
+        .dense_biased = {"mlp_bias", .fallback = false}
 
 /* DeepSeek's, under the keys of Kimi, Ling and their like. */
 #define KIMI_ROUTER(k, count, chosen, factor)                                                      \
     ROUTER(SIGMOID, k, "gate", "gate.gate_proj"),                                                  \
         .router.top_k.key = "num_experts_per_token num_experts_per_tok",                           \
-        .router.normalize = {"moe_renormalize norm_topk_prob", true},                              \
-        .router.groups = {"num_expert_group n_group", count},                                      \
-        .router.top_groups = {"topk_group", chosen}, SCALE("routed_scaling_factor", factor)
+        .router.normalize = {"moe_renormalize norm_topk_prob", .fallback = true},                  \
+        .router.groups = {"num_expert_group n_group", .fallback = (count)},                        \
+        .router.top_groups = {"topk_group", .fallback = (chosen)},                                 \
+        SCALE("routed_scaling_factor", factor)
 
 #define LING_BLOCK(k, count, chosen, factor, shared_experts, dense_layers)                         \
     MLP_BLOCK, KIMI_ROUTER(k, count, chosen, factor),                                              \
@@ -145,26 +148,28 @@ static const moe4_arrangement SHARED_MLX_STEP = {"share_expert.", SEPARATE};
         .leading_dense_layers = (dense_layers)
 
 #define SWIGLU_LIMIT(limit)                                                                        \
-    .limits.clamped = MOE4_ACTIVATION_CLAMPED_SILU, .limits.routed = {"swiglu_limit", limit}
+    .limits.clamped = MOE4_ACTIVATION_CLAMPED_SILU,                                                \
+    .limits.routed = {"swiglu_limit", .fallback = (limit)}
 
 #define LIMITS_BY_LAYER                                                                            \
-    .limits = {MOE4_ACTIVATION_SILU_THEN_CLAMP,                                                    \
-               {"swiglu_limits expert_swiglu_limit_list"},                                         \
-               {"swiglu_limits_shared share_expert_swiglu_limit_list"}}
+    .limits = {.clamped = MOE4_ACTIVATION_SILU_THEN_CLAMP,                                         \
+               .routed.key = "swiglu_limits expert_swiglu_limit_list",                             \
+               .shared.key = "swiglu_limits_shared share_expert_swiglu_limit_list"}
 
 #define GPT_OSS_EXPERTS                                                                            \
     .intermediate_key = "intermediate_size", .activation = MOE4_ACTIVATION_CLAMPED_SWIGLU,         \
-    .limits = {.routed = {"swiglu_limit", 7},                                                      \
-               .shared = {"swiglu_limit", 7},                                                      \
-               .alpha = {"swiglu_alpha", 1.702}}
+    .limits = {.routed = {"swiglu_limit", .fallback = 7},                                          \
+               .shared = {"swiglu_limit", .fallback = 7},                                          \
+               .alpha = {"swiglu_alpha", .fallback = 1.702}}
 
 #define GEMMA_BLOCK                                                                                \
     .blocks = {""}, .arrangements = {&ONE_BY_ONE, &STACKED, &MLX_GEMMA4, &UNDER_MOE},              \
     .intermediate_key = "moe_intermediate_size", .activation_key = "hidden_activation",            \
     .activation = MOE4_ACTIVATION_GELU_TANH, ROUTER(SOFTMAX, 0, "router.proj"), NORMALIZED,        \
     .router.needs_router_x = true,                                                                 \
-    .vectors = {[MOE4_STORED_EXPERT_SCALES] = {{"router.per_expert_scale"}},                       \
-                [MOE4_STORED_NORM_SCALES] = {{"router.scale"}, .epsilon = {"rms_norm_eps", 1e-6}}}
+    .vectors = {[MOE4_STORED_EXPERT_SCALES] = {.names = {"router.per_expert_scale"}},              \
+                [MOE4_STORED_NORM_SCALES] = {{"router.scale"},                                     \
+                                             .epsilon = {"rms_norm_eps", .fallback = 1e-6}}}
 
 #define GRANITE_BLOCK                                                                              \
     .blocks = {"block_sparse_moe."}, .arrangements = {&ONE_BY_ONE, &GRANITE, &STACKED, &MLX},      \
@@ -175,7 +180,8 @@ static const moe4_arrangement SHARED_MLX_STEP = {"share_expert.", SEPARATE};
 #define INKLING2_BLOCK                                                                             \
     .blocks = {"mlp."}, .arrangements = {&INKLING, &STACKED, &ONE_BY_ONE},                         \
     .intermediate_key = "moe_intermediate_size", .activation = MOE4_ACTIVATION_SOFT_CAPPED_SILU,   \
-    .limits = {.routed = {"mlp_gate_softcap", 4}, .up = {"mlp_up_softcap", 25}},                   \
+    .limits = {.routed = {"mlp_gate_softcap", .fallback = 4},                                      \
+               .up = {"mlp_up_softcap", .fallback = 25}},                                          \
     ROUTER(SIGMOID, 8, "gate"), .router.scoring_key = "scoring_func", NORMALIZED,                  \
     SCALE("route_scale routed_scaling_factor", 8), BIAS("gate.bias", "gate." CORRECTION)
 
@@ -257,7 +263,7 @@ const moe4_family moe4_families[] = {
     {FAMILY("ERNIE 4.5", "ernie4_5_moe"), MLP_BLOCK, ROUTER(SOFTMAX, 6, "gate"),
      .router.top_k.key = "moe_k num_experts_per_tok", NORMALIZED,
      BIAS("moe_statics." CORRECTION, "gate.moe_statics." CORRECTION), SHARED(&SHARED_EXPERTS),
-     SHARED_COUNT("moe_num_shared_experts", 2), .dense_biased = {"use_bias", false}},
+     SHARED_COUNT("moe_num_shared_experts", 2), .dense_biased = {"use_bias", .fallback = false}},
 
     {FAMILY("DeepSeek-V2", "deepseek_v2"), DEEPSEEK_V2_BLOCK(0)},
 
@@ -289,7 +295,7 @@ const moe4_family moe4_families[] = {
     {FAMILY("Aria", "aria", "aria_text"), .blocks = {"mlp."},
      .arrangements = {&ARIA, &TRANSPOSED, &ONE_BY_ONE}, .intermediate_key = "intermediate_size",
      ROUTER(TOP_SOFTMAX, 2, "router"), .router.top_k.key = "moe_topk", SHARED(&SHARED_EXPERTS),
-     SHARED_COUNT("moe_num_shared_experts", 2), .dense_biased = {"mlp_bias", false}},
+     SHARED_COUNT("moe_num_shared_experts", 2), .dense_biased = {"mlp_bias", .fallback = false}},
 
     {FAMILY("Command A", "cohere2_moe"), IN_BLOCKS("mlp."), WIDE, ROUTER(TOP_SOFTMAX, 2, "gate"),
      .router.scoring_key = "expert_selection_fn", NORM_TOPK_PROB(true), SHARED(&SHARED_EXPERTS),
@@ -310,11 +316,11 @@ const moe4_family moe4_families[] = {
      .limits = {.routed = {"activation_situ_beta", 1, true},
                 .shared = {"activation_situ_beta", 1, true},
                 .up = {"activation_situ_linear_beta", INFINITY, true}},
-     .latent_width = {"routed_expert_hidden_size", 0},
+     .latent_width = {"routed_expert_hidden_size", .fallback = 0},
      .latent_names = {"routed_expert_down_proj", "routed_expert_up_proj"},
      .vectors[MOE4_STORED_LATENT_OUT_NORM] = {{"routed_expert_norm.weight"},
-                                              .present = {"latent_moe_use_norm", false},
-                                              .epsilon = {"rms_norm_eps", 1e-6}}},
+                                              .present = {"latent_moe_use_norm", .fallback = false},
+                                              .epsilon = {"rms_norm_eps", .fallback = 1e-6}}},
 
     {FAMILY("GLM-4.5", "glm4_moe"), DEEPSEEK_BLOCK(8, 1, 1, 1, 1), .matches_mlx = true},
 
@@ -325,12 +331,12 @@ const moe4_family moe4_families[] = {
     {FAMILY("GLM-5", "glm_moe_dsa"), DEEPSEEK_BLOCK(8, 1, 1, 2.5, 3)},
 
     {FAMILY("GLM-5.3-Flash", "glm5_next", "glm5_next_text"), DEEPSEEK_BLOCK(8, 1, 1, 2.5, 3),
-     SWIGLU_LIMIT(10), .limits.shared = {"swiglu_limit", 10}},
+     SWIGLU_LIMIT(10), .limits.shared = {"swiglu_limit", .fallback = 10}},
 
     {FAMILY("Hy3", "hy_v3"), MLP_BLOCK, ROUTER(SIGMOID, 8, "router.gate", "gate"), NORMALIZED,
      SCALE("router_scaling_factor", 2.826), BIAS("expert_bias", CORRECTION),
      SHARED(&SHARED_MLP, &SHARED_EXPERTS), SHARED_COUNT("num_shared_experts", 1),
-     .dense_biased = {"mlp_bias", false}, .leading_dense_layers = 1},
+     .dense_biased = {"mlp_bias", .fallback = false}, .leading_dense_layers = 1},
 
     /* Its shared expert has no limit. */
     {FAMILY("Hy4", "hy_v4", "hy_v4_vl", "hy_v4_vl_text"), MLP_BLOCK,
@@ -352,8 +358,8 @@ const moe4_family moe4_families[] = {
      NORMALIZED, SCALE("moe_router_scaling_factor", 1),
      BIAS("router_bias", "gate." CORRECTION, "gate.router_bias"),
      SHARED(&SHARED_STEP, &SHARED_EXPERTS, &SHARED_MLX_STEP),
-     SHARED_WIDTH("share_expert_dim share_expert_dims", 1280), .dense_biased = {"mlp_bias", false},
-     .leading_dense_layers = 3},
+     SHARED_WIDTH("share_expert_dim share_expert_dims", 1280),
+     .dense_biased = {"mlp_bias", .fallback = false}, .leading_dense_layers = 3},
 
     {FAMILY("Ling 2", "bailing_moe"), LING_BLOCK(8, 0, 0, 1, 1, 0)},
 
@@ -374,14 +380,17 @@ const moe4_family moe4_families[] = {
     {FAMILY("LFM2", "lfm2_moe"), NUMERALS_IN("feed_forward."),
      .intermediate_key = "moe_intermediate_size", ROUTER(SIGMOID, 4, "gate"), NORM_TOPK_PROB(true),
      .router.sum_epsilon = 1e-6f, SCALE("routed_scaling_factor", 1),
-     .vectors[MOE4_STORED_SELECTION_BIAS] = {{"expert_bias"}, .present = {"use_expert_bias", true}},
+     .vectors[MOE4_STORED_SELECTION_BIAS] = {{"expert_bias"},
+                                             .present = {"use_expert_bias", .fallback = true}},
      .leading_dense_layers = 2},
 
     {FAMILY("Nemotron", "nemotron_h"), .blocks = {"mixer."},
      .arrangements = {&ONE_BY_ONE, &STACKED_APART, &MLX_NEMOTRON},
      .intermediate_key = "moe_intermediate_size", .activation_key = "mlp_hidden_act",
-     .activation = MOE4_ACTIVATION_RELU2, .gateless = true, .dense_biased = {"mlp_bias", false},
-     .latent_width = {"moe_latent_size", 0}, .latent_names = {"fc1_latent_proj", "fc2_latent_proj"},
+     .activation = MOE4_ACTIVATION_RELU2, .gateless = true,
+     .dense_biased = {"mlp_bias", .fallback = false},
+     .latent_width = {"moe_latent_size", .fallback = 0},
+     .latent_names = {"fc1_latent_proj", "fc2_latent_proj"},
      .layer_kind_keys = {"layers_block_type", "layer_types", "hybrid_override_pattern"},
      DEEPSEEK_ROUTER(2, 1, 1, 1), SHARED(&SHARED_EXPERTS),
      SHARED_WIDTH("moe_shared_expert_intermediate_size", 7688), .matches_mlx = true},
@@ -394,7 +403,7 @@ const moe4_family moe4_families[] = {
     {FAMILY("A.X K1", "axk1"), DEEPSEEK_BLOCK(8, 8, 4, 2.5, 1),
      .vectors[MOE4_STORED_OUTPUT_NORM] = {{MOE4_BESIDE_BLOCK "post_mlp_layernorm.weight",
                                            "post_mlp_layernorm.weight"},
-                                          .epsilon = {"rms_norm_eps", 1e-6}}},
+                                          .epsilon = {"rms_norm_eps", .fallback = 1e-6}}},
 
     {FAMILY("A.X K2", "axk2"), DEEPSEEK_BLOCK(8, 0, 0, 2.5, 1)},
 
@@ -424,7 +433,8 @@ const moe4_family moe4_families[] = {
     {FAMILY("Kolibri", "kolibri1_1"), KOLIBRI_BLOCK, .leading_dense_layers = 2},
 
     {FAMILY("Laguna", "laguna"), MLP_BLOCK, ROUTER(SIGMOID, 8, "gate", "gate.proj"), NORMALIZED,
-     SCALE("moe_routed_scaling_factor", 1), .router.logit_cap = {"moe_router_logit_softcapping"},
+     SCALE("moe_routed_scaling_factor", 1),
+     .router.logit_cap = {.key = "moe_router_logit_softcapping"},
      BIAS("experts." CORRECTION, "gate." CORRECTION), SHARED(&SHARED_EXPERT, &SHARED_EXPERTS),
      SHARED_WIDTH("shared_expert_intermediate_size", 512), .leading_dense_layers = 1},
 
@@ -432,14 +442,14 @@ const moe4_family moe4_families[] = {
 
     {FAMILY("Muse Spark", "muse_spark", "muse_spark_text"), MLP_BLOCK, ROUTER(SIGMOID, 8, "gate"),
      NORMALIZED, .router.sum_epsilon = 1e-15f, SCALE("routed_scaling_factor", 1),
-     .router.logit_factor = {"output_multiplier", 0.1767766952966369}, BIAS("gate." CORRECTION),
-     .latent_width = {"moe_hidden_size", 4096},
+     .router.logit_factor = {"output_multiplier", .fallback = 0.1767766952966369},
+     BIAS("gate." CORRECTION), .latent_width = {"moe_hidden_size", .fallback = 4096},
      .latent_names = {"pre_expert_proj", "post_expert_proj"},
      .vectors[MOE4_STORED_LATENT_IN_NORM] = {{"pre_expert_norm.weight"},
-                                             .epsilon = {"rms_norm_eps", 1e-5},
+                                             .epsilon = {"rms_norm_eps", .fallback = 1e-5},
                                              .less_one = true},
      .vectors[MOE4_STORED_EXPERT_NORM] = {{"experts.post_expert_norm.weight"},
-                                          .epsilon = {"post_norm_eps", 1e-8},
+                                          .epsilon = {"post_norm_eps", .fallback = 1e-8},
                                           .less_one = true,
                                           .scales_first = true}},
 

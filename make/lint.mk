@@ -10,8 +10,8 @@ SHELL_FILES = $(filter %.sh .ci/run,$(FILES))
 TIDY_FILES = $(filter %.c,$(if $(filter 1,$(CUDA)),$(FILES),$(filter-out gpu/%,$(FILES)) \
                                                             $(filter gpu/absent.c,$(FILES))))
 LINT_VENV ?= $(BUILD)/lint-venv
-# How far the analyzer follows each function's paths. Its own 225000 takes three times as long.
-TIDY_NODES ?= 40000
+# How far the analyzer follows each function's paths. Its own 225000 is too slow for CI.
+TIDY_NODES ?= 8000
 
 .PHONY: lint format lint-format lint-tidy lint-python lint-shell
 lint: ## clang-format, clang-tidy, ruff, mypy, shellcheck

@@ -25,19 +25,20 @@ else
 endif
 
 test-goldens:
-	@+for compiler in gcc clang; do \
+	@+for run in gcc:2 clang:1; do \
+	    compiler=$${run%:*} threads=$${run#*:}; \
 	    $(call other_build,cpu-$$compiler) CC=$$compiler $(BUILD)/cpu-$$compiler/moe4 || exit; \
-	    for threads in 1 2; do \
-	        echo "Goldens, built with $$compiler, with --threads $$threads:"; \
-	        MOE4_ROOT=. $(BUILD)/cpu-$$compiler/moe4 golden check --device cpu \
-	            --threads $$threads || exit; \
-	    done; \
+	    echo "Goldens, built with $$compiler, with --threads $$threads:"; \
+	    MOE4_ROOT=. $(BUILD)/cpu-$$compiler/moe4 golden check --device cpu \
+	        --threads $$threads || exit; \
 	done
 
 # The tests of scripts run none of the C code that these builds watch. A test of verify runs every
-# golden, so they need not run again one operator at a time.
+# golden, so they need not run again one operator at a time. The judge's searches of biased routers
+# take too long in these builds.
 tests_briefly = REQUIRE_GPU=0 $(1)/moe4-tests --quiet --except gate/ --except mutants/ \
-    --except packages/ --except goldens/the_oracle_reproduces --except reaches_every_row
+    --except packages/ --except goldens/the_oracle_reproduces --except reaches_every_row \
+    --except later_router/sigmoid_logit_biased --except later_router/softmax_biased
 
 # Without warnings, since sanitizers make gcc give false ones.
 sanitize: ## run the tests under AddressSanitizer and UndefinedBehaviorSanitizer

@@ -61,9 +61,11 @@ def known_variants():
 
 @pytest.mark.parametrize("variant", [*known_variants(), "selected"])
 def test_variants_are_the_commands(variant, tmp_path):
-    given = inputs("layouts/modelopt")
-    ours = first_layer("layouts/modelopt", variant=variant).trace(**given)
-    theirs = traced_by_the_command("layouts/modelopt", tmp_path / "out", "--variant", variant)
+    layouts = {"w8a8": "compressed_fp8_block", "w4a8": "compressed_mxfp4_fp8"}
+    fixture = f"layouts/{layouts.get(variant, 'modelopt')}"
+    given = inputs(fixture)
+    ours = first_layer(fixture, variant=variant).trace(**given)
+    theirs = traced_by_the_command(fixture, tmp_path / "out", "--variant", variant)
     assert_same_stages(ours, theirs, given)
 
 
