@@ -41,11 +41,11 @@ tests_briefly = REQUIRE_GPU=0 $(1)/moe4-tests --quiet --except gate/ --except mu
     --except later_router/sigmoid_logit_biased --except later_router/softmax_biased
 
 # Without warnings, since sanitizers make gcc give false ones.
-sanitize: ## run the tests under AddressSanitizer and UndefinedBehaviorSanitizer
+sanitize: ## run the tests under AddressSanitizer and UndefinedBehaviorSanitizer (SANITIZE_SHARD=I/N)
 	@scripts/setup/packages.sh test
 	@+$(call other_build,sanitize) CC=gcc programs \
 	    CFLAGS='-w -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all'
-	@$(call tests_briefly,$(BUILD)/sanitize)
+	@$(call tests_briefly,$(BUILD)/sanitize) $(SANITIZE_SHARD:%=--shard %)
 
 # On one thread, since the atomic counters that threads need make the oracle many times slower.
 # Tests that only repeat or enlarge what others do would count no new line.
