@@ -820,7 +820,7 @@ MOE4_API moe4_status moe4_checkpoint_dequantize(moe4_checkpoint *checkpoint, con
 typedef enum moe4_ruling {
     MOE4_RULING_WRONG = 0,
     MOE4_RULING_ROUNDING = 1, /* within the roundings that a correct kernel may make */
-    MOE4_RULING_EXACT = 2     /* the bits of one of moe4's recipes */
+    MOE4_RULING_EXACT = 2     /* the bits of a recipe: one of moe4's, or another project's kernel */
 } moe4_ruling;
 
 /* Tensors are in host memory. W is the block's width. A dtype is bf16, f16, f32 or f64. */
@@ -843,6 +843,7 @@ typedef struct moe4_judge_args {
     int32_t trust_routes;     /* if not 0, routes that are not the router's are no fault */
     int32_t any_quantizer;    /* if not 0, 4 bits pass by the wide bound of any quantizer's noise */
     const int32_t *token_ids; /* [T], for a router with token_experts, unless routes are trusted */
+    const char *expect;       /* a recipe, without whose bits y is wrong; NULL: any correct y */
 } moe4_judge_args;
 
 /* A judgement borrows nothing from the arguments. */
@@ -858,6 +859,9 @@ typedef struct moe4_judgement_info {
     const char *fault;       /* "gate_up_swapped"; NULL unless wrong, and if none fits */
     const char *text;        /* the report, for people */
     const char *json;        /* and for programs */
+    const char *setting;     /* of `recipe`, or of `expect`; NULL if its bits depend on none */
+    int64_t differing;       /* the values of y that are not those of `expect` */
+    int64_t first_differing; /* an index into y; -1 if there is none */
 } moe4_judgement_info;
 
 /* `cpu` is a CPU device, whose profile decides what is exact. A wrong y is no failure. */

@@ -321,7 +321,8 @@ moe4_status moe4_judgement_describe(const moe4_judgement *judgement, moe4_judgem
                                 .recipe = moe4_exact_recipe(judgement),
                                 .fault = judgement->diagnosis.fault.name,
                                 .text = judgement->text,
-                                .json = judgement->json};
+                                .json = judgement->json,
+                                .first_differing = -1};
     return MOE4_WRITE_SIZED(moe4_judgement_info, json, info, &ours);
 }
 
