@@ -19,9 +19,12 @@ typedef struct scratch {
 
 static size_t row_bytes_of(const moe4_batching *all, int buffer) {
     bool is_intermediate = buffer <= MOE4_STAGE_H || buffer == MOE4_STAGE_DOWN_INPUT ||
-                           buffer == MOE4_BUFFER_H_SEGMENTS;
+                           buffer == MOE4_BUFFER_H_SEGMENTS ||
+                           buffer == MOE4_BUFFER_FP4_BLOCKS + MOE4_DOWN;
     int64_t columns = is_intermediate ? all->layer->intermediate : all->layer->hidden;
-    int64_t elements = buffer >= MOE4_BUFFER_X_SEGMENTS ? moe4_segment_count(columns) : columns;
+    int64_t elements = buffer >= MOE4_BUFFER_X_SEGMENTS   ? moe4_segment_count(columns)
+                       : buffer >= MOE4_BUFFER_FP4_BLOCKS ? columns / MOE4_NVFP4_BLOCK
+                                                          : columns;
     return (size_t)elements * all->buffers[buffer].element_bytes;
 }
 

@@ -14,11 +14,12 @@ typedef struct moe4_group {
     const int32_t *routes;
 } moe4_group;
 
-/* A buffer has a row for each route. They are the stages, d once more for when it stays f32, and
- * the segments of x and of h. */
+/* A buffer has a row for each route. They are the stages, d once more for when it stays f32, the
+ * FP4 blocks of each projection's input, and the segments of x and of h. */
 enum {
     MOE4_BUFFER_D_F32 = MOE4_STAGE_COUNT,
-    MOE4_BUFFER_X_SEGMENTS,
+    MOE4_BUFFER_FP4_BLOCKS,
+    MOE4_BUFFER_X_SEGMENTS = MOE4_BUFFER_FP4_BLOCKS + MOE4_PROJECTION_COUNT,
     MOE4_BUFFER_H_SEGMENTS,
     MOE4_BUFFER_COUNT
 };

@@ -13,6 +13,7 @@ typedef struct moe4_cpu_path_row {
     moe4_sums_fn *chains, *lanes2, *lanes16, *promoted;
     int product_cost; /* roughly, in units of the work that moe4_parallel_for is told of */
     moe4_f16_chains_fn *f16_chains;
+    moe4_sums_fn *fp4_chains;
 } moe4_cpu_path_row;
 
 enum { MOE4_CPU_PATH_COUNT = MOE4_CPU_AVX512 + 1 };

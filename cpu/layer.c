@@ -51,6 +51,14 @@ static moe4_segment *segments_of(const moe4_batch *batch, moe4_projection projec
            route * moe4_segment_count(batch->layer->banks[projection].columns);
 }
 
+/* NULL unless the projection runs on the FP4 unit. */
+static moe4_fp4_block *blocks_of(const moe4_batch *batch, moe4_projection projection,
+                                 int64_t route) {
+    moe4_fp4_block *blocks = batch->stages[MOE4_BUFFER_FP4_BLOCKS + projection];
+    return blocks ? blocks + route * batch->layer->banks[projection].columns / MOE4_NVFP4_BLOCK
+                  : NULL;
+}
+
 /* What a route's input rule starts from. */
 static const uint16_t *weighted_source_of(const oracle *job, moe4_projection projection,
                                           int64_t route) {
@@ -77,6 +85,9 @@ static void prepare_input(const oracle *job, moe4_projection projection, int64_t
     case MOE4_INPUT_BF16:
         break;
     case MOE4_INPUT_NVFP4:
+        if (blocks_of(batch, projection, route))
+            moe4_quantize_fp4_blocks(source, bank->columns, input_scale,
+                                     blocks_of(batch, projection, route));
         for (int64_t k = 0; k < bank->columns; k += MOE4_NVFP4_BLOCK)
             moe4_nvfp4_round_block(source + k, input_scale,
                                    own_input_of(batch, projection, route) + k);
@@ -141,6 +152,8 @@ static const moe4_group *project(const oracle *job, moe4_projection projection, 
             inputs.rows[i] = has_own_inputs(layer, projection)
                                  ? own_input_of(job->batch, projection, group->routes[i])
                                  : source_of(job, projection, group->routes[i]);
+    for (int i = 0; i < group->count; i++)
+        inputs.blocks[i] = blocks_of(job->batch, projection, group->routes[i]);
     moe4_cpu_sum(job->cpu->path, recipe->sum, &moe4_profiles[job->cpu->device.profile], block,
                  &inputs, values);
 
@@ -278,6 +291,8 @@ moe4_status moe4_cpu_layer(moe4_device *device, const moe4_call *call) {
         bool has_segments = moe4_layer_traits(layer, p).has_segments;
         all.buffers[segment_buffer(p)] =
             (moe4_route_buffer){NULL, sizeof(moe4_segment), has_segments};
+        all.buffers[MOE4_BUFFER_FP4_BLOCKS + p] = (moe4_route_buffer){
+            NULL, sizeof(moe4_fp4_block), moe4_layer_recipe(layer, p)->sum == MOE4_SUM_FP4_UNIT};
         all.buffers[input_stages[p]].is_needed =
             moe4_layer_has(layer, p) &&
             (has_segments ? weighs_input(layer, p) : has_own_inputs(layer, p));

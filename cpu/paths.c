@@ -6,12 +6,14 @@
 const moe4_cpu_path_row moe4_cpu_paths[MOE4_CPU_PATH_COUNT] = {
     [MOE4_CPU_AUTO] = {.name = "auto"},
     [MOE4_CPU_PLAIN] = {"plain", NULL, moe4_chains_ref, moe4_lanes2_ref, moe4_lanes16_ref,
-                        moe4_promoted_ref, MOE4_STEP_PRODUCT_COST, moe4_f16_chains_ref},
+                        moe4_promoted_ref, MOE4_STEP_PRODUCT_COST, moe4_f16_chains_ref,
+                        moe4_fp4_chains_ref},
 #ifdef __x86_64__
     [MOE4_CPU_AVX2] = {"avx2", moe4_has_avx2, moe4_chains_avx2, moe4_lanes2_avx2, moe4_lanes16_avx2,
-                       moe4_promoted_avx2, 1, moe4_f16_chains_avx2},
+                       moe4_promoted_avx2, 1, moe4_f16_chains_avx2, moe4_fp4_chains_avx2},
     [MOE4_CPU_AVX512] = {"avx512", moe4_has_avx512, moe4_chains_avx512, moe4_lanes2_avx2,
-                         moe4_lanes16_avx2, moe4_promoted_avx512, 1, moe4_f16_chains_avx2},
+                         moe4_lanes16_avx2, moe4_promoted_avx512, 1, moe4_f16_chains_avx2,
+                         moe4_fp4_chains_avx2},
 #else
     [MOE4_CPU_AVX2] = {.name = "avx2", .is_available = moe4_has_avx2},
     [MOE4_CPU_AVX512] = {.name = "avx512", .is_available = moe4_has_avx512},
@@ -33,6 +35,9 @@ void moe4_cpu_sum(const moe4_cpu_path_row *path, moe4_sum_rule rule,
         break;
     case MOE4_SUM_SPLIT_CHAINS:
         moe4_split_chains(path->chains, &profile->step16, block, inputs, sums);
+        break;
+    case MOE4_SUM_FP4_UNIT:
+        path->fp4_chains(NULL, block, inputs, sums);
         break;
     case MOE4_SUM_PROMOTED:
         path->promoted(&profile->step8, block, inputs, sums);

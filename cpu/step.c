@@ -3,6 +3,8 @@
 #include "common/numeric/bits.h"
 #include "common/tables/dtypes.h"
 
+#include <stdlib.h>
+
 enum { F32_FRACTION_BITS = 23, F32_MIN_EXPONENT = -126, F32_MAX_EXPONENT = 127 };
 
 /* If finite, significand * 2^(exponent - fraction_bits). A product is not normalized: its exponent
@@ -14,6 +16,7 @@ typedef struct term {
     bool negative;
     bool infinite;
     bool nan;
+    bool has_cancelled; /* a block's sum that is zero, though its products are not */
 } term;
 
 static inline term unpack(uint32_t bits, moe4_dtype_row layout) {
@@ -88,22 +91,14 @@ static uint32_t pack_truncated(int64_t sum, int unit, int fraction_bits) {
     return sign | (field + (uint32_t)significand);
 }
 
-uint32_t moe4_step(const moe4_step_row *step, moe4_dtype dtype, const void *a, const void *b,
-                   uint32_t c) {
-    moe4_dtype_row layout = moe4_dtypes[dtype];
-    term terms[MOE4_STEP_E4M3_DEPTH + 1];
-    int count = 0;
-    terms[count++] = unpack(c, moe4_dtypes[MOE4_F32]);
-    for (int i = 0; i < step->products; i++)
-        terms[count++] = multiply(operand_at(a, i, layout), operand_at(b, i, layout));
-
+static inline uint32_t add_terms(const moe4_step_row *step, const term *terms, int count) {
     uint32_t special = special_sum(terms, count);
     if (special)
         return special;
 
     int largest = step->lowest_exponent;
     for (const term *t = terms; t < terms + count; t++)
-        if (t->significand && t->exponent > largest)
+        if ((t->significand || t->has_cancelled) && t->exponent > largest)
             largest = t->exponent;
 
     int unit = largest - step->kept_bits;
@@ -113,6 +108,45 @@ uint32_t moe4_step(const moe4_step_row *step, moe4_dtype dtype, const void *a, c
         sum += t->negative ? -kept : kept;
     }
     return pack_truncated(sum, unit, step->result_bits);
+}
+
+uint32_t moe4_step(const moe4_step_row *step, moe4_dtype dtype, const void *a, const void *b,
+                   uint32_t c) {
+    moe4_dtype_row layout = moe4_dtypes[dtype];
+    term terms[MOE4_STEP_E4M3_DEPTH + 1];
+    int count = 0;
+    terms[count++] = unpack(c, moe4_dtypes[MOE4_F32]);
+    for (int i = 0; i < step->products; i++)
+        terms[count++] = multiply(operand_at(a, i, layout), operand_at(b, i, layout));
+    return add_terms(step, terms, count);
+}
+
+/* The exact sum of two blocks' products. Its exponent is that of the scales alone. */
+static term multiply_blocks(const moe4_fp4_block *a, const moe4_fp4_block *b) {
+    static const int doubled[] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+    int sum = 0;
+    bool has_product = false;
+    for (int k = 0; k < MOE4_NVFP4_BLOCK; k++) {
+        int product = doubled[moe4_nvfp4_code(a->codes, k)] * doubled[moe4_nvfp4_code(b->codes, k)];
+        sum += product;
+        has_product |= product != 0;
+    }
+    moe4_dtype_row layout = moe4_dtypes[MOE4_F8_E4M3];
+    term t = multiply(unpack(a->scale, layout), unpack(b->scale, layout));
+    t.has_cancelled = has_product && t.significand && !sum;
+    t.significand *= abs(sum);
+    t.fraction_bits += 2;
+    t.negative = sum < 0; /* the scales have no sign */
+    return t;
+}
+
+uint32_t moe4_fp4_step(const moe4_fp4_block *a, const moe4_fp4_block *b, int blocks, uint32_t c) {
+    static const moe4_step_row step = {MOE4_FP4_STEP_BLOCKS, MOE4_FP4_KEPT_BITS, 23, -139};
+    term terms[MOE4_FP4_STEP_BLOCKS + 1];
+    terms[0] = unpack(c, moe4_dtypes[MOE4_F32]);
+    for (int i = 0; i < blocks; i++)
+        terms[i + 1] = multiply_blocks(&a[i], &b[i]);
+    return add_terms(&step, terms, blocks + 1);
 }
 
 uint32_t moe4_instruction(const moe4_step_row *step, moe4_dtype dtype, const void *a, const void *b,

@@ -3,6 +3,7 @@
 #define MOE4_CPU_SUMS_H
 
 #include "common/tables/variants.h"
+#include "cpu/fp4_block.h"
 #include "cpu/segments.h"
 
 #include <stdbool.h>
@@ -38,6 +39,7 @@ typedef struct moe4_inputs {
     const uint16_t *rows[MOE4_BLOCK_INPUTS];         /* bf16 [the bank's columns] */
     const moe4_segment *segments[MOE4_BLOCK_INPUTS]; /* in their place, for promoted sums */
     const moe4_observer *observer; /* may be NULL; only for the plain path, on one row and input */
+    const moe4_fp4_block *blocks[MOE4_BLOCK_INPUTS]; /* for the FP4 unit */
 } moe4_inputs;
 
 static inline void moe4_observe(const moe4_inputs *inputs, int64_t first_column, int columns,
@@ -56,6 +58,7 @@ moe4_sums_fn moe4_chains_ref;
 moe4_sums_fn moe4_lanes2_ref;
 moe4_sums_fn moe4_lanes16_ref;
 moe4_sums_fn moe4_promoted_ref;
+moe4_sums_fn moe4_fp4_chains_ref;
 
 /* The sums of f32 weights, made of a path's `chains`. */
 void moe4_split_chains(moe4_sums_fn *chains, const moe4_step_row *step, const moe4_row_block *block,
@@ -66,6 +69,7 @@ moe4_sums_fn moe4_chains_avx2;
 moe4_sums_fn moe4_lanes2_avx2;
 moe4_sums_fn moe4_lanes16_avx2;
 moe4_sums_fn moe4_promoted_avx2;
+moe4_sums_fn moe4_fp4_chains_avx2;
 
 /* Their sums use FMA too, which came with AVX2. */
 static inline bool moe4_has_avx2(void) {

@@ -27,6 +27,8 @@ static moe4_rule_traits traits_of(const moe4_projected_row *row) {
 static void read_weights(const moe4_projected_row *row, int64_t column, moe4_product *products) {
     moe4_stored_run run = moe4_bank_run(bank_of(row), row->expert, row->row, column);
     const moe4_format_row *format = run.format;
+    if (recipe_of(row)->sum == MOE4_SUM_FP4_UNIT)
+        run.scale = fabsf(run.scale);
     float global_scale = bank_of(row)->global_scales[row->expert];
     uint16_t operands[RUN] = {0};
     double exact[RUN], codes[RUN];
@@ -65,6 +67,17 @@ static void read_segments(const moe4_projected_row *row, moe4_sum *sum) {
             product->exact_weight = product->weight = moe4_e4m3_to_f32(segment.codes[k]);
             product->factor = (double)product->input_scale * segment.scale;
         }
+    }
+}
+
+/* The products' inputs, as the FP4 unit takes them. */
+static void read_blocks(const moe4_sum *sum, moe4_fp4_block *blocks) {
+    for (int64_t k = 0; k < sum->columns; k += 2) {
+        const moe4_product *pair = &sum->products[k];
+        moe4_fp4_block *block = &blocks[k / MOE4_NVFP4_BLOCK];
+        block->codes[k % MOE4_NVFP4_BLOCK / 2] =
+            (uint8_t)(pair[0].input_code | pair[1].input_code << 4);
+        block->scale = moe4_f32_to_e4m3(pair->input_scale);
     }
 }
 
@@ -185,7 +198,12 @@ static moe4_status replay_in(const moe4_replay *replay, const moe4_projected_row
         read_weights(row, k, sum->products + k);
     if (sum->traits.has_segments)
         read_segments(row, sum);
-    float expected = follow_sum(row, (moe4_inputs){1, {inputs}, {segments}, NULL}, sum);
+    moe4_fp4_block blocks[MOE4_MAX_WIDTH / MOE4_NVFP4_BLOCK];
+    if (sum->rule == MOE4_SUM_FP4_UNIT)
+        read_blocks(sum, blocks);
+    moe4_inputs operands = {
+        .count = 1, .rows = {inputs}, .segments = {segments}, .blocks = {blocks}};
+    float expected = follow_sum(row, operands, sum);
     sum->largest = largest_product(sum);
     const moe4_sum_step *last = &sum->steps[sum->step_count - 1];
     float total = last->taken.value;

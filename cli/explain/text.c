@@ -161,6 +161,8 @@ static const char *describe_rule(moe4_sum_rule rule) {
         return "lanes of 16";
     case MOE4_SUM_SPLIT_CHAINS:
         return "split chains";
+    case MOE4_SUM_FP4_UNIT:
+        return "a chain of FP4 steps";
     case MOE4_SUM_PROMOTED:
         return "promoted chains";
     }
