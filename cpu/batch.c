@@ -149,6 +149,6 @@ const moe4_group *moe4_batch_task(const moe4_batch *batch, moe4_projection proje
     const moe4_group *group = &batch->groups[task / row_blocks(bank)];
     int64_t first_row = task % row_blocks(bank) * MOE4_BLOCK_ROWS;
     *block = (moe4_row_block){bank, group->expert, first_row,
-                              (int)moe4_min(MOE4_BLOCK_ROWS, bank->rows - first_row)};
+                              (int)moe4_min(MOE4_BLOCK_ROWS, bank->rows - first_row), NULL};
     return group;
 }

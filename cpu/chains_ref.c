@@ -5,11 +5,14 @@
 
 void moe4_chains_ref(const moe4_step_row *step, const moe4_row_block *block,
                      const moe4_inputs *inputs, float (*sums)[MOE4_BLOCK_ROWS]) {
+    moe4_strand strand = moe4_strand_or_all(block->strand, block->bank->columns);
     for (int row = 0; row < block->rows; row++) {
         uint32_t chains[MOE4_BLOCK_INPUTS] = {0};
-        for (int64_t k = 0; k < block->bank->columns; k += MOE4_STEP_DEPTH) {
+        for (int64_t k = strand.first; k < strand.end; k = moe4_next_in_strand(&strand, k)) {
             uint16_t weights[MOE4_STEP_DEPTH];
             moe4_decode_ref(block, row, k, weights);
+            for (int at = 0; strand.repacking.drop && at < MOE4_STEP_DEPTH; at++)
+                weights[at] = moe4_drop_operand(weights[at], strand.repacking.drop);
             for (int at = 0; at < MOE4_STEP_DEPTH; at += step->products)
                 for (int i = 0; i < inputs->count; i++) {
                     chains[i] = moe4_step(step, MOE4_BF16, weights + at, inputs->rows[i] + k + at,

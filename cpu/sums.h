@@ -5,6 +5,7 @@
 #include "common/tables/variants.h"
 #include "cpu/fp4_block.h"
 #include "cpu/segments.h"
+#include "cpu/strand.h"
 
 #include <stdbool.h>
 
@@ -17,6 +18,7 @@ typedef struct moe4_row_block {
     int32_t expert;
     int64_t first_row;
     int rows;
+    const moe4_strand *strand; /* only in chains; NULL: every column, as it is stored */
 } moe4_row_block;
 
 enum { MOE4_NO_LANE = -1 };

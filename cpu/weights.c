@@ -5,6 +5,8 @@
 
 void moe4_decode_ref(const moe4_row_block *block, int row, int64_t column, uint16_t *operands) {
     moe4_stored_run run = moe4_bank_run(block->bank, block->expert, block->first_row + row, column);
+    if (block->strand)
+        moe4_repack_run(&block->strand->repacking, &run);
     run.format->to_operands(&run, operands);
 }
 

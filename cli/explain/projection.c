@@ -123,8 +123,8 @@ static float follow_sum(const moe4_projected_row *row, moe4_inputs inputs, moe4_
     const moe4_cpu_device *cpu = moe4_as_cpu(row->layer->device);
     const moe4_profile_row *profile = &moe4_profiles[cpu->device.profile];
     int64_t first = row->row / RUN * RUN, rest = bank_of(row)->rows - first;
-    moe4_row_block alone = {bank_of(row), row->expert, row->row, 1};
-    moe4_row_block block = {bank_of(row), row->expert, first, rest < RUN ? (int)rest : RUN};
+    moe4_row_block alone = {bank_of(row), row->expert, row->row, 1, NULL};
+    moe4_row_block block = {bank_of(row), row->expert, first, rest < RUN ? (int)rest : RUN, NULL};
     moe4_observer observer = {record, &(follower){.sum = sum}};
     float sums[MOE4_BLOCK_INPUTS][MOE4_BLOCK_ROWS];
     moe4_inputs observed = inputs;

@@ -33,10 +33,12 @@ MOE4_AVX2_INLINE code_places place_codes(int first_byte, int bits) {
 }
 
 MOE4_AVX2_INLINE group_values load_group(const uint8_t *scales, const uint8_t *offsets,
-                                         moe4_dtype dtype, int64_t group) {
+                                         moe4_dtype dtype, int64_t group, bool is_repacked) {
+    float scale = moe4_float_at(scales, dtype, group);
     float offset = moe4_float_at(offsets, dtype, group);
-    return (group_values){_mm256_set1_ps(moe4_float_at(scales, dtype, group)),
-                          _mm256_set1_ps(offset),
+    if (is_repacked && dtype != MOE4_BF16)
+        moe4_round_integer_scale(&scale, &offset);
+    return (group_values){_mm256_set1_ps(scale), _mm256_set1_ps(offset),
                           _mm256_set1_epi32(dtype == MOE4_BF16 ? (offset > 0) - (offset < 0) : 0)};
 }
 
@@ -55,8 +57,10 @@ MOE4_AVX2_INLINE __m256i eight_sums(__m256i window, const code_places *places,
 }
 
 /* For rows of at least a window. `dtype` is a constant, so that the loop has no branch. */
-MOE4_AVX2_INLINE void decode_rows(const moe4_bank *bank, moe4_dtype dtype, int32_t expert,
-                                  int64_t row, int64_t column, uint16_t (*rows)[MOE4_STEP_DEPTH]) {
+MOE4_AVX2_INLINE void decode_rows(const moe4_row_block *block, moe4_dtype dtype, int64_t row,
+                                  int64_t column, uint16_t (*rows)[MOE4_STEP_DEPTH]) {
+    const moe4_bank *bank = block->bank;
+    int32_t expert = block->expert;
     int bits = moe4_formats[bank->format].weight_bits;
     int64_t byte = column * bits / 8;
     int64_t start = moe4_min(byte, moe4_bank_weight_row_bytes(bank) - WINDOW); /* inside the row */
@@ -68,7 +72,7 @@ MOE4_AVX2_INLINE void decode_rows(const moe4_bank *bank, moe4_dtype dtype, int32
     const uint8_t *offsets = moe4_bank_offset_row(bank, expert, row);
     for (int i = 0; i < MOE4_AVX2_ROWS; i++) {
         int64_t at = i * bank->scale_stride;
-        group_values values = load_group(scales + at, offsets + at, dtype, group);
+        group_values values = load_group(scales + at, offsets + at, dtype, group, block->strand);
         __m256i window = _mm256_broadcastsi128_si256(
             _mm_loadu_si128((const void *)(codes + i * bank->weight_stride)));
         moe4_store_rounded(eight_sums(window, &low, &values), eight_sums(window, &high, &values),
@@ -83,10 +87,10 @@ MOE4_AVX2 void moe4_decode_affine_avx2(const moe4_row_block *block, int row, int
         for (int i = 0; i < MOE4_AVX2_ROWS; i++)
             moe4_decode_ref(block, row + i, column, rows[i]);
     else if (bank->scale_dtype == MOE4_BF16)
-        decode_rows(bank, MOE4_BF16, block->expert, block->first_row + row, column, rows);
+        decode_rows(block, MOE4_BF16, block->first_row + row, column, rows);
     else if (bank->scale_dtype == MOE4_F16)
-        decode_rows(bank, MOE4_F16, block->expert, block->first_row + row, column, rows);
+        decode_rows(block, MOE4_F16, block->first_row + row, column, rows);
     else
-        decode_rows(bank, MOE4_F32, block->expert, block->first_row + row, column, rows);
+        decode_rows(block, MOE4_F32, block->first_row + row, column, rows);
 }
 #endif

@@ -13,6 +13,10 @@
  * Every lane checks these conditions at every step, and takes the plain step if one fails. Inf and
  * NaN count as exponents above HIGHEST. A step whose terms are all zero needs no condition.
  *
+ * Where a strand drops its weights to the bottom of f32, the step works on terms that are 2^drop
+ * times too large, and so meets the conditions. It then applies the lowest exponent and f32's
+ * subnormals itself, raised by as much.
+ *
  * A path's file defines VECTOR_BYTES, VECTOR_TARGET and lane_mask, a type that takes & and |. It
  * includes this, and then defines the instructions that are declared below. */
 #ifndef MOE4_CPU_SIMD_CHAINS_H
@@ -116,7 +120,12 @@ typedef struct step_operands {
     const weight_tile *tile;
     const input_run *input;
     int first_column;
+    int drop; /* the tile's weights are 2^drop times the true ones */
 } step_operands;
+
+VECTOR_INLINE floats raised(step_operands at, floats values, int exponent) {
+    return at.drop ? values * power_of_two(repeat_word((uint32_t)(127 + exponent))) : values;
+}
 
 /* Here and below `products` is a constant, so that the loops unroll. */
 VECTOR_INLINE halves largest_product_ranks(step_operands at, int products) {
@@ -141,6 +150,7 @@ VECTOR_APART floats redo_lanes(step_operands at, int parity, unsigned lanes, flo
             uint16_t weights[DEPTH], inputs[DEPTH];
             for (int k = 0; k < DEPTH; k++) {
                 weights[k] = (uint16_t)(moe4_f32_bits(at.tile->values[parity][k][lane]) >> 16);
+                weights[k] = moe4_drop_operand(weights[k], at.drop);
                 inputs[k] = (uint16_t)(moe4_f32_bits(at.input->values[k]) >> 16);
             }
             c = moe4_step(at.step, MOE4_BF16, weights + at.first_column, inputs + at.first_column,
@@ -162,7 +172,13 @@ VECTOR_INLINE void begin_step(step_operands at, int products, uint32_t kept_bits
     words both = (words)largest_product_ranks(at, products);
 #pragma GCC unroll 2
     for (int parity = EVEN; parity <= ODD; parity++) {
-        words rank = max_words(parity ? both >> 16 : both & 0xffff, rank_of_chain(chains[parity]));
+        words rank = rank_of_chain(raised(at, chains[parity], at.drop));
+        if (at.drop) {
+            words subnormal = repeat_word((uint32_t)(TERM_BIAS - 126 + at.drop));
+            words lowest = repeat_word((uint32_t)(TERM_BIAS + at.step->lowest_exponent + at.drop));
+            rank = max_words(max_words(rank, where_nonzero(rank, subnormal)), lowest);
+        }
+        rank = max_words(parity ? both >> 16 : both & 0xffff, rank);
         words bounded = max_words(rank, repeat_word(TERM_BIAS + LOWEST));
         scales[parity] = (step_scale){rank, power_of_two(TERM_BIAS + 127 + kept_bits - bounded)};
     }
@@ -181,6 +197,14 @@ VECTOR_INLINE unsigned extreme_lanes(words rank, words sum) {
     return bit_for_each(too_low | too_high | too_wide);
 }
 
+/* Cuts a sum of a step that drops its weights toward zero, to a multiple of the true 2^-149. */
+VECTOR_INLINE words cut_to_subnormals(step_operands at, words rank, words sum) {
+    words bits =
+        max_words((uint32_t)(TERM_BIAS - 149 + at.drop + at.step->kept_bits) - rank, (words){0});
+    words lost = (repeat_word(1) << bits) - 1;
+    return (sum + (lost & -(sum >> 31))) & ~lost;
+}
+
 VECTOR_INLINE void end_step(step_operands at, int products, const step_scale *scales,
                             floats *chains) {
     words sums[2] = {{0}, {0}}; /* of the products, in units */
@@ -196,7 +220,10 @@ VECTOR_INLINE void end_step(step_operands at, int products, const step_scale *sc
     for (int parity = EVEN; parity <= ODD; parity++) {
         const step_scale *scale = &scales[parity];
         floats unit = (floats)((254u << 23) - (words)scale->per_unit);
-        floats next = truncate_to_f32(sums[parity] + in_units(scale, chains[parity])) * unit;
+        words sum = sums[parity] + in_units(scale, raised(at, chains[parity], at.drop));
+        if (at.drop)
+            sum = cut_to_subnormals(at, scale->rank, sum);
+        floats next = raised(at, truncate_to_f32(sum) * unit, -at.drop);
         unsigned lanes = extreme_lanes(scale->rank, sums[parity]);
         if (__builtin_expect(lanes != 0, 0))
             next = redo_lanes(at, parity, lanes, chains[parity], next);
@@ -224,12 +251,14 @@ VECTOR_INLINE void run_steps(step_operands at, int products, int count, floats (
 }
 
 VECTOR_APART void run_tile(const moe4_step_row *step, const weight_tile *tile,
-                           const input_run *runs, int count, floats (*chains)[2]) {
-    if (step->products == DEPTH)
-        run_steps((step_operands){step, tile, runs, 0}, DEPTH, count, chains);
+                           const input_run *runs, int count, int drop, floats (*chains)[2]) {
+    if (step->products == DEPTH && !drop)
+        run_steps((step_operands){step, tile, runs, 0, 0}, DEPTH, count, chains);
+    else if (step->products == DEPTH)
+        run_steps((step_operands){step, tile, runs, 0, drop}, DEPTH, count, chains);
     else
         for (int k = 0; k < DEPTH; k += DEPTH / 2)
-            run_steps((step_operands){step, tile, runs, k}, DEPTH / 2, count, chains);
+            run_steps((step_operands){step, tile, runs, k, drop}, DEPTH / 2, count, chains);
 }
 
 /* Sums the block's rows that fill whole vectors. */
@@ -242,12 +271,14 @@ VECTOR_APART void sum_tiles(const moe4_step_row *step, const moe4_row_block *blo
     for (int t = 0; t < tiles; t++)
         memset(chains[t], 0, (size_t)inputs->count * sizeof chains[t][0]);
 
-    for (int64_t column = 0; column < block->bank->columns; column += DEPTH) {
+    moe4_strand strand = moe4_strand_or_all(block->strand, block->bank->columns);
+    for (int64_t column = strand.first; column < strand.end;
+         column = moe4_next_in_strand(&strand, column)) {
         for (int i = 0; i < inputs->count; i++)
             load_input(inputs->rows[i] + column, &runs[i]);
         for (int t = 0; t < tiles; t++) {
             load_weights(block, t * ROWS, column, &tile);
-            run_tile(step, &tile, runs, inputs->count, chains[t]);
+            run_tile(step, &tile, runs, inputs->count, strand.repacking.drop, chains[t]);
         }
     }
 
@@ -267,7 +298,8 @@ static void sum_chains(moe4_sums_fn *narrower, const moe4_step_row *step,
                       (step->products == DEPTH || step->products == DEPTH / 2);
     int rest = takes_step ? block->rows % ROWS : block->rows, whole = block->rows - rest;
     if (rest) {
-        moe4_row_block last = {block->bank, block->expert, block->first_row + whole, rest};
+        moe4_row_block last = {block->bank, block->expert, block->first_row + whole, rest,
+                               block->strand};
         narrower(step, &last, inputs, sums);
         for (int i = 0; i < inputs->count; i++)
             memmove(sums[i] + whole, sums[i], (size_t)rest * sizeof(float));

@@ -29,7 +29,7 @@ MOE4_AVX2_INLINE __m256i scale_byte(__m256i values, int byte, __m256 scales) {
 /* The even and the odd rows are decoded apart, to f32 whose low halves are zero, and then merged.
  */
 MOE4_AVX2_INLINE void decode_fp4(const moe4_bank *bank, int32_t expert, int64_t row, int64_t column,
-                                 bool is_mxfp4, __m256i *columns) {
+                                 bool is_mxfp4, const moe4_strand *strand, __m256i *columns) {
     const uint8_t *codes = moe4_bank_weight_row(bank, expert, row);
     const uint8_t *scale_bytes = moe4_bank_scale_row(bank, expert, row) +
                                  (is_mxfp4 ? column / MOE4_MXFP4_BLOCK : column / MOE4_NVFP4_BLOCK);
@@ -43,6 +43,12 @@ MOE4_AVX2_INLINE void decode_fp4(const moe4_bank *bank, int32_t expert, int64_t 
         __m256i bytes = load_bytes(scale_bytes + odd * bank->scale_stride, 2 * bank->scale_stride);
         scales[odd] =
             is_mxfp4 ? halved_e8m0(bytes) : scaled_e4m3(bytes, 0.5f / MOE4_NVFP4_ALPHA_FACTOR);
+        if (strand) {
+            float least =
+                strand->repacking.least_scale / (is_mxfp4 ? 2 : 2 * MOE4_NVFP4_ALPHA_FACTOR);
+            scales[odd] = _mm256_and_ps(
+                scales[odd], _mm256_cmp_ps(scales[odd], _mm256_set1_ps(least), _CMP_GE_OQ));
+        }
     }
 #pragma GCC unroll 16
     for (int k = 0; k < MOE4_STEP_DEPTH; k++) {
@@ -105,10 +111,12 @@ MOE4_AVX2 void moe4_decode_avx2(const moe4_row_block *block, int row, int64_t co
     uint16_t rows[MOE4_AVX2_ROWS][MOE4_STEP_DEPTH];
     switch (bank->format) {
     case MOE4_FORMAT_NVFP4:
-        decode_fp4(bank, block->expert, block->first_row + row, column, false, columns);
+        decode_fp4(bank, block->expert, block->first_row + row, column, false, block->strand,
+                   columns);
         return;
     case MOE4_FORMAT_MXFP4:
-        decode_fp4(bank, block->expert, block->first_row + row, column, true, columns);
+        decode_fp4(bank, block->expert, block->first_row + row, column, true, block->strand,
+                   columns);
         return;
     case MOE4_FORMAT_BF16:
         prefetch_rows(first, bank->weight_stride, column * 2, bank->columns * 2);

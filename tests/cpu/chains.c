@@ -10,6 +10,7 @@ typedef struct trial {
     uint16_t weights[ROWS][COLUMNS]; /* NVFP4 reads the first quarter of each row */
     uint8_t scales[ROWS][BLOCKS];
     uint16_t inputs[INPUTS][COLUMNS];
+    const moe4_strand *strand;
 } trial;
 
 static void check_block(int setup, const moe4_row_block *block, const moe4_inputs *inputs,
@@ -37,7 +38,7 @@ static void check_trial(int setup, const trial *t, int number) {
                       .scales = &scales,
                       .weight_stride = sizeof t->weights[0],
                       .scale_stride = sizeof t->scales[0]};
-    moe4_row_block block = {.bank = &bank, .rows = ROWS};
+    moe4_row_block block = {.bank = &bank, .rows = ROWS, .strand = t->strand};
     moe4_inputs inputs = {INPUTS, .rows = {t->inputs[0], t->inputs[1], t->inputs[2]}};
     check_block(setup, &block, &inputs, number);
 }
@@ -105,6 +106,27 @@ TEST_ROWS(chains, nvfp4_over_the_whole_range, CPU_SETUPS, cpu_setup_name) {
             t.scales[i / BLOCKS][i % BLOCKS] = finite_scale(moe4_draw_between(&stream, 0, 253));
         for (int i = 0; i < INPUTS; i++)
             draw_values(&stream, exponent, t.inputs[i], COLUMNS);
+        check_trial(row, &t, number);
+    }
+}
+
+/* Marlin's: the smallest operand is 2^-126, and the inputs take sums from under f32 to Inf. */
+TEST_ROWS(chains, strands_at_the_bottom_of_f32, CPU_SETUPS, cpu_setup_name) {
+    for (int number = 0; number < TRIALS / 3; number++) {
+        moe4_stream stream = moe4_stream_at(4, (uint64_t)number);
+        int doublings = moe4_draw_between(&stream, 0, 3),
+            exponent = moe4_draw_between(&stream, -45, 5);
+        moe4_strand strand = {number % 4 ? 0 : 32,
+                              number % 5 ? 32 : 64,
+                              number % 3 ? COLUMNS : 48,
+                              {0x1p-6f / (float)(1 << doublings), 112 - doublings}};
+        trial t = {.format = MOE4_FORMAT_NVFP4, .strand = &strand};
+        for (int i = 0; i < ROWS * COLUMNS; i++)
+            t.weights[i / COLUMNS][i % COLUMNS] = (uint16_t)moe4_draw(&stream);
+        for (int i = 0; i < ROWS * BLOCKS; i++)
+            t.scales[i / BLOCKS][i % BLOCKS] = finite_scale(moe4_draw_between(&stream, 0, 140));
+        for (int i = 0; i < INPUTS; i++)
+            draw_values(&stream, number % 8 ? exponent : exponent + 135, t.inputs[i], COLUMNS);
         check_trial(row, &t, number);
     }
 }

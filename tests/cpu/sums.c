@@ -59,12 +59,16 @@ static MOE4_AVX2 void check_operands(const drawn_bank *drawn) {
     test_pass();
 }
 
+static const moe4_strand repacked = {.repacking.least_scale = 0x1p-126f};
+
 TEST(vector_decoders, mxfp4_with_every_scale) {
     moe4_stream stream = moe4_stream_at(3, 0);
     drawn_bank *drawn =
         draw_bank(&stream, (moe4_bank){.format = MOE4_FORMAT_MXFP4, .columns = 32 * 255});
     for (int i = 0; i < ROWS * 255; i++)
         drawn->scales[i] = (uint8_t)((i + i / 255) % 255);
+    check_operands(drawn);
+    drawn->block.strand = &repacked;
     check_operands(drawn);
 }
 
@@ -117,6 +121,8 @@ TEST_ROWS(vector_decoders, affine, MOE4_FORMAT_AFFINE8 + 1 - MOE4_FORMAT_AFFINE2
                                            .group_size = group_size,
                                            .scale_dtype = (moe4_dtype)(number / 3 % 3)});
         draw_groups(&stream, drawn);
+        check_operands(drawn);
+        drawn->block.strand = &repacked;
         check_operands(drawn);
     }
 }
