@@ -5,6 +5,7 @@
 #include "common/base/error.h"
 #include "common/core/device.h"
 #include "common/core/layer.h"
+#include "common/core/peer_layer.h"
 #include "common/moe4.h"
 #include "common/tables/operators.h"
 #include "common/tables/variants.h"

@@ -105,7 +105,7 @@ static int64_t batch_tokens(const moe4_batching *all) {
         if (all->buffers[buffer].is_needed)
             token_bytes += all->top_k * (int64_t)row_bytes_of(all, buffer);
     int64_t most = (BATCH_BYTES + token_bytes) / (token_bytes + 1);
-    if (all->tokens <= most)
+    if (all->tokens <= most || all->is_one_batch)
         return all->tokens;
     /* Batches have even sizes: a short last one would decode every expert again for a few tokens.
      */

@@ -35,6 +35,7 @@ typedef struct moe4_batching {
     int64_t tokens;
     int64_t top_k;
     const int32_t *ids; /* NULL: every route goes to the layer's first expert */
+    bool is_one_batch;  /* whatever memory that takes */
     moe4_route_buffer buffers[MOE4_BUFFER_COUNT];
 } moe4_batching;
 

@@ -20,13 +20,15 @@ static float sum_routes(const moe4_combination *job, int64_t token, int64_t colu
     return sum;
 }
 
+float moe4_shared_weight(moe4_shared_term shared) {
+    bool is_fused = shared.weights && (!shared.ids || *shared.ids == shared.id);
+    return is_fused ? *shared.weights : shared.logits ? moe4_sigmoid(*shared.logits) : 1.0f;
+}
+
 static void combine_token(const void *context, int64_t token) {
     const moe4_combination *job = context;
     moe4_shared_term shared = moe4_shared_term_from(job->shared, token, job->hidden);
-    bool is_fused = shared.weights && (!shared.ids || *shared.ids == shared.id);
-    float shared_weight = is_fused        ? *shared.weights
-                          : shared.logits ? moe4_sigmoid(*shared.logits)
-                                          : 1.0f;
+    float shared_weight = moe4_shared_weight(shared);
     for (int64_t column = 0; column < job->hidden; column++) {
         float sum = sum_routes(job, token, column);
         if (shared.d)

@@ -29,6 +29,9 @@ static inline moe4_shared_term moe4_shared_term_from(moe4_shared_term term, int6
     return term;
 }
 
+/* Of the term's first token. */
+float moe4_shared_weight(moe4_shared_term shared);
+
 void moe4_combine_ref(const moe4_combination *combination, int threads);
 
 #endif

@@ -5,6 +5,7 @@
 #include "cpu/batch.h"
 #include "cpu/combine.h"
 #include "cpu/device.h"
+#include "cpu/peers/peer.h"
 
 typedef float block_values[MOE4_BLOCK_INPUTS][MOE4_BLOCK_ROWS];
 
@@ -280,6 +281,8 @@ static void run_batch(const moe4_batch *batch, const void *context) {
 moe4_status moe4_cpu_layer(moe4_device *device, const moe4_call *call) {
     (void)device;
     const moe4_layer *layer = call->layer;
+    if (moe4_peer_rules_of(layer->variant))
+        return moe4_cpu_peer_layer(call);
     moe4_batching all = {.layer = layer,
                          .tokens = call->dims[MOE4_DIM_TOKENS],
                          .top_k = call->dims[MOE4_DIM_TOP_K],

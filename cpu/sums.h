@@ -2,7 +2,7 @@
 #ifndef MOE4_CPU_SUMS_H
 #define MOE4_CPU_SUMS_H
 
-#include "common/tables/variants.h"
+#include "common/tables/peers.h"
 #include "cpu/fp4_block.h"
 #include "cpu/segments.h"
 #include "cpu/strand.h"
@@ -42,6 +42,7 @@ typedef struct moe4_inputs {
     const moe4_segment *segments[MOE4_BLOCK_INPUTS]; /* in their place, for promoted sums */
     const moe4_observer *observer; /* may be NULL; only for the plain path, on one row and input */
     const moe4_fp4_block *blocks[MOE4_BLOCK_INPUTS]; /* for the FP4 unit */
+    moe4_promotion promotion;
 } moe4_inputs;
 
 static inline void moe4_observe(const moe4_inputs *inputs, int64_t first_column, int columns,
@@ -49,6 +50,12 @@ static inline void moe4_observe(const moe4_inputs *inputs, int64_t first_column,
     if (inputs->observer)
         inputs->observer->see(inputs->observer->context,
                               (moe4_rounding){first_column, columns, lane, added_lane, 0, value});
+}
+
+/* The columns of each chain of a promoted sum, of which the last may have fewer. */
+static inline int64_t moe4_chain_columns(moe4_promotion promotion, int64_t columns) {
+    return promotion.order == MOE4_PROMOTE_NEVER ? columns
+                                                 : MOE4_SEGMENT_COLUMNS >> promotion.halvings;
 }
 
 /* Sets sums[input][row]. Only the sums by lanes of 2 hold alpha, and sums by lanes take only rows

@@ -51,7 +51,7 @@ static moe4_status explain(const explain_request *request, moe4_run_call *call,
                            moe4_explanation *explanation) {
     const moe4_variant *variant;
     moe4_cpu_options options = {.size = sizeof options};
-    MOE4_TRY(moe4_find_variant(request->variant, &variant));
+    MOE4_TRY(moe4_find_any_variant(request->variant, &variant));
     MOE4_TRY(moe4_find_profile(request->profile, &options.profile));
     MOE4_TRY(moe4_run_call_read(request->checkpoint, request->like, (int32_t)request->layer,
                                 request->input, call));

@@ -174,7 +174,7 @@ static moe4_status run_layer(const run_request *request, moe4_run_call *run) {
     const moe4_variant *variant;
     moe4_schedule schedule;
     moe4_profile profile = 0;
-    MOE4_TRY(moe4_find_variant(request->variant, &variant));
+    MOE4_TRY(moe4_find_any_variant(request->variant, &variant));
     MOE4_TRY(moe4_find_schedule(request->schedule, &schedule));
     if (request->profile)
         MOE4_TRY(moe4_find_profile(request->profile, &profile));

@@ -242,6 +242,26 @@ moe4_status moe4_bank_check_experts(const moe4_bank *bank) {
     return check_each(bank, check_expert);
 }
 
+moe4_status moe4_bank_check_input_scales(const moe4_bank *bank, const char *variant) {
+    if (!bank->input_scales)
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "input_scales is NULL, but variant %s needs them",
+                         variant);
+    for (int32_t expert = 0; expert < bank->experts; expert++) {
+        float scale = bank->input_scales[expert];
+        if (isfinite(scale) && scale > 0)
+            continue;
+        const char *name = bank->input_scale_names ? bank->input_scale_names[expert] : NULL;
+        if (name)
+            moe4_set_error("tensor '%s' is missing, not positive or not finite", name);
+        else
+            moe4_set_error("the input scale is not positive and finite");
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
+                         "expert %" PRId32 ": %s (%g): variant %s needs calibrated experts", expert,
+                         moe4_last_error(), (double)scale, variant);
+    }
+    return MOE4_OK;
+}
+
 moe4_status moe4_bank_check_folding(const moe4_bank *bank) {
     /* In the GPU's memory, the packing kernel checks them. */
     return bank->in_gpu_memory ? MOE4_OK : check_each(bank, check_expert_folds);

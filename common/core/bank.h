@@ -17,6 +17,9 @@ moe4_status moe4_bank_read_matrix(const moe4_bank *callers, bool is_router, moe4
 /* Checks the entries of a bank that has been read, and every scale, offset and E4M3 code. */
 moe4_status moe4_bank_check_experts(const moe4_bank *bank);
 
+/* Checks that each expert has an input scale, which `variant` needs. */
+moe4_status moe4_bank_check_input_scales(const moe4_bank *bank, const char *variant);
+
 /* Checks that every code of an MXFP4 bank folds into E4M3. Its entries have been checked. */
 moe4_status moe4_bank_check_folding(const moe4_bank *bank);
 

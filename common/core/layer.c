@@ -7,6 +7,7 @@
 #include "common/core/block.h"
 #include "common/core/device.h"
 #include "common/core/layer_files.h"
+#include "common/core/peer_layer.h"
 #include "common/numeric/e4m3_quantize.h"
 
 #include <inttypes.h>
@@ -32,26 +33,6 @@ static moe4_status check_banks_agree(const moe4_layer *draft) {
     MOE4_TRY(moe4_check_equal("down.experts", down->experts, "up.experts", up->experts));
     MOE4_TRY(moe4_check_equal("down.rows", down->rows, "up.columns", up->columns));
     return moe4_check_equal("down.columns", down->columns, "up.rows", up->rows);
-}
-
-static moe4_status check_input_scales(const moe4_bank *bank, const char *variant) {
-    if (!bank->input_scales)
-        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "input_scales is NULL, but variant %s needs them",
-                         variant);
-    for (int32_t expert = 0; expert < bank->experts; expert++) {
-        float scale = bank->input_scales[expert];
-        if (isfinite(scale) && scale > 0)
-            continue;
-        const char *name = bank->input_scale_names ? bank->input_scale_names[expert] : NULL;
-        if (name)
-            moe4_set_error("tensor '%s' is missing, not positive or not finite", name);
-        else
-            moe4_set_error("the input scale is not positive and finite");
-        return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
-                         "expert %" PRId32 ": %s (%g): variant %s needs calibrated experts", expert,
-                         moe4_last_error(), (double)scale, variant);
-    }
-    return MOE4_OK;
 }
 
 /* A segment has one scale of weights, and gate and up have one quantized input. */
@@ -87,10 +68,10 @@ static moe4_status check_projection(const moe4_layer *draft, moe4_projection pro
                          "its weights are in a GPU's memory, which the CPU cannot read");
     MOE4_TRY(moe4_check_layer_files(draft));
     MOE4_TRY(moe4_bank_check_experts(bank));
-    if (traits.has_segments)
+    if (traits.has_segments && !draft->variant->peer)
         MOE4_TRY(check_segments(draft, projection));
     if (moe4_layer_uses_input_scales(draft, projection))
-        MOE4_TRY(check_input_scales(bank, variant));
+        MOE4_TRY(moe4_bank_check_input_scales(bank, variant));
     for (int32_t expert = 0; expert < bank->experts; expert++)
         if (!isfinite(moe4_layer_alpha(draft, projection, expert)))
             return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
@@ -114,7 +95,7 @@ static moe4_status read_activation(const moe4_layer_desc *desc, moe4_layer *draf
 static moe4_status read_desc(const moe4_layer_desc *desc, moe4_layer *draft) {
     MOE4_TRY(moe4_check_range("reserved", desc->reserved, 0, 0));
     MOE4_TRY(read_activation(desc, draft));
-    MOE4_TRY(moe4_find_variant(desc->variant, &draft->variant));
+    MOE4_TRY(moe4_find_any_variant(desc->variant, &draft->variant));
     draft->has_gate = desc->gate != NULL;
     draft->weights_scale_input = desc->weights_scale_input != 0;
 
@@ -131,6 +112,12 @@ static moe4_status read_desc(const moe4_layer_desc *desc, moe4_layer *draft) {
     draft->intermediate = banks[MOE4_UP].rows;
     MOE4_TRY(
         moe4_check_range("first_expert", desc->first_expert, 0, INT32_MAX - (draft->experts - 1)));
+    if (draft->variant->peer)
+        MOE4_TRY(moe4_check_peer_layer(draft));
+    if (moe4_peer_rules_of(draft->variant) && desc->expert_norm)
+        return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
+                         "variant %s combines its routes itself, so it takes no expert_norm",
+                         draft->variant->name);
     for (moe4_projection p = first; p < MOE4_PROJECTION_COUNT; p++)
         MOE4_TRY(moe4_in_context(moe4_projection_names[p], check_projection(draft, p)));
     return MOE4_OK;

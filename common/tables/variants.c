@@ -2,6 +2,7 @@
 
 #include "common/base/error.h"
 #include "common/tables/names.h"
+#include "common/tables/peers.h"
 
 #include <string.h>
 
@@ -106,6 +107,11 @@ static const char *main_name(const char *name) {
 
 moe4_status moe4_find_variant(const char *name, const moe4_variant **variant) {
     int row = 0;
+    if (name && moe4_names_peer(name))
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
+                         "variant %.200s is another project's kernel, which moe4 only predicts: "
+                         "'run', 'explain' and 'judge' take it",
+                         name);
     if (name)
         MOE4_TRY(MOE4_FIND_ROW("variant", main_name(name), moe4_variants, &row));
     *variant = &moe4_variants[row];

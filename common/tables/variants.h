@@ -38,12 +38,15 @@ typedef struct moe4_recipe {
     const moe4_format_row *only_format; /* NULL: it takes any */
 } moe4_recipe;
 
+typedef struct moe4_peer moe4_peer;
+
 typedef struct moe4_variant {
     const char *name;
     const moe4_recipe *recipe;
     moe4_schedule schedule; /* of a call that asks for MOE4_SCHEDULE_AUTO */
     bool fuses_quantizer;   /* the GPU gates and quantizes h in one kernel */
     const char *alias;      /* another name, or NULL */
+    const moe4_peer *peer;  /* NULL, unless it is another project's kernel */
 } moe4_variant;
 
 #define MOE4_DEFAULT_ACTIVATION_LIMIT 7.0f
@@ -71,7 +74,7 @@ extern const moe4_variant moe4_f32_router_variant;
 moe4_status moe4_find_profile(const char *name, moe4_profile *profile);
 moe4_status moe4_find_activation(const char *name, moe4_activation *activation);
 moe4_status moe4_find_schedule(const char *name, moe4_schedule *schedule);
-/* NULL names the default. */
+/* Finds one of moe4_variants. NULL names the default. */
 moe4_status moe4_find_variant(const char *name, const moe4_variant **variant);
 
 #endif

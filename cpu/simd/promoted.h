@@ -175,8 +175,8 @@ VECTOR_APART void take_steps(tile_step at, const moe4_inputs *inputs, int64_t co
 
 /* The steps in a segment's padding are left out, since they change no chain. */
 VECTOR_APART void run_chains(const moe4_step_row *step, const moe4_weight_row *rows, int count,
-                             const moe4_inputs *inputs, int64_t first, row_chains *chains) {
-    int64_t end = first + moe4_segment_width(rows->bank->columns, first);
+                             const moe4_inputs *inputs, int64_t first, int64_t end,
+                             row_chains *chains) {
     weight_tile tile;
     tile_step at = {step, moe4_get_e4m3_tables(), &tile, 0};
     unsigned mode = _mm_getcsr();
@@ -191,21 +191,38 @@ VECTOR_APART void run_chains(const moe4_step_row *step, const moe4_weight_row *r
     _mm_setcsr(mode);
 }
 
+VECTOR_INLINE floats promote(moe4_promotion_order order, floats chain, float sx, floats sw,
+                             floats total) {
+    switch (order) {
+    case MOE4_PROMOTE_BY_PRODUCT:
+        break;
+    case MOE4_PROMOTE_INPUT_FIRST:
+        return multiply_add(chain * sx, sw, total);
+    case MOE4_PROMOTE_WEIGHT_FIRST:
+        return multiply_add(chain * sw, repeat_float(sx), total);
+    case MOE4_PROMOTE_NEVER:
+        return chain;
+    }
+    return multiply_add(chain, sx * sw, total);
+}
+
 /* Sums `count` rows, up to ROWS, into the block's from `first_row`. */
 VECTOR_APART void sum_rows(const moe4_step_row *step, const moe4_weight_row *rows, int count,
                            const moe4_inputs *inputs, int first_row,
                            float (*sums)[MOE4_BLOCK_ROWS]) {
     row_chains chains[MOE4_BLOCK_INPUTS], totals[MOE4_BLOCK_INPUTS], scales = {{0}};
     memset(totals, 0, (size_t)inputs->count * sizeof *totals);
-    for (int64_t first = 0; first < rows->bank->columns; first += MOE4_SEGMENT_COLUMNS) {
+    int64_t columns = rows->bank->columns, length = moe4_chain_columns(inputs->promotion, columns);
+    moe4_promotion_order order = inputs->promotion.order;
+    for (int64_t first = 0; first < columns; first += length) {
         for (int row = 0; row < count; row++)
             scales[row / LANES][row % LANES] = moe4_weight_scale(&rows[row], first);
-        run_chains(step, rows, count, inputs, first, chains);
+        run_chains(step, rows, count, inputs, first, moe4_min(first + length, columns), chains);
         for (int i = 0; i < inputs->count; i++) {
             float scale = inputs->segments[i][first / MOE4_SEGMENT_COLUMNS].scale;
             for (int part = 0; part < PARTS; part++)
                 totals[i][part] =
-                    multiply_add(chains[i][part], scale * scales[part], totals[i][part]);
+                    promote(order, chains[i][part], scale, scales[part], totals[i][part]);
         }
     }
     for (int i = 0; i < inputs->count; i++)

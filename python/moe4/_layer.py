@@ -20,7 +20,13 @@ _FORWARD, _EXPERTS = function("layer_forward"), function("layer_experts")
 _ROUTE, _BLOCK = function("layer_route"), function("layer_block")
 _D, _LOGITS, _IDS, _WEIGHTS = map(_abi.STAGES.index, ("d", "logits", "ids", "weights"))
 _SETTINGS = ("variant", "activation", *ALL_CONSTANTS, "first_expert", "weights_scale_input")
-_VARIANTS_ON_BF16 = ("w4a16", "reference")
+_VARIANTS_ON_BF16 = (
+    "w4a16",
+    "reference",
+    "vllm_triton_bf16",
+    "vllm_humming",
+    "transformers_grouped_mm",
+)
 
 
 class Layer:
@@ -118,7 +124,7 @@ class Layer:
         self._place = str(device)
         self._workspace_sizes: dict[tuple[int, int], int] = {}
 
-        quantizes = self.variant not in _VARIANTS_ON_BF16
+        quantizes = self.variant.partition("@")[0] not in _VARIANTS_ON_BF16
         has_norm = desc.router and _abi.STRUCTS["router"].from_address(desc.router).norm_scales
         optional = dict.fromkeys(("up_input", "down_input"), quantizes)
         optional |= dict(g=desc.gate, gate_input=desc.gate and quantizes)

@@ -1,0 +1,142 @@
+#include "common/core/peer_layer.h"
+
+#include "common/base/check.h"
+#include "common/core/bank.h"
+#include "common/core/device.h"
+#include "common/numeric/e4m3_quantize.h"
+
+#include <inttypes.h>
+
+/* clang-format off */
+#define AS(curve, roundings) {MOE4_CURVE_##curve, roundings, false}
+#define FUSED(curve, roundings) {MOE4_CURVE_##curve, roundings, true}
+#define ONCE MOE4_ROUNDS_H
+#define TWICE (MOE4_ROUNDS_CURVE | MOE4_ROUNDS_H)
+
+/* With a gate. The first two codes after vLLM's own fall back on it. */
+static const moe4_peer_activation gated[MOE4_CODE_COUNT][MOE4_ACTIVATION_COUNT] = {
+    [MOE4_CODE_VLLM] = {
+        [MOE4_ACTIVATION_SILU] = AS(SILU, TWICE),
+        [MOE4_ACTIVATION_GELU] = AS(GELU, TWICE),
+        [MOE4_ACTIVATION_GELU_TANH] = AS(GELU_TANH, TWICE),
+        [MOE4_ACTIVATION_CLAMPED_SILU] = AS(SILU, TWICE),
+        [MOE4_ACTIVATION_CLAMPED_SWIGLU] = AS(SILU_BY_SIGMOID, ONCE),
+        [MOE4_ACTIVATION_SILU_THEN_CLAMP] = AS(TRITON_SILU_BY_SIGMOID, ONCE)},
+    [MOE4_CODE_VLLM_FUSED] = {[MOE4_ACTIVATION_SILU] = FUSED(SILU_BY_SIGMOID, 0)},
+    [MOE4_CODE_DEEP_GEMM] = {
+        [MOE4_ACTIVATION_SILU] = FUSED(TRITON_SILU, TWICE),
+        [MOE4_ACTIVATION_CLAMPED_SILU] = FUSED(TRITON_SILU, TWICE)},
+    [MOE4_CODE_HUMMING] = {
+        [MOE4_ACTIVATION_SILU] = AS(HUMMING_SILU, ONCE),
+        [MOE4_ACTIVATION_GELU] = AS(GELU, ONCE),
+        [MOE4_ACTIVATION_GELU_TANH] = AS(HUMMING_GELU_TANH, ONCE),
+        [MOE4_ACTIVATION_CLAMPED_SILU] = AS(HUMMING_SILU, ONCE),
+        [MOE4_ACTIVATION_CLAMPED_SWIGLU] = AS(HUMMING_SILU, ONCE),
+        [MOE4_ACTIVATION_SILU_THEN_CLAMP] = AS(HUMMING_SILU, ONCE)},
+    [MOE4_CODE_TORCH] = {
+        [MOE4_ACTIVATION_SILU] = AS(SILU, TWICE),
+        [MOE4_ACTIVATION_GELU] = AS(GELU, TWICE),
+        [MOE4_ACTIVATION_GELU_TANH] = AS(GELU_TANH, TWICE)},
+};
+
+static const moe4_peer_activation ungated[MOE4_ACTIVATION_COUNT] = {
+    [MOE4_ACTIVATION_RELU2] = AS(RELU2, ONCE)};
+/* clang-format on */
+
+moe4_peer_activation moe4_peer_activation_of(const moe4_layer *layer) {
+    moe4_activation_code code = layer->variant->peer->rules.activation;
+    if (!layer->has_gate)
+        return ungated[layer->activation];
+    bool falls_back = code == MOE4_CODE_VLLM_FUSED || code == MOE4_CODE_DEEP_GEMM;
+    moe4_peer_activation own = gated[code][layer->activation];
+    return own.curve || !falls_back ? own : gated[MOE4_CODE_VLLM][layer->activation];
+}
+
+/* The approximate units are recorded for the usual slopes alone, and at bf16 inputs. */
+static moe4_status check_activation(const moe4_layer *layer) {
+    const char *name = moe4_activation_names[layer->activation];
+    if (!moe4_peer_activation_of(layer).curve)
+        return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED, "variant %s does not predict activation %s%s",
+                         layer->variant->name, name, layer->has_gate ? "" : " without a gate");
+    moe4_constants ours = moe4_constants_of(layer->activation, layer->constants);
+    moe4_constants usual =
+        moe4_constants_of(layer->activation, (moe4_constants){.limit = layer->constants.limit});
+    const char *unusual = ours.alpha != usual.alpha         ? "activation_alpha"
+                          : ours.offset != usual.offset     ? "activation_offset"
+                          : ours.up_limit != usual.up_limit ? "activation_up_limit"
+                                                            : NULL;
+    if (unusual)
+        return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
+                         "variant %s predicts activation %s only with the default %s",
+                         layer->variant->name, name, unusual);
+    if (moe4_activation_needs_gate(layer->activation) && moe4_f32_bits(ours.limit) & UINT16_MAX)
+        return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
+                         "activation_limit is %.9g, but variant %s needs one that bf16 holds",
+                         (double)ours.limit, layer->variant->name);
+    return MOE4_OK;
+}
+
+static moe4_scale_shape shape_of(const moe4_bank *bank) {
+    if (!bank->scales)
+        return MOE4_SCALES_BY_TENSOR;
+    if (bank->group_size == MOE4_SEGMENT_COLUMNS && bank->group_rows == MOE4_SEGMENT_COLUMNS)
+        return MOE4_SCALES_BY_BLOCK;
+    return !bank->group_size && bank->group_rows <= 1 ? MOE4_SCALES_BY_CHANNEL : MOE4_SCALES_ANY;
+}
+
+static moe4_status check_format(const moe4_bank *bank, const moe4_variant *variant) {
+    static const char *const shapes[] = {[MOE4_SCALES_BY_BLOCK] = "block of 128 by 128",
+                                         [MOE4_SCALES_BY_CHANNEL] = "row",
+                                         [MOE4_SCALES_BY_TENSOR] = "matrix"};
+    const moe4_peer_kernel *kernel = variant->peer->row->kernel;
+    if (!(kernel->formats >> bank->format & 1)) {
+        moe4_set_error("format is %s, but variant %s takes only", moe4_formats[bank->format].name,
+                       variant->name);
+        for (unsigned left = kernel->formats; left; left &= left - 1)
+            moe4_set_error("%s%s %s", moe4_last_error(), left == kernel->formats ? "" : ",",
+                           moe4_formats[__builtin_ctz(left)].name);
+        return MOE4_ERROR_UNSUPPORTED;
+    }
+    if (kernel->scales != MOE4_SCALES_ANY && kernel->scales != shape_of(bank))
+        return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
+                         "variant %s takes only weights with one scale for each %s", variant->name,
+                         shapes[kernel->scales]);
+    return MOE4_OK;
+}
+
+static moe4_status check_bank(const moe4_layer *layer, moe4_projection projection) {
+    const moe4_bank *bank = &layer->banks[projection];
+    const moe4_variant *variant = layer->variant;
+    const moe4_peer_kernel *kernel = variant->peer->row->kernel;
+    MOE4_TRY(check_format(bank, variant));
+    if (kernel->width_multiple && bank->columns % kernel->width_multiple)
+        return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
+                         "columns is %" PRId64 ", but variant %s needs a multiple of %d",
+                         bank->columns, variant->name, kernel->width_multiple);
+    if (bank->biases && !kernel->takes_biases)
+        return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED, "variant %s takes no biases", variant->name);
+    if (moe4_layer_uses_input_scales(layer, projection))
+        return moe4_bank_check_input_scales(bank, variant->name);
+    return MOE4_OK;
+}
+
+moe4_status moe4_check_peer_layer(const moe4_layer *layer) {
+    const moe4_variant *variant = layer->variant;
+    if (layer->device->is_gpu)
+        return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
+                         "variant %s is for the CPU alone: it predicts the bits of %s",
+                         variant->name, variant->peer->row->kernel->title);
+    for (moe4_projection p = 0; p < MOE4_PROJECTION_COUNT; p++)
+        if (moe4_layer_has(layer, p))
+            MOE4_TRY(moe4_in_context(moe4_projection_names[p], check_bank(layer, p)));
+    if (layer->weights_scale_input && !variant->peer->row->kernel->takes_weights_on_input)
+        return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED, "variant %s does not predict weights_scale_input",
+                         variant->name);
+    return moe4_peer_rules_of(variant) ? check_activation(layer) : MOE4_OK;
+}
+
+moe4_status moe4_layer_as_peer(const moe4_layer *layer, const moe4_peer *peer, moe4_layer *view) {
+    *view = *layer;
+    view->variant = &peer->variant;
+    return moe4_check_peer_layer(view);
+}
