@@ -40,7 +40,8 @@ void moe4_cpu_sum(const moe4_cpu_path_row *path, moe4_sum_rule rule,
         path->fp4_chains(NULL, block, inputs, sums);
         break;
     case MOE4_SUM_PROMOTED:
-        path->promoted(&profile->step8, block, inputs, sums);
+        path->promoted(inputs->promotion.widens ? &profile->step16 : &profile->step8, block, inputs,
+                       sums);
         break;
     }
 }

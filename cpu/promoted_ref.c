@@ -5,6 +5,18 @@
 
 #include <math.h>
 
+enum { DEPTH = MOE4_STEP_E4M3_DEPTH };
+
+static uint32_t widened_steps(const moe4_step_row *step, const uint8_t *w, const uint8_t *x,
+                              uint32_t chain) {
+    uint8_t a[DEPTH], b[DEPTH];
+    for (int place = 0; place < DEPTH; place++) {
+        a[place] = w[moe4_widened_column(place)];
+        b[place] = x[moe4_widened_column(place)];
+    }
+    return moe4_instruction(step, MOE4_F8_E4M3, a, b, chain);
+}
+
 static float promote(moe4_promotion_order order, float chain, float sx, float sw, float total) {
     switch (order) {
     case MOE4_PROMOTE_BY_PRODUCT:
@@ -29,9 +41,13 @@ static void add_segment(const moe4_step_row *step, const moe4_inputs *inputs, in
                         int64_t first, const moe4_segment *w, const moe4_segment *x,
                         promoted_sum *sum) {
     int64_t length = moe4_chain_columns(inputs->promotion, columns);
-    for (int at = 0; at < moe4_segment_width(columns, first); at += step->products) {
-        int64_t column = first + at, end = moe4_min(column + step->products, columns);
-        sum->chain = moe4_step(step, MOE4_F8_E4M3, w->codes + at, x->codes + at, sum->chain);
+    bool widens = inputs->promotion.widens;
+    int depth = widens ? DEPTH : step->products;
+    for (int at = 0; at < moe4_segment_width(columns, first); at += depth) {
+        int64_t column = first + at, end = moe4_min(column + depth, columns);
+        sum->chain = widens
+                         ? widened_steps(step, w->codes + at, x->codes + at, sum->chain)
+                         : moe4_step(step, MOE4_F8_E4M3, w->codes + at, x->codes + at, sum->chain);
         float chain = moe4_f32_from_bits(sum->chain);
         moe4_observe(inputs, column, (int)(end - column), 1, MOE4_NO_LANE, chain);
         if (end % length && end < columns)

@@ -58,6 +58,12 @@ static inline int64_t moe4_chain_columns(moe4_promotion promotion, int64_t colum
                                                  : MOE4_SEGMENT_COLUMNS >> promotion.halvings;
 }
 
+/* Of 32 E4M3 columns that are widened to f16, the first 16 places take the first two of each four.
+ * The f16 exponents of subnormals differ, but no bit is cut where one of them is the largest. */
+static inline int moe4_widened_column(int place) {
+    return place % 16 / 2 * 4 + place / 16 * 2 + place % 2;
+}
+
 /* Sets sums[input][row]. Only the sums by lanes of 2 hold alpha, and sums by lanes take only rows
  * that are a multiple of 16. */
 typedef void moe4_sums_fn(const moe4_step_row *step, const moe4_row_block *block,

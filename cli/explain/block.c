@@ -178,10 +178,20 @@ static void add_term(combination *c, float weight, double exact_weight, float d,
                                 "sum += %.9g * %.9g (%s)", (double)weight, (double)d, what);
 }
 
+static void add_as_peer(const moe4_replay *replay, const moe4_peer_routes *routes, combination *c) {
+    moe4_listener listener = moe4_listener_of(c->part);
+    moe4_tracked sum = moe4_peer_combine(replay->peer, routes, &listener);
+    if (stage_of(replay, MOE4_BLOCK_SHARED_D) && !stage_of(replay, MOE4_BLOCK_LATENT_Y))
+        sum = moe4_tell_bf16(&listener, "sum = bf16(sum), the kernel's y", sum.value, sum.exact);
+    c->sum = sum.value;
+    c->exact = sum.exact;
+}
+
 static moe4_status add_routes(const moe4_replay *replay, combination *c) {
     const uint16_t *normed = stage_of(replay, MOE4_BLOCK_NORMED_D);
     const moe4_part *largest = NULL;
     double most = -1;
+    moe4_peer_routes routes = {.count = replay->explanation->top_k};
     for (int slot = 0; slot < replay->explanation->top_k; slot++) {
         const moe4_explained_route *route = &replay->explanation->routes[slot];
         if (route->is_skipped)
@@ -192,13 +202,20 @@ static moe4_status add_routes(const moe4_replay *replay, combination *c) {
         MOE4_TRY(moe4_replay_output(replay, &visit, MOE4_DOWN, c->part->channel, &d, &part));
         if (normed)
             d = bf16_at(normed, slot * replay->layer->hidden + c->part->channel);
-        add_term(c, weight, weight, d, MOE4_TEXT("slot %d", slot).text);
-        double size = fabs((double)weight * d);
+        routes.is_held[slot] = true;
+        routes.weights[slot] = weight;
+        routes.d[slot] = d;
+        if (!replay->peer)
+            add_term(c, weight, weight, d, MOE4_TEXT("slot %d", slot).text);
+        bool has_weight = replay->peer && moe4_peer_weighs(replay->peer, MOE4_DOWN);
+        double size = fabs(has_weight ? d : (double)weight * d);
         if (!isnan(most) && (isnan(size) || size > most)) {
             most = size;
             largest = part;
         }
     }
+    if (replay->peer)
+        add_as_peer(replay, &routes, c);
     if (!largest)
         return MOE4_OK;
     moe4_expert_visit visit = visit_of(replay, largest->slot);

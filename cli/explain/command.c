@@ -10,20 +10,6 @@ typedef struct explain_request {
     bool steps, products, json;
 } explain_request;
 
-/* A token's bits do not depend on its batch. The result borrows the input's memory. */
-static moe4_input one_token(const moe4_input *input, int64_t token) {
-    return (moe4_input){
-        .tokens = 1,
-        .shared_weights = input->shared_weights ? input->shared_weights + token : NULL,
-        .hidden = input->hidden,
-        .top_k = input->top_k,
-        .x = input->x + token * input->hidden,
-        .router_x = input->router_x ? input->router_x + token * input->hidden : NULL,
-        .token_ids = input->token_ids ? input->token_ids + token : NULL,
-        .ids = input->ids ? input->ids + token * input->top_k : NULL,
-        .weights = input->ids ? input->weights + token * input->top_k : NULL};
-}
-
 static moe4_status print_result(const explain_request *request, const moe4_run_call *call,
                                 const moe4_explanation *explanation) {
     moe4_detail detail = request->products ? MOE4_ALL_PRODUCTS
@@ -60,10 +46,12 @@ static moe4_status explain(const explain_request *request, moe4_run_call *call,
                          "--token is %" PRId64 ", but %s has %" PRId64 " token%s", request->token,
                          request->input, call->input.tokens, moe4_plural(call->input.tokens));
     call->desc.variant = variant->name;
-    moe4_input token = one_token(&call->input, request->token);
+    bool needs_batch = variant->peer && moe4_peer_follows_batch(variant->peer);
+    moe4_input input = needs_batch ? call->input : moe4_one_token(&call->input, request->token);
     MOE4_TRY(moe4_cpu_open(&options, &call->device));
-    MOE4_TRY(moe4_run_call_compute(call, &token, MOE4_SCHEDULE_AUTO, true));
-    MOE4_TRY(moe4_explain(call->layer, &token, &call->outputs, request->element, explanation));
+    MOE4_TRY(moe4_run_call_compute(call, &input, MOE4_SCHEDULE_AUTO, true));
+    MOE4_TRY(moe4_explain(call->layer, &input, needs_batch ? request->token : 0, &call->outputs,
+                          request->element, explanation));
     return print_result(request, call, explanation);
 }
 

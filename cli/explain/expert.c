@@ -44,6 +44,11 @@ static moe4_projected_row row_to_project(const moe4_replay *replay, const moe4_e
     row.expert = route->expert - visit->layer->first_expert;
     if (visit->layer->weights_scale_input && projection != MOE4_DOWN)
         row.route_weight = &route->weight;
+    row.peer = (moe4_peer_route){.call = replay->peer,
+                                 .route = (int32_t)replay->first_route + visit->slot,
+                                 .weight = &route->weight,
+                                 .g = visit->layer->has_gate ? row_of(visit, MOE4_STAGE_G) : NULL,
+                                 .u = row_of(visit, MOE4_STAGE_U)};
     return row;
 }
 
@@ -72,7 +77,10 @@ static moe4_status replay_input(const moe4_replay *replay, moe4_expert_visit *vi
         return MOE4_OK;
     moe4_part *part = add_part(replay, visit, inputs[projection], column);
     moe4_projected_row row = row_to_project(replay, visit, projection, column);
-    moe4_replay_quantization(&row, part);
+    if (row.peer.call)
+        moe4_replay_peer_quantization(&row, part);
+    else
+        moe4_replay_quantization(&row, part);
     return moe4_check_part(replay, part, row_of(visit, inputs[projection]), column);
 }
 
@@ -117,7 +125,11 @@ static moe4_status replay_h(const moe4_replay *replay, moe4_expert_visit *visit,
     if (visit->layer->has_gate)
         MOE4_TRY(moe4_replay_output(replay, visit, MOE4_GATE, channel, &g, &projected));
     MOE4_TRY(moe4_replay_output(replay, visit, MOE4_UP, channel, &u, &projected));
-    activate(visit->layer, g, u, part);
+    moe4_listener listener = moe4_listener_of(part);
+    if (replay->peer && !is_shared(visit))
+        moe4_peer_activate(replay->peer, moe4_f32_to_bf16(g), moe4_f32_to_bf16(u), &listener);
+    else
+        activate(visit->layer, g, u, part);
     MOE4_TRY(moe4_check_part(replay, part, row_of(visit, MOE4_STAGE_H), channel));
     return replay_input(replay, visit, MOE4_UP, projected->sum.largest);
 }

@@ -98,19 +98,57 @@ static moe4_status add_references(const moe4_replay *replay) {
     return status;
 }
 
-moe4_status moe4_explain(const moe4_layer *layer, const moe4_input *token,
+moe4_input moe4_one_token(const moe4_input *input, int64_t token) {
+    return (moe4_input){
+        .tokens = 1,
+        .shared_weights = input->shared_weights ? input->shared_weights + token : NULL,
+        .hidden = input->hidden,
+        .top_k = input->top_k,
+        .x = input->x + token * input->hidden,
+        .router_x = input->router_x ? input->router_x + token * input->hidden : NULL,
+        .token_ids = input->token_ids ? input->token_ids + token : NULL,
+        .ids = input->ids ? input->ids + token * input->top_k : NULL,
+        .weights = input->ids ? input->weights + token * input->top_k : NULL};
+}
+
+/* Its tensors are the token's rows of the trace's. */
+static moe4_block_outputs trace_of_token(const moe4_block_outputs *trace, int64_t token) {
+    moe4_block_outputs own = *trace;
+    for (int i = 0; i < MOE4_MAX_OPERANDS; i++)
+        if (own.tensors[i])
+            own.tensors[i] =
+                (char *)own.tensors[i] + (size_t)token * own.signature.operands[i].token_bytes;
+    return own;
+}
+
+static moe4_status replay_element(const moe4_replay *replay, moe4_element element) {
+    int operand = 0;
+    moe4_replay_routes(replay);
+    MOE4_TRY(find_stage(replay->trace, element.stage, &operand));
+    MOE4_TRY(check_element(replay, operand, element));
+    MOE4_TRY(moe4_replay_stage(replay, operand, (int)element.slot, element.channel));
+    return add_references(replay);
+}
+
+moe4_status moe4_explain(const moe4_layer *layer, const moe4_input *input, int64_t token,
                          const moe4_block_outputs *trace, moe4_element element,
                          moe4_explanation *explanation) {
     *explanation = (moe4_explanation){.parts = calloc(MOE4_MOST_PARTS, sizeof(moe4_part))};
     if (!explanation->parts)
         return MOE4_FAIL(MOE4_ERROR_MEMORY, "out of memory for the explanation");
-    const moe4_replay replay = {layer, token, trace, explanation};
-    int operand = 0;
-    moe4_replay_routes(&replay);
-    MOE4_TRY(find_stage(trace, element.stage, &operand));
-    MOE4_TRY(check_element(&replay, operand, element));
-    MOE4_TRY(moe4_replay_stage(&replay, operand, (int)element.slot, element.channel));
-    return add_references(&replay);
+    moe4_input own = moe4_one_token(input, token);
+    moe4_block_outputs own_trace = trace_of_token(trace, token);
+    moe4_replay replay = {layer,       &own, &own_trace,
+                          explanation, NULL, token * trace->signature.dims[MOE4_DIM_TOP_K]};
+    if (!moe4_peer_rules_of(layer->variant))
+        return replay_element(&replay, element);
+    moe4_peer_call peer;
+    replay.peer = &peer;
+    moe4_status status = moe4_open_peer_call(layer, input, trace, &peer);
+    if (status == MOE4_OK)
+        status = replay_element(&replay, element);
+    moe4_peer_call_close(&peer);
+    return status;
 }
 
 void moe4_explanation_free(moe4_explanation *explanation) {

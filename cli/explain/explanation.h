@@ -33,6 +33,7 @@ typedef struct moe4_sum {
     moe4_sum_step *steps;
     int64_t largest; /* the column of the largest product */
     float row_scale; /* 0 unless the weights are folded */
+    moe4_promotion promotion;
 } moe4_sum;
 
 typedef struct moe4_operation {
@@ -55,7 +56,8 @@ typedef struct moe4_part {
     moe4_named_value operands[MOE4_MOST_OPERANDS_SHOWN];
     int operand_count, operation_count;
     moe4_sum sum;
-    moe4_operation operations[MOE4_MAX_TOP_K + 4];
+    bool is_requantized; /* the sum's weights are not the stored ones */
+    moe4_operation operations[MOE4_MAX_TOP_K + 8];
     bool has_reference;
     double reference; /* the element in the float64 layer, which rounds nothing from x on */
 } moe4_part;
@@ -83,9 +85,12 @@ typedef struct moe4_element {
     int64_t slot, channel; /* MOE4_NO_INDEX where the stage has no such axis */
 } moe4_element;
 
-/* `layer` is on the CPU, `token` has one token, and `trace` is what moe4_run_block made of them.
- * Every value that is replayed must have the bits that the oracle gave it. */
-moe4_status moe4_explain(const moe4_layer *layer, const moe4_input *token,
+/* The result borrows the input's memory. */
+moe4_input moe4_one_token(const moe4_input *input, int64_t token);
+
+/* `layer` is on the CPU, and `trace` is what moe4_run_block made of `input`. Every value that is
+ * replayed must have the bits that the oracle gave it. */
+moe4_status moe4_explain(const moe4_layer *layer, const moe4_input *input, int64_t token,
                          const moe4_block_outputs *trace, moe4_element element,
                          moe4_explanation *explanation);
 

@@ -34,8 +34,11 @@ static void read_block(float input_scale, moe4_product *products, uint16_t *inpu
 void moe4_read_inputs(const moe4_projected_row *row, moe4_product *products, uint16_t *inputs,
                       moe4_segment *segments) {
     const moe4_bank *bank = bank_of(row);
+    if (row->peer.call)
+        moe4_read_peer_inputs(row, inputs, segments);
     for (int64_t k = 0; k < bank->columns; k++) {
-        inputs[k] = source_at(row, k);
+        if (!row->peer.call)
+            inputs[k] = source_at(row, k);
         products[k].input = products[k].source = moe4_bf16_to_f32(inputs[k]);
         products[k].input_code = MOE4_NO_INDEX;
     }
@@ -47,8 +50,9 @@ void moe4_read_inputs(const moe4_projected_row *row, moe4_product *products, uin
             read_block(input_scale_of(row), products + k, inputs + k);
         break;
     case MOE4_INPUT_E4M3:
-        moe4_quantize_segments(inputs, bank->columns, bank->input_scaling, input_scale_of(row),
-                               segments);
+        if (!row->peer.call)
+            moe4_quantize_segments(inputs, bank->columns, bank->input_scaling, input_scale_of(row),
+                                   segments);
         for (int64_t k = 0; k < bank->columns; k++) {
             const moe4_segment *segment = &segments[k / MOE4_SEGMENT_COLUMNS];
             uint8_t code = segment->codes[k % MOE4_SEGMENT_COLUMNS];

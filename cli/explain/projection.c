@@ -65,7 +65,8 @@ static void read_segments(const moe4_projected_row *row, moe4_sum *sum) {
         for (int k = 0; k < moe4_segment_width(sum->columns, first); k++) {
             moe4_product *product = &sum->products[first + k];
             product->exact_weight = product->weight = moe4_e4m3_to_f32(segment.codes[k]);
-            product->factor = (double)product->input_scale * segment.scale;
+            if (sum->promotion.order != MOE4_PROMOTE_NEVER)
+                product->factor = (double)product->input_scale * segment.scale;
         }
     }
 }
@@ -117,21 +118,37 @@ static void record(void *context, moe4_rounding step) {
         (moe4_sum_step){step, (double)to->exact, (double)(step.value - unrounded)};
 }
 
-/* Records the steps on the plain path, and returns the sum of the device's own path to check them
- * by. No stage holds the f32 sum, and bf16 would hide a wrong last bit. */
-static float follow_sum(const moe4_projected_row *row, moe4_inputs inputs, moe4_sum *sum) {
-    const moe4_cpu_device *cpu = moe4_as_cpu(row->layer->device);
-    const moe4_profile_row *profile = &moe4_profiles[cpu->device.profile];
+static moe4_status take_sums(const moe4_projected_row *row, const moe4_cpu_path_row *path,
+                             const moe4_row_block *block, const moe4_inputs *inputs,
+                             float (*sums)[MOE4_BLOCK_ROWS]) {
+    const moe4_profile_row *profile = &moe4_profiles[row->layer->device->profile];
+    if (!row->peer.call)
+        moe4_cpu_sum(path, recipe_of(row)->sum, profile, block, inputs, sums);
+    else if (!moe4_peer_sum(row->peer.call, path, row->projection, block, inputs, &row->peer.route,
+                            sums))
+        return MOE4_FAIL(MOE4_ERROR_MEMORY, "out of memory for a sum");
+    return MOE4_OK;
+}
+
+/* The rows round this one that a vector path takes together. */
+static moe4_row_block block_round(const moe4_projected_row *row) {
     int64_t first = row->row / RUN * RUN, rest = bank_of(row)->rows - first;
-    moe4_row_block alone = {bank_of(row), row->expert, row->row, 1, NULL};
-    moe4_row_block block = {bank_of(row), row->expert, first, rest < RUN ? (int)rest : RUN, NULL};
+    return (moe4_row_block){bank_of(row), row->expert, first, rest < RUN ? (int)rest : RUN, NULL};
+}
+
+/* Records the steps on the plain path, and gives the sum of the device's own path to check them
+ * by. No stage holds the f32 sum, and bf16 would hide a wrong last bit. */
+static moe4_status follow_sum(const moe4_projected_row *row, moe4_inputs inputs, moe4_sum *sum,
+                              float *expected) {
+    moe4_row_block alone = {bank_of(row), row->expert, row->row, 1, NULL}, block = block_round(row);
     moe4_observer observer = {record, &(follower){.sum = sum}};
     float sums[MOE4_BLOCK_INPUTS][MOE4_BLOCK_ROWS];
     moe4_inputs observed = inputs;
     observed.observer = &observer;
-    moe4_cpu_sum(&moe4_cpu_paths[MOE4_CPU_PLAIN], sum->rule, profile, &alone, &observed, sums);
-    moe4_cpu_sum(cpu->path, sum->rule, profile, &block, &inputs, sums);
-    return sums[0][row->row - first];
+    MOE4_TRY(take_sums(row, &moe4_cpu_paths[MOE4_CPU_PLAIN], &alone, &observed, sums));
+    MOE4_TRY(take_sums(row, moe4_as_cpu(row->layer->device)->path, &block, &inputs, sums));
+    *expected = sums[0][row->row - block.first_row];
+    return MOE4_OK;
 }
 
 /* A NaN is the largest, so that following it leads to its cause. */
@@ -203,7 +220,8 @@ static moe4_status replay_in(const moe4_replay *replay, const moe4_projected_row
         read_blocks(sum, blocks);
     moe4_inputs operands = {
         .count = 1, .rows = {inputs}, .segments = {segments}, .blocks = {blocks}};
-    float expected = follow_sum(row, operands, sum);
+    float expected;
+    MOE4_TRY(follow_sum(row, operands, sum, &expected));
     sum->largest = largest_product(sum);
     const moe4_sum_step *last = &sum->steps[sum->step_count - 1];
     float total = last->taken.value;
@@ -214,15 +232,18 @@ static moe4_status replay_in(const moe4_replay *replay, const moe4_projected_row
         total = moe4_add_operation(part, MOE4_F32, total * sum->row_scale, exact,
                                    "sum = sum * row_scale");
     }
-    *value = scale_sum(row, part, total, exact);
+    *value = row->peer.call ? moe4_finish_peer_sum(row, part, (moe4_tracked){total, exact})
+                            : scale_sum(row, part, total, exact);
     return moe4_check_replay(replay, part, total, expected);
 }
 
-moe4_status moe4_replay_projection(const moe4_replay *replay, const moe4_projected_row *row,
-                                   moe4_part *part, float *value) {
+static moe4_status replay_row(const moe4_replay *replay, const moe4_projected_row *row,
+                              moe4_part *part, float *value) {
     moe4_sum *sum = &part->sum;
     *sum = (moe4_sum){recipe_of(row)->sum, traits_of(row), bank_of(row)->format,
                       .columns = bank_of(row)->columns};
+    if (row->peer.call)
+        sum->promotion = row->peer.call->rules->promotion;
     sum->products = calloc((size_t)sum->columns, sizeof *sum->products);
     sum->steps = calloc((size_t)sum->columns + MOE4_LANES, sizeof *sum->steps);
     uint16_t *inputs = calloc((size_t)sum->columns, sizeof *inputs);
@@ -234,5 +255,28 @@ moe4_status moe4_replay_projection(const moe4_replay *replay, const moe4_project
         status = MOE4_FAIL(MOE4_ERROR_MEMORY, "out of memory for the sum of %s", part->stage);
     free(inputs);
     free(segments);
+    return status;
+}
+
+/* A peer's row is replayed in a layer that has the weights as its kernel reads them. */
+moe4_status moe4_replay_projection(const moe4_replay *replay, const moe4_projected_row *row,
+                                   moe4_part *part, float *value) {
+    if (!row->peer.call)
+        return replay_row(replay, row, part, value);
+    moe4_row_block stored = block_round(row);
+    moe4_peer_weights weights;
+    if (!moe4_peer_weights_open(row->peer.call, row->projection, &stored, &weights))
+        return MOE4_FAIL(MOE4_ERROR_MEMORY, "out of memory for the weights of %s", part->stage);
+    int place = (int)(row->row - stored.first_row);
+    moe4_layer loaded = *row->layer;
+    loaded.banks[row->projection] = *weights.block.bank;
+    moe4_projected_row read = *row;
+    read.layer = &loaded;
+    read.expert = weights.block.expert;
+    read.row = weights.block.first_row + place;
+    read.peer.factors = moe4_peer_factors_of(row->peer.call, &stored, &weights.block, place);
+    part->is_requantized = weights.memory != NULL;
+    moe4_status status = replay_row(replay, &read, part, value);
+    moe4_peer_weights_close(&weights);
     return status;
 }

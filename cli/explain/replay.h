@@ -3,12 +3,15 @@
 #define MOE4_CLI_EXPLAIN_REPLAY_H
 
 #include "cli/explain/explanation.h"
+#include "cpu/peers/peer.h"
 
 typedef struct moe4_replay {
     const moe4_layer *layer;
     const moe4_input *token;
     const moe4_block_outputs *trace;
     moe4_explanation *explanation;
+    const moe4_peer_call *peer; /* NULL, unless the routed experts have a peer's rules */
+    int64_t first_route;        /* the token's, in that call */
 } moe4_replay;
 
 /* A d for each route, and what the longest path from y to x adds. */
@@ -31,6 +34,15 @@ moe4_status moe4_check_part(const moe4_replay *replay, const moe4_part *part, co
 
 /* ---- One row of one matrix, times an input ---- */
 
+/* What a peer's rules take of a route. */
+typedef struct moe4_peer_route {
+    const moe4_peer_call *call; /* NULL: moe4's own rules apply, and the rest is not read */
+    int32_t route;
+    const float *weight;
+    const uint16_t *g, *u;
+    moe4_peer_factors factors; /* of the row, once its weights are open */
+} moe4_peer_route;
+
 typedef struct moe4_projected_row {
     const moe4_layer *layer;
     moe4_projection projection;
@@ -38,6 +50,7 @@ typedef struct moe4_projected_row {
     int64_t row;
     const uint16_t *source;
     const float *route_weight; /* NULL, unless it multiplies the source */
+    moe4_peer_route peer;
 } moe4_projected_row;
 
 /* Gives the part its sum and its scaling, whose f32 result is `value`. */
@@ -51,6 +64,19 @@ void moe4_read_inputs(const moe4_projected_row *row, moe4_product *products, uin
 
 /* Gives the part the quantization of the input in `row->row`, which is a column here. */
 void moe4_replay_quantization(const moe4_projected_row *row, moe4_part *part);
+
+/* ---- Another project's kernel ---- */
+
+/* `trace` is of all the input's tokens. Close the call even after a failure. */
+moe4_status moe4_open_peer_call(const moe4_layer *layer, const moe4_input *input,
+                                const moe4_block_outputs *trace, moe4_peer_call *call);
+
+/* It adds what it hears to the part. */
+moe4_listener moe4_listener_of(moe4_part *part);
+
+void moe4_read_peer_inputs(const moe4_projected_row *row, uint16_t *inputs, moe4_segment *segments);
+void moe4_replay_peer_quantization(const moe4_projected_row *row, moe4_part *part);
+float moe4_finish_peer_sum(const moe4_projected_row *row, moe4_part *part, moe4_tracked sum);
 
 /* ---- The stages within one expert: a routed one, or the shared one ---- */
 

@@ -76,7 +76,7 @@ static bool has_largest(const moe4_sum *sum, const moe4_sum_step *step) {
 
 static moe4_text label_of(const moe4_sum *sum, int64_t number) {
     moe4_rounding step = sum->steps[number].taken;
-    int64_t segment = step.first_column / MOE4_SEGMENT_COLUMNS;
+    int64_t segment = step.first_column / moe4_chain_columns(sum->promotion, sum->columns);
     moe4_text label = MOE4_TEXT("step %" PRId64 ": ", number);
     if (sum->traits.has_segments && step.columns == 0) {
         moe4_append(&label, "sum += chain %" PRId64 " * factor", segment);
@@ -102,6 +102,9 @@ static void print_factor(const moe4_sum *sum, const moe4_product *product) {
     printf("      factor = input scale %.9g", shown(product->input_scale));
     if (sum->row_scale == 0)
         printf(" * weight scale %.9g", shown(product->weight_scale));
+    if (sum->promotion.order != MOE4_PROMOTE_BY_PRODUCT)
+        printf("; the chain is first multiplied by the %s scale, in f32",
+               sum->promotion.order == MOE4_PROMOTE_INPUT_FIRST ? "input" : "weight");
     putchar('\n');
 }
 
@@ -178,8 +181,9 @@ static void print_title(const moe4_part *part) {
                part->channel);
     if (part->sum.columns)
         printf(": %s over %" PRId64 " %s weights, in %" PRId64 " step%s",
-               describe_rule(part->sum.rule), part->sum.columns,
-               moe4_formats[part->sum.format].name, part->sum.step_count,
+               part->sum.promotion.order == MOE4_PROMOTE_NEVER ? "a chain"
+                                                               : describe_rule(part->sum.rule),
+               part->sum.columns, moe4_formats[part->sum.format].name, part->sum.step_count,
                moe4_plural(part->sum.step_count));
     double factor = moe4_formats[part->sum.format].alpha_factor;
     if (part->sum.columns && part->sum.traits.alpha_in_weights)
@@ -190,6 +194,10 @@ static void print_title(const moe4_part *part) {
         printf("\n  a weight and an input are their codes");
     else if (part->sum.columns && factor != 1)
         printf("\n  a weight is code * scale / %g", factor);
+    if (part->is_requantized)
+        printf("\n  the weights are those that the kernel's loader quantized again");
+    if (part->sum.promotion.widens)
+        printf("\n  each step is two of f16: the first two columns of each four, then the others");
     for (int i = 0; i < part->operand_count; i++)
         printf("%s%s = %.9g", i ? ", " : "\n  with ", part->operands[i].name,
                shown(part->operands[i].value));

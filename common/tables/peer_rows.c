@@ -24,7 +24,7 @@ static void swap_operands(moe4_peer_rules *rules) {
 }
 
 static void widen_to_f16(moe4_peer_rules *rules) {
-    rules->widens_to_f16 = true;
+    rules->promotion.widens = true;
 }
 
 /* clang-format off */
@@ -89,8 +89,8 @@ static const moe4_peer_kernel grouped_mm = {
 /* ---- Rows ---- */
 
 #define RULES(...) (&(const moe4_peer_rules){__VA_ARGS__})
-#define BY_TILE .promotion = {MOE4_PROMOTE_INPUT_FIRST, 0}
-#define ONE_CHAIN .promotion = {MOE4_PROMOTE_NEVER, 0}
+#define BY_TILE .promotion = {.order = MOE4_PROMOTE_INPUT_FIRST}
+#define ONE_CHAIN .promotion = {.order = MOE4_PROMOTE_NEVER}
 #define TILES (ON(K64) | ON(K32) | ON(SMALL_TILE))
 #define FUSED_SILU .activation = MOE4_CODE_VLLM_FUSED, .fused_quantizer = CUDA_GROUPS_OF_H
 #define DEEP_GEMM .activation = MOE4_CODE_DEEP_GEMM, .combine = MOE4_COMBINE_FUSES

@@ -44,6 +44,7 @@ typedef enum moe4_promotion_order {
 typedef struct moe4_promotion {
     moe4_promotion_order order;
     int halvings; /* of a segment, which give a chain's length */
+    bool widens;  /* to f16: the 16-bit step takes columns in moe4_widened_column's order */
 } moe4_promotion;
 
 /* What the kernel's loader makes of the weights. */
@@ -91,7 +92,6 @@ typedef struct moe4_peer_rules {
     moe4_input_quantizer
         fused_quantizer; /* takes its place for h, where the activation's code has one */
     moe4_promotion promotion;
-    bool widens_to_f16; /* its E4M3 operands, for the 16-bit step */
     moe4_epilogue_rule epilogue;
     moe4_activation_code activation;
     moe4_combine_rule combine;

@@ -16,24 +16,6 @@ typedef struct oracle {
 
 static const moe4_stage outputs[MOE4_PROJECTION_COUNT] = {MOE4_STAGE_G, MOE4_STAGE_U, MOE4_STAGE_D};
 
-static float largest_input_scale(const moe4_bank *bank, float largest) {
-    for (int32_t expert = 0; expert < bank->experts; expert++)
-        largest = fmaxf(largest, bank->input_scales[expert]);
-    return largest;
-}
-
-moe4_peer_call moe4_peer_call_of(const moe4_layer *layer) {
-    const moe4_bank *banks = layer->banks;
-    moe4_peer_call call = {.layer = layer,
-                           .rules = moe4_peer_rules_of(layer->variant),
-                           .activation = moe4_peer_activation_of(layer)};
-    if (call.rules->quantizer.span == MOE4_SPAN_STATIC) {
-        call.of_x = largest_input_scale(&banks[MOE4_UP], largest_input_scale(&banks[MOE4_GATE], 0));
-        call.of_h = largest_input_scale(&banks[MOE4_DOWN], 0);
-    }
-    return call;
-}
-
 static bool quantizes(const moe4_layer *layer) {
     return moe4_layer_traits(layer, MOE4_UP).has_segments;
 }
@@ -189,26 +171,28 @@ static bool project(oracle *job, moe4_projection projection) {
     return !atomic_load(job->lacks_memory);
 }
 
-/* The kernel also sees the x of a token whose routes are all skipped. */
-static float largest_of_call(const oracle *job) {
-    const moe4_batch *batch = job->batch;
-    bool is_plain_x = job->projection != MOE4_DOWN && !batch->layer->weights_scale_input;
+static float largest_h(const moe4_batch *batch) {
     float largest = 0;
     for (int64_t route = 0; route < batch->tokens * batch->top_k; route++)
-        if (is_plain_x ? route % batch->top_k == 0 : moe4_batch_expert(batch, route) >= 0)
-            largest = fmaxf(largest,
-                            moe4_largest_magnitude(source_of(job, job->projection, route),
-                                                   batch->layer->banks[job->projection].columns));
+        if (moe4_batch_expert(batch, route) >= 0)
+            largest = fmaxf(largest, moe4_largest_magnitude(row_of(batch, MOE4_STAGE_H, route),
+                                                            batch->layer->intermediate));
     return largest;
 }
 
-/* `make` is NULL where the source is x itself. */
-static void prepare_input(oracle *job, moe4_projection projection, moe4_task_fn *make) {
-    job->projection = projection;
-    if (make)
-        for_each_route(job, make);
+static void prepare_x(oracle *job) {
+    job->projection = MOE4_UP;
+    if (job->batch->layer->weights_scale_input)
+        for_each_route(job, weigh_x_task);
+    if (quantizes(job->batch->layer))
+        for_each_route(job, quantize_task);
+}
+
+static void prepare_h(oracle *job) {
+    job->projection = MOE4_DOWN;
+    for_each_route(job, activate_task);
     if (job->peer.rules->quantizer.span == MOE4_SPAN_CALL)
-        *(projection == MOE4_DOWN ? &job->peer.of_h : &job->peer.of_x) = largest_of_call(job);
+        job->peer.of_h = largest_h(job->batch);
     if (quantizes(job->batch->layer))
         for_each_route(job, quantize_task);
 }
@@ -245,10 +229,10 @@ static void run_batch(const moe4_batch *batch, const void *context) {
     oracle job = *(const oracle *)context;
     const moe4_layer *layer = batch->layer;
     job.batch = batch;
-    prepare_input(&job, MOE4_UP, layer->weights_scale_input ? weigh_x_task : NULL);
+    prepare_x(&job);
     if ((layer->has_gate && !project(&job, MOE4_GATE)) || !project(&job, MOE4_UP))
         return;
-    prepare_input(&job, MOE4_DOWN, activate_task);
+    prepare_h(&job);
     if (project(&job, MOE4_DOWN) && job.call->op == MOE4_OP_FORWARD)
         moe4_parallel_for(moe4_as_cpu(layer->device)->threads, batch->tokens,
                           batch->tokens * batch->top_k * layer->hidden * MOE4_SCALAR_COST,
@@ -269,12 +253,17 @@ moe4_status moe4_cpu_peer_layer(const moe4_call *call) {
     all.buffers[MOE4_BUFFER_X_SEGMENTS] = all.buffers[MOE4_BUFFER_H_SEGMENTS] =
         (moe4_route_buffer){NULL, sizeof(moe4_segment), quantizes(layer)};
     atomic_bool lacks_memory = false;
-    oracle job = {.peer = moe4_peer_call_of(layer), .call = call, .lacks_memory = &lacks_memory};
-    job.peer.tokens = all.tokens;
-    job.peer.top_k = all.top_k;
-    job.peer.ids = all.ids;
-    MOE4_TRY(moe4_for_each_batch(&all, run_batch, &job));
+    oracle job = {.call = call, .lacks_memory = &lacks_memory};
+    moe4_forward_args args = {.tokens = all.tokens,
+                              .top_k = (int32_t)all.top_k,
+                              .x = call->tensors[MOE4_LAYER_X],
+                              .ids = all.ids,
+                              .weights = call->tensors[MOE4_LAYER_WEIGHTS]};
+    moe4_status status = moe4_peer_call_open(layer, &args, &job.peer);
+    if (status == MOE4_OK)
+        status = moe4_for_each_batch(&all, run_batch, &job);
+    moe4_peer_call_close(&job.peer);
     if (atomic_load(&lacks_memory))
         return MOE4_FAIL(MOE4_ERROR_MEMORY, "out of memory for a block of weights");
-    return MOE4_OK;
+    return status;
 }

@@ -58,8 +58,11 @@ typedef struct moe4_peer_call {
     float of_x, of_h;
 } moe4_peer_call;
 
-/* Fills in all that the layer alone gives. */
-moe4_peer_call moe4_peer_call_of(const moe4_layer *layer);
+/* Fills in all but an of_h that comes from h. It reads the sizes, x, ids and weights of `args`, and
+ * the last two may be NULL. Close the call even after a failure. */
+moe4_status moe4_peer_call_open(const moe4_layer *layer, const moe4_forward_args *args,
+                                moe4_peer_call *call);
+void moe4_peer_call_close(moe4_peer_call *call);
 
 /* ---- curves.c and activation.c ---- */
 

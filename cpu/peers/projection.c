@@ -8,13 +8,11 @@ bool moe4_peer_sum(const moe4_peer_call *call, const moe4_cpu_path_row *path,
                    const moe4_inputs *inputs, const int32_t *routes,
                    float (*sums)[MOE4_BLOCK_ROWS]) {
     const moe4_layer *layer = call->layer;
-    moe4_profile_row profile = moe4_profiles[layer->device->profile];
+    const moe4_profile_row *profile = &moe4_profiles[layer->device->profile];
     moe4_inputs promoted = *inputs;
     (void)routes;
     promoted.promotion = call->rules->promotion;
-    if (call->rules->widens_to_f16)
-        profile.step8 = profile.step16;
-    moe4_cpu_sum(path, moe4_layer_recipe(layer, projection)->sum, &profile, block, &promoted, sums);
+    moe4_cpu_sum(path, moe4_layer_recipe(layer, projection)->sum, profile, block, &promoted, sums);
     return true;
 }
 

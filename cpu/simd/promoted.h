@@ -59,16 +59,17 @@ VECTOR_INLINE words magnitudes_of(words codes) {
     return (words)min_floats(normal, normal + normal - 0x1p-6f);
 }
 
-VECTOR_APART void load_weights(const moe4_weight_row *rows, int count, int64_t column,
+VECTOR_APART void load_weights(const moe4_weight_row *rows, int count, int64_t column, bool widens,
                                weight_tile *tile) {
     bytes codes[DEPTH];
     for (int row = 0; row < ROWS; row += MOE4_AVX2_ROWS)
         moe4_e4m3_columns_avx2(rows + row, count - row, column, (uint8_t *)codes + row, ROWS);
     for (int k = 0; k < DEPTH; k++) {
-        tile->ranks[k] = ranks_of(codes[k]);
+        const bytes *of_column = &codes[widens ? moe4_widened_column(k) : k];
+        tile->ranks[k] = ranks_of(*of_column);
 #pragma GCC unroll 4
         for (int part = 0; part < PARTS; part++) {
-            words wide = widen((const uint8_t *)&codes[k] + (ptrdiff_t)part * LANES);
+            words wide = widen((const uint8_t *)of_column + (ptrdiff_t)part * LANES);
             words magnitudes = magnitudes_of(wide), negative = negative_lanes(wide << 24);
             tile->sides[k][0][part] = (floats)(magnitudes & ~negative);
             tile->sides[k][1][part] = (floats)(magnitudes & negative);
@@ -160,10 +161,19 @@ VECTOR_APART void take_steps(tile_step at, const moe4_inputs *inputs, int64_t co
                              row_chains *chains) {
     int64_t segment = column / MOE4_SEGMENT_COLUMNS, first = column % MOE4_SEGMENT_COLUMNS;
     bytes ranks[MOE4_BLOCK_INPUTS];
+    const uint8_t *codes[MOE4_BLOCK_INPUTS];
+    uint8_t widened[MOE4_BLOCK_INPUTS][DEPTH];
     for (int i = 0; i < inputs->count; i++)
-        ranks[i] = largest_ranks(at, inputs->segments[i][segment].codes + first);
+        codes[i] = inputs->segments[i][segment].codes + first;
+    for (int i = 0; inputs->promotion.widens && i < inputs->count; i++) {
+        for (int k = 0; k < at.step->products; k++)
+            widened[i][k] = codes[i][moe4_widened_column(at.first_column + k) - at.first_column];
+        codes[i] = widened[i];
+    }
+    for (int i = 0; i < inputs->count; i++)
+        ranks[i] = largest_ranks(at, codes[i]);
     for (int i = 0; i < inputs->count; i++) {
-        const uint8_t *x = inputs->segments[i][segment].codes + first;
+        const uint8_t *x = codes[i];
         /* There are more inputs than the processor's own prefetcher follows. */
         __builtin_prefetch((const void *)((uintptr_t)x + 64));
         if (at.step->kept_bits > NARROW_BITS)
@@ -177,6 +187,8 @@ VECTOR_APART void take_steps(tile_step at, const moe4_inputs *inputs, int64_t co
 VECTOR_APART void run_chains(const moe4_step_row *step, const moe4_weight_row *rows, int count,
                              const moe4_inputs *inputs, int64_t first, int64_t end,
                              row_chains *chains) {
+    if (inputs->promotion.widens)
+        end = (end + DEPTH - 1) / DEPTH * DEPTH;
     weight_tile tile;
     tile_step at = {step, moe4_get_e4m3_tables(), &tile, 0};
     unsigned mode = _mm_getcsr();
@@ -185,7 +197,7 @@ VECTOR_APART void run_chains(const moe4_step_row *step, const moe4_weight_row *r
     for (int64_t column = first; column < end; column += step->products) {
         at.first_column = (int)(column % DEPTH);
         if (at.first_column == 0)
-            load_weights(rows, count, column, &tile);
+            load_weights(rows, count, column, inputs->promotion.widens, &tile);
         take_steps(at, inputs, column, chains);
     }
     _mm_setcsr(mode);

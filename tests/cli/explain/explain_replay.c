@@ -55,7 +55,7 @@ static bool is_replayed(const subject *s, int operand) {
 static const moe4_explanation *check_element(const subject *s, int operand, int64_t index) {
     const moe4_resolved_operand *stage = &s->trace->signature.operands[operand];
     moe4_explanation *explanation = new_explanation();
-    CHECK_OK(moe4_explain(s->layer, &s->token, s->trace, element_at(stage, index), explanation));
+    CHECK_OK(moe4_explain(s->layer, &s->token, 0, s->trace, element_at(stage, index), explanation));
     const moe4_part *part = explanation->parts;
     const moe4_operation *last = &part->operations[part->operation_count - 1];
     moe4_tensor traced = {.dtype = stage->dtype, .data = s->trace->tensors[operand]};
@@ -216,7 +216,7 @@ TEST(explain, a_trace_with_another_bit_is_noticed) {
         uint8_t *lowest_byte = s.trace->tensors[operand];
         moe4_explanation *explanation = new_explanation();
         *lowest_byte ^= 1;
-        CHECK_FAILS(moe4_explain(s.layer, &s.token, s.trace, element_at(stage, 0), explanation),
+        CHECK_FAILS(moe4_explain(s.layer, &s.token, 0, s.trace, element_at(stage, 0), explanation),
                     MOE4_ERROR_UNSUPPORTED, test_format("the replay of %s gives", stage->name));
         CHECK(explanation->disagrees);
         *lowest_byte ^= 1;
