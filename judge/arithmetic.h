@@ -37,7 +37,11 @@ typedef enum moe4_scale_source {
 typedef enum moe4_input_rounding {
     MOE4_ROUNDS_NOTHING,
     MOE4_ROUNDS_X,
-    MOE4_ROUNDS_ROUTER /* x, and the logit and the sigmoid of a weight that multiplies it */
+    MOE4_ROUNDS_ROUTER, /* x, and the logit and the sigmoid of a weight that multiplies it */
+    /* Of a norm before the experts, whose input and result MOE4_ROUNDS_X rounds. */
+    MOE4_ROUNDS_NORM_INPUT, /* alone, as when the norm is fused with the quantizer */
+    MOE4_ROUNDS_NORM_STEPS, /* its first product too, as transformers does */
+    MOE4_ROUNDING_COUNT
 } moe4_input_rounding;
 
 /* Zeroed, it has 16 bits. */
@@ -55,6 +59,10 @@ typedef struct moe4_arithmetic {
 
 static inline int moe4_bits_of(const moe4_arithmetic *arithmetic) {
     return arithmetic->rule == MOE4_RULE_16_BIT ? 16 : arithmetic->rule > MOE4_RULE_ANY ? 8 : 4;
+}
+
+static inline bool moe4_rounds_x(const moe4_arithmetic *arithmetic) {
+    return arithmetic->rounds && arithmetic->rounds != MOE4_ROUNDS_NORM_INPUT;
 }
 
 /* Whether the codes of h are emulated too, and their ties settled. */

@@ -105,7 +105,7 @@ static double shared_gain(const tally *t, int32_t expert) {
     const moe4_subject *subject = t->subject;
     const moe4_arithmetic *arithmetic = &t->out->arithmetic;
     moe4_expert_view view = moe4_view_of(subject, t->change, expert);
-    if (moe4_bits_of(arithmetic) == 8 && view.layer)
+    if (moe4_knows_noise(t->out) && view.layer)
         return subject->drifts[expert] + MOE4_ROUNDOFF +
                CUT_GAIN * sqrt(fmax((double)view.layer->hidden, (double)view.layer->intermediate));
     if (!moe4_is_emulated(arithmetic) || !view.layer)
@@ -246,7 +246,7 @@ static bool is_new(tally *t, const moe4_query *query) {
         at = (at + 1) % places;
     bool was_seen = t->seen[at];
     t->seen[at] = digest;
-    return !was_seen && (moe4_bits_of(query->arithmetic) != 8 || is_unlike(t, query->token));
+    return !was_seen && (!moe4_knows_noise(t->out) || is_unlike(t, query->token));
 }
 
 static moe4_status test_token(tally *t, const moe4_prediction *prediction,
@@ -283,7 +283,7 @@ static moe4_status test_token(tally *t, const moe4_prediction *prediction,
     double bound =
         sqrt(limit * variance) + test_routes(t, &queries[query], &fit, noise, energy, pools);
     if (moe4_is_emulated(&t->out->arithmetic))
-        bound = fmin(bound, MOE4_FARTHEST * sqrt(energy));
+        bound = fmin(bound, moe4_with_dense_noise(t->subject, MOE4_FARTHEST) * sqrt(energy));
     double error = moe4_energy(t->residual, width);
     bool is_off = test_remainder(t, y.values, limit, pools);
     if (pools) {
@@ -358,7 +358,7 @@ static void test_channels(const tally *t) {
  * A median says less than a mean, by about this factor in its variance. */
 static void test_median_token(const tally *t) {
     static const double OF_MEDIAN = 2;
-    if (moe4_bits_of(&t->out->arithmetic) != 8 || !t->pooled)
+    if (!moe4_knows_noise(t->out) || !t->pooled)
         return;
     double limit =
         mean_square_limit(OF_MEDIAN * t->concentration / moe4_square((double)t->pooled), 1);
@@ -398,7 +398,7 @@ static moe4_status test_batch(tally *t, int64_t first, int64_t count, moe4_pool 
     moe4_prediction prediction;
     MOE4_TRY(moe4_predict(t->subject, t->change, queries, count, pool, &prediction));
     note_unsettled(t, &prediction, are_new, count);
-    if (!t->subject->seeks_peaks && t->out->unsettled <= MOE4_FARTHEST_UNSETTLED)
+    if (!t->subject->seeks_peaks && t->out->unsettled <= t->out->farthest_unsettled)
         MOE4_TRY(moe4_find_attempts(t->subject, t->change, queries, count, prediction.misfits));
     for (int64_t i = 0; i < count; i++) {
         moe4_prediction again;
@@ -418,6 +418,9 @@ moe4_status moe4_assess(const moe4_subject *subject, const moe4_change *change,
     int32_t slots = subject->top_k + 1;
     int32_t experts = subject->layer->experts + 1;
     *assessment = (moe4_assessment){.arithmetic = arithmetic,
+                                    .dense = subject->dense,
+                                    .farthest_unsettled =
+                                        moe4_with_dense_noise(subject, MOE4_FARTHEST_UNSETTLED),
                                     .passes = true,
                                     .element_limit = sqrt(2 * surprise(values)),
                                     .deviations = MOE4_TAKE(pool, float, values),
@@ -456,7 +459,7 @@ moe4_status moe4_assess(const moe4_subject *subject, const moe4_change *change,
     test_experts(&t);
     test_channels(&t);
     test_median_token(&t);
-    assessment->passes &= !exceeds(&t, assessment->unsettled, MOE4_FARTHEST_UNSETTLED);
+    assessment->passes &= !exceeds(&t, assessment->unsettled, assessment->farthest_unsettled);
     assessment->error = relative(t.error, t.energy);
     assessment->remainder = relative(t.unexplained, t.energy);
     assessment->misfit = moe4_median(t.misfits, assessment->tokens_judged);

@@ -26,7 +26,9 @@ typedef struct moe4_factor {
  * experts. */
 typedef struct moe4_assessment {
     moe4_arithmetic arithmetic;
-    bool passes;      /* in its finite values */
+    const moe4_arithmetic *dense; /* as the subject's */
+    double farthest_unsettled;    /* the limit on `unsettled` */
+    bool passes;                  /* in its finite values */
     double unsettled; /* the median token's error before its ties are settled; 0 if not tested */
     double excess;    /* with eight bits, the median token's remainder over its limit; else 0 */
     double error, remainder;
@@ -47,6 +49,12 @@ typedef struct moe4_assessment {
     bool *channel_is_off;      /* [W] */
     moe4_peaks *peaks;         /* [E + 1] */
 } moe4_assessment;
+
+/* Whether most of the noise that it allows is that of eight bits, which is known well. */
+static inline bool moe4_knows_noise(const moe4_assessment *assessment) {
+    return moe4_bits_of(&assessment->arithmetic) == 8 ||
+           (assessment->dense && moe4_bits_of(&assessment->arithmetic) == 16);
+}
 
 /* The assessment's arrays live in `pool`. */
 moe4_status moe4_assess(const moe4_subject *subject, const moe4_change *change,

@@ -4,6 +4,7 @@
 
 #include "common/base/parallel.h"
 #include "judge/kernel.h"
+#include "judge/mixups.h"
 #include "judge/routes.h"
 
 #include <inttypes.h>
@@ -112,10 +113,8 @@ static moe4_status measure_faults(const search *s, const moe4_fault *faults, int
     return MOE4_OK;
 }
 
-static moe4_status try_known_faults(const search *s) {
-    moe4_fault faults[MOE4_MOST_FAULTS + 1] = {0};
+static moe4_status test_closest(const search *s, const moe4_fault *faults, int count) {
     double distances[MOE4_MOST_FAULTS + 1] = {0};
-    int count = moe4_list_faults(s->subject, faults);
     MOE4_TRY(measure_faults(s, faults, count, distances));
     double limit = distances[count] * moe4_square(s->symptoms->passes ? FAR_BETTER : BETTER);
     for (int round = 0; round < MOST_TESTED && !s->found->fault.name; round++) {
@@ -127,6 +126,35 @@ static moe4_status try_known_faults(const search *s) {
         MOE4_TRY(test_fault(s, faults[best]));
         limit = fmin(limit, distances[best] / moe4_square(BETTER));
         distances[best] = (double)INFINITY;
+    }
+    return MOE4_OK;
+}
+
+static moe4_status try_known_faults(const search *s) {
+    moe4_fault faults[MOE4_MOST_FAULTS + 1] = {0};
+    return test_closest(s, faults, moe4_list_faults(s->subject, faults));
+}
+
+/* ---- One token or expert in another's place ---- */
+
+static moe4_status try_swapped_tokens(const search *s) {
+    moe4_subject subject = *s->subject;
+    moe4_fault fault = {0};
+    MOE4_TRY(moe4_find_swapped_tokens(s->subject, s->symptoms, s->pool, &subject.y, &fault));
+    return fault.name ? test_fault(&(search){&subject, s->symptoms, s->found, s->pool}, fault)
+                      : MOE4_OK;
+}
+
+static moe4_status try_mixed_experts(const search *s) {
+    for (int i = 0; i < MOE4_PLACE_COUNT && !s->found->fault.name; i++) {
+        moe4_fault faults[MOE4_MOST_FAULTS + 1] = {0};
+        moe4_place place = moe4_place_in(s->subject->layer, i);
+        int count = 0;
+        if (place.name)
+            MOE4_TRY(
+                moe4_list_mixed_experts(s->subject, s->symptoms, place, s->pool, faults, &count));
+        if (count)
+            MOE4_TRY(test_closest(s, faults, count));
     }
     return MOE4_OK;
 }
@@ -251,6 +279,9 @@ static bool may_be_truncated(const search *s, double *scratch) {
 }
 
 static moe4_status run_search(const search *s) {
+    MOE4_TRY(try_swapped_tokens(s));
+    if (s->found->fault.name)
+        return MOE4_OK;
     MOE4_TRY(try_known_faults(s));
     if (s->symptoms->passes)
         return MOE4_OK;
@@ -265,7 +296,9 @@ static moe4_status run_search(const search *s) {
     MOE4_TRY(try_output_scale(s, factors));
     if (!s->found->fault.name)
         MOE4_TRY(try_expert_scales(s, factors));
-    return s->found->fault.name ? MOE4_OK : try_route_weights(s, factors);
+    if (!s->found->fault.name)
+        MOE4_TRY(try_route_weights(s, factors));
+    return try_mixed_experts(s);
 }
 
 moe4_status moe4_diagnose(const moe4_subject *subject, const moe4_assessment *symptoms,

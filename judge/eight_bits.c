@@ -1,7 +1,6 @@
 #include "judge/eight_bits.h"
 
 #include "common/base/parallel.h"
-#include "common/numeric/e4m3.h"
 #include "judge/quantizer.h"
 
 /* The relative variance of a rounding to E4M3, over all the places in a binade: 2.65% squared. */
@@ -34,10 +33,10 @@ static double quantized(moe4_block_rule rule, double value, double unit) {
     bool in_bf16 = rule == MOE4_RULE_E4M3_IN_BF16;
     unit = in_bf16 ? moe4_nearest_bf16(unit) : unit;
     double ratio = in_bf16 ? moe4_nearest_bf16(value / unit) : value / unit;
-    ratio = fmax(-codes.top, fmin(ratio, codes.top));
-    return unit * (rule == MOE4_RULE_INT8
-                       ? rint(ratio)
-                       : (double)moe4_e4m3_to_f32(moe4_f32_to_e4m3((float)ratio)));
+    ratio = fabs(ratio) < codes.top ? ratio : copysign(codes.top, ratio);
+    ratio = (double)(float)ratio;
+    return unit * (fabs(ratio) <= codes.even ? rint(ratio / codes.step) * codes.step
+                                             : moe4_round_as_e4m3(ratio));
 }
 
 static bool is_static(const moe4_arithmetic *arithmetic) {
@@ -61,28 +60,43 @@ static double unit_of(moe4_expert_view view, moe4_projection projection,
     return arithmetic->rule == MOE4_RULE_E4M3_POWER_OF_TWO ? exp2(ceil(log2(unit))) : unit;
 }
 
-double moe4_quantize_x(moe4_expert_view view, const moe4_arithmetic *arithmetic, int side,
-                       moe4_noisy row) {
-    int64_t columns = view.layer->hidden, group = arithmetic->group ? arithmetic->group : columns;
+/* Of the code of a value that may move by `deviation`, and across a boundary then by a step. */
+static double variance_of_code(moe4_block_rule rule, double value, double unit, double deviation) {
+    double step = grid_of(rule).step * unit;
+    if (rule != MOE4_RULE_INT8)
+        step = fmax(step, sqrt(12 * E4M3_VARIANCE) * fabs(value));
+    return deviation * deviation + step * fmin(deviation, step / 6);
+}
+
+double moe4_quantize_x(moe4_expert_view view, moe4_projection projection,
+                       const moe4_arithmetic *arithmetic, int side, moe4_noisy row) {
+    int64_t columns = view.layer->banks[projection].columns,
+            group = arithmetic->group ? arithmetic->group : columns;
     moe4_block_rule rule = arithmetic->rule;
-    double error = rule == MOE4_RULE_E4M3 || rule == MOE4_RULE_INT8 ? MOE4_DIVISION_ERROR : 0;
-    double energy = moe4_energy(row.values, columns), along = 0, unit = 0, deviation;
+    bool has_ties = side < MOE4_SIDE_DIVIDED && (rule == MOE4_RULE_E4M3 || rule == MOE4_RULE_INT8);
+    double energy = moe4_energy(row.values, columns), along = 0, unit = 0, deviation = 0;
     for (int64_t i = 0; i < columns; i++) {
         if (i % group == 0)
-            unit = unit_of(view, MOE4_UP, arithmetic,
+            unit = unit_of(view, projection, arithmetic,
                            moe4_peak_of(moe4_noisy_at(row, i), moe4_min(group, columns - i)),
                            &deviation);
         double value = row.values[i];
-        double low = quantized(rule, value * (1 - error), unit);
-        double high = quantized(rule, value * (1 + error), unit);
+        double low = has_ties ? quantized(rule, value * (1 - MOE4_DIVISION_ERROR), unit)
+                              : quantized(rule, value, (double)(float)unit);
+        double high = has_ties ? quantized(rule, value * (1 + MOE4_DIVISION_ERROR), unit) : low;
         row.values[i] = (low + high + side * (high - low)) / 2;
-        row.variances[i] = moe4_square(high - low) / 4;
+        row.variances[i] =
+            side == MOE4_SIDE_LOOSE
+                ? variance_of_code(rule, value, unit,
+                                   sqrt(row.variances[i] + moe4_square(deviation * value)))
+                : moe4_square(high - low) / 4;
         along += row.variances[i] * value * value;
     }
     return energy > 0 ? along / energy / energy : 0;
 }
 
-void moe4_quantize_h(moe4_expert_view view, const moe4_arithmetic *arithmetic, moe4_noisy row) {
+void moe4_quantize_h(moe4_expert_view view, const moe4_arithmetic *arithmetic, bool emulates,
+                     moe4_noisy row) {
     int64_t columns = view.layer->intermediate;
     int64_t group = arithmetic->group ? arithmetic->group : columns;
     moe4_block_rule rule = arithmetic->rule;
@@ -99,7 +113,9 @@ void moe4_quantize_h(moe4_expert_view view, const moe4_arithmetic *arithmetic, m
         double reach = REACH * (sqrt(row.variances[i]) + deviation * size);
         bool is_even = size <= codes.even * unit;
         bool saturates = is_static(arithmetic) && size > codes.top * unit;
-        if (!is_own && (is_even || saturates)) {
+        if (emulates) {
+            row.values[i] = quantized(rule, value, unit);
+        } else if (!is_own && (is_even || saturates)) {
             double low = quantized(rule, value - reach, unit);
             bool is_sure = low == quantized(rule, value + reach, unit);
             row.values[i] = is_sure || saturates ? quantized(rule, value, unit) : value;

@@ -7,6 +7,8 @@
 #include "judge/norms.h"
 
 #include <math.h>
+#include <stdlib.h>
+#include <string.h>
 
 /* Of act(g) and of its product with u, and with the steps of two soft caps too. */
 static const double GATING_VARIANCE = 2 * MOE4_ROUNDING, CAPPED_VARIANCE = 4 * MOE4_ROUNDING;
@@ -37,7 +39,9 @@ static void project_inputs(moe4_projection projection, moe4_visit *visits, int64
             moe4_add_quantizer_noise(row, columns);
         if (moe4_bits_of(arithmetic) == 8)
             visit->noise->gain_variance =
-                moe4_square(MOE4_INPUT_GAIN) * moe4_quantize_x(view, arithmetic, visit->side, row);
+                moe4_square(MOE4_INPUT_GAIN) *
+                moe4_quantize_x(view, MOE4_UP, arithmetic,
+                                visit->has_loose_x ? MOE4_SIDE_LOOSE : visit->side, row);
         if (!moe4_is_emulated(arithmetic))
             continue;
         moe4_quantizer quantizer = moe4_quantizer_of(view, projection, arithmetic, peak);
@@ -136,13 +140,17 @@ static void project_down(moe4_visit *visits, int64_t count, moe4_noisy h, moe4_n
         if (visits[v].arithmetic->rule == MOE4_RULE_ANY)
             moe4_add_quantizer_noise(row, bank->columns);
         if (moe4_bits_of(visits[v].arithmetic) == 8)
-            moe4_quantize_h(visits->view, visits[v].arithmetic, row);
+            moe4_quantize_h(visits->view, visits[v].arithmetic, visits[v].emulates_h, row);
         if (moe4_is_emulated(visits[v].arithmetic))
             emulate_h(&visits[v], row, bank->columns);
     }
     moe4_noisy_project(visits->view, MOE4_DOWN, count, h, d);
     for (int64_t v = 0; v < count; v++) {
         moe4_noisy row = moe4_noisy_at(d, v * bank->rows);
+        for (int64_t i = 0; visits[v].arithmetic->weighs_h && i < bank->rows;
+             i++) /* and the bias */
+            row.values[i] +=
+                (visits[v].route_weight - 1) * moe4_bias_at(visits->view, MOE4_DOWN, i);
         double rms = norm ? moe4_norm_rms(norm, row.values, bank->rows) : 1;
         visits[v].column_weight = visits[v].output_weight / rms;
         if (norm)
@@ -157,24 +165,58 @@ static void project_down(moe4_visit *visits, int64_t count, moe4_noisy h, moe4_n
     }
 }
 
+/* With the activation that the change gives it. */
+static moe4_layer changed_layer(moe4_expert_view view) {
+    moe4_layer layer = *view.layer;
+    if (view.change->kind == MOE4_CHANGE_ACTIVATION)
+        layer.activation = (moe4_activation)view.change->value;
+    layer.constants = moe4_constants_of(layer.activation, layer.constants);
+    if (moe4_change_in(view, MOE4_GATE) == MOE4_CHANGE_DROP_CLAMP)
+        layer.constants.limit = INFINITY;
+    if (moe4_change_in(view, MOE4_UP) == MOE4_CHANGE_DROP_CLAMP)
+        layer.constants.up_limit = INFINITY;
+    return layer;
+}
+
+/* Takes the halves of one fused row for alternating runs of g and u, or with a negative `run` the
+ * reverse. `scratch` has room for both. */
+static void interleave(int run, int64_t columns, double *g, double *u, double *scratch) {
+    int64_t length = abs(run);
+    memcpy(scratch, g, (size_t)columns * sizeof *g);
+    memcpy(scratch + columns, u, (size_t)columns * sizeof *u);
+    for (int64_t fused = 0; fused < 2 * columns; fused++) {
+        int64_t apart = fused / length % 2 * columns + fused / length / 2 * length + fused % length;
+        int64_t to = run > 0 ? apart : fused;
+        *(to < columns ? g + to : u + to - columns) = scratch[run > 0 ? fused : apart];
+    }
+}
+
 bool moe4_visit_expert(moe4_visit *visits, int64_t count) {
     const moe4_change *change = visits->view.change;
-    moe4_layer layer = *visits->view.layer;
-    if (change->kind == MOE4_CHANGE_ACTIVATION)
-        layer.activation = (moe4_activation)change->value;
+    moe4_layer layer = changed_layer(visits->view);
     bool swaps = change->kind == MOE4_CHANGE_SWAP_GATE_UP;
     moe4_pool pool = {0};
     moe4_noisy x = moe4_noisy_take(&pool, count * layer.hidden);
     moe4_noisy g = moe4_noisy_take(&pool, count * layer.intermediate);
     moe4_noisy u = moe4_noisy_take(&pool, count * layer.intermediate);
     moe4_noisy d = moe4_noisy_take(&pool, count * layer.hidden);
+    double *fused = change->kind == MOE4_CHANGE_INTERLEAVE
+                        ? MOE4_TAKE(&pool, double, 2 * layer.intermediate)
+                        : NULL;
     if (!pool.failed) {
         if (layer.has_gate)
             project_inputs(MOE4_GATE, visits, count, x, swaps ? u : g);
         project_inputs(MOE4_UP, visits, count, x, swaps ? g : u);
-        for (int64_t v = 0; v < count; v++)
-            activate(&layer, &visits[v], moe4_noisy_at(g, v * layer.intermediate),
-                     moe4_noisy_at(u, v * layer.intermediate));
+        for (int64_t v = 0; v < count; v++) {
+            moe4_noisy own_g = moe4_noisy_at(g, v * layer.intermediate);
+            moe4_noisy own_u = moe4_noisy_at(u, v * layer.intermediate);
+            if (fused) {
+                interleave(change->value, layer.intermediate, own_g.values, own_u.values, fused);
+                interleave(change->value, layer.intermediate, own_g.variances, own_u.variances,
+                           fused);
+            }
+            activate(&layer, &visits[v], own_g, own_u);
+        }
         project_down(visits, count, u, d);
     }
     (void)moe4_pool_release(&pool, MOE4_OK);

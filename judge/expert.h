@@ -19,7 +19,9 @@ static inline moe4_kept_h moe4_kept_h_at(double *kept, int64_t columns) {
 typedef struct moe4_visit {
     moe4_expert_view view;
     const moe4_arithmetic *arithmetic;
-    bool rounds_x; /* to bf16, before it is quantized */
+    bool rounds_x;    /* to bf16, before it is quantized */
+    bool has_loose_x; /* it comes from a projection in eight bits, so its codes are not sure */
+    bool emulates_h;  /* as in the change, which the shared expert's view lacks */
     int64_t query;
     moe4_noisy x;
     double input_weight, output_weight;

@@ -2,6 +2,7 @@
 
 #include "common/core/bank.h"
 #include "common/core/block.h"
+#include "judge/misread_scales.h"
 #include "judge/scores.h"
 
 #include <inttypes.h>
@@ -12,18 +13,25 @@ enum {
     GATE = 1 << MOE4_GATE,
     UP = 1 << MOE4_UP,
     DOWN = 1 << MOE4_DOWN,
-    PLACE_COUNT = 3,
     LEAST_TILE = 8,
     LARGEST_TILE = 256
 };
 
-/* Engines multiply by gate and up in one kernel. */
 static const struct {
     unsigned projections;
     const char *name, *ungated_name;
-} PLACES[PLACE_COUNT] = {{GATE | UP | DOWN, "every projection", "every projection"},
-                         {GATE | UP, "gate and up", "up"},
-                         {DOWN, "down", "down"}};
+} PLACES[MOE4_PLACE_COUNT] = {{GATE | UP | DOWN, "every projection", "every projection"},
+                              {GATE | UP, "gate and up", "up"},
+                              {DOWN, "down", "down"},
+                              {UP, "up", NULL},
+                              {GATE, "gate", NULL}};
+
+/* The rows that gate and up take in turn: gpt-oss's layout, and one by tiles. */
+static const int INTERLEAVED_RUNS[] = {1, 64};
+
+static const char REVERSE[] = "; or the reverse, which is the same here";
+
+static const int RANK_COUNTS[] = {2, 3, 4, 6, 8, 16};
 
 typedef bool bank_test(const moe4_bank *bank);
 
@@ -77,6 +85,10 @@ static const char *place_name(const moe4_layer *layer, int place) {
     return layer->has_gate ? PLACES[place].name : PLACES[place].ungated_name;
 }
 
+moe4_place moe4_place_in(const moe4_layer *layer, int index) {
+    return (moe4_place){PLACES[index].projections, place_name(layer, index)};
+}
+
 static moe4_change change_in(moe4_change_kind kind, unsigned projections, int value) {
     return (moe4_change){.kind = kind, .projections = projections, .value = value};
 }
@@ -91,6 +103,48 @@ static bool could_be_mistaken_for(const moe4_layer *layer, moe4_activation other
 
 /* Each of these returns the end of what it has added. */
 
+/* They come before the other activations, of which one may be the same. */
+static moe4_fault *add_dropped_clamps(const moe4_layer *layer, moe4_fault *next) {
+    static const char name[] = "dropped_clamp";
+    moe4_constants constants = moe4_constants_of(layer->activation, layer->constants);
+    bool has_limits = moe4_activation_needs_gate(layer->activation);
+    bool of_g = has_limits && isfinite(constants.limit);
+    bool of_u = has_limits && isfinite(constants.up_limit);
+    if (of_g && of_u)
+        *next++ = moe4_make_fault(name, change_in(MOE4_CHANGE_DROP_CLAMP, GATE | UP, 0),
+                                  "the activation lacks its limits, %g on gate and %g on up",
+                                  (double)constants.limit, (double)constants.up_limit);
+    if (of_g)
+        *next++ = moe4_make_fault(name, change_in(MOE4_CHANGE_DROP_CLAMP, GATE, 0),
+                                  "the activation lacks its limit of %g on gate",
+                                  (double)constants.limit);
+    if (of_u)
+        *next++ = moe4_make_fault(name, change_in(MOE4_CHANGE_DROP_CLAMP, UP, 0),
+                                  "the activation lacks its limit of %g on up",
+                                  (double)constants.up_limit);
+    return next;
+}
+
+static moe4_fault *add_interleavings(const moe4_layer *layer, moe4_fault *next) {
+    static const char name[] = "gate_up_interleaved";
+    for (size_t i = 0; i < sizeof INTERLEAVED_RUNS / sizeof *INTERLEAVED_RUNS; i++) {
+        int run = INTERLEAVED_RUNS[i];
+        char runs[32] = "";
+        if (run > 1)
+            (void)snprintf(runs, sizeof runs, " in runs of %d rows", run);
+        if (layer->intermediate % run || layer->intermediate == run)
+            continue;
+        *next++ = moe4_make_fault(name, change_in(MOE4_CHANGE_INTERLEAVE, 0, run),
+                                  "gate and up lie in two halves, but are read as interleaved%s%s",
+                                  runs, layer->intermediate == 2 * run ? REVERSE : "");
+        if (layer->intermediate != 2 * run)
+            *next++ =
+                moe4_make_fault(name, change_in(MOE4_CHANGE_INTERLEAVE, 0, -run),
+                                "gate and up are interleaved%s, but read as two halves", runs);
+    }
+    return next;
+}
+
 static moe4_fault *add_gating_faults(const moe4_layer *layer, moe4_fault *next) {
     for (moe4_activation a = 0; a < (moe4_activation)MOE4_ACTIVATION_COUNT; a++)
         if (could_be_mistaken_for(layer, a))
@@ -102,6 +156,7 @@ static moe4_fault *add_gating_faults(const moe4_layer *layer, moe4_fault *next) 
         return next;
     *next++ = moe4_make_fault("gate_up_swapped", change_in(MOE4_CHANGE_SWAP_GATE_UP, 0, 0),
                               "gate and up are swapped");
+    next = add_interleavings(layer, next);
     if (!all_pass(layer, GATE | UP, has_global_scales))
         return next;
     static const char shared[] = "shared_global_scale";
@@ -122,18 +177,61 @@ static bool tiling_undoes_itself(const moe4_bank *bank) {
 static const char *caveat(const moe4_layer *layer, moe4_change_kind kind, int place) {
     bool is_ambiguous = (kind == MOE4_CHANGE_READ_TILED || kind == MOE4_CHANGE_READ_UNTILED) &&
                         all_pass(layer, PLACES[place].projections, tiling_undoes_itself);
-    return is_ambiguous ? "; or the reverse, which is the same here" : "";
+    return is_ambiguous ? REVERSE : "";
 }
 
 static moe4_fault *add_weight_faults(const moe4_layer *layer, moe4_fault *next) {
     for (size_t row = 0; row < sizeof WEIGHT_FAULTS / sizeof *WEIGHT_FAULTS; row++)
-        for (int place = 0; place < PLACE_COUNT; place++)
+        for (int place = 0; place < MOE4_KERNEL_PLACES; place++)
             if (all_pass(layer, PLACES[place].projections, WEIGHT_FAULTS[row].applies))
                 *next++ = moe4_make_fault(
                     WEIGHT_FAULTS[row].name,
                     change_in(WEIGHT_FAULTS[row].kind, PLACES[place].projections, 0), "%s, in %s%s",
                     WEIGHT_FAULTS[row].text, place_name(layer, place),
                     caveat(layer, WEIGHT_FAULTS[row].kind, place));
+    return next;
+}
+
+static bool has_scales_in_both_ways(const moe4_bank *bank) {
+    return moe4_bank_scale_rows(bank) > 1 && moe4_scales_across(bank) > 1;
+}
+
+static bool can_fuse_scales(const moe4_layer *layer) {
+    const moe4_bank *gate = &layer->banks[MOE4_GATE], *up = &layer->banks[MOE4_UP];
+    return layer->has_gate && gate->format == up->format && gate->group_rows == up->group_rows &&
+           moe4_bank_scale_columns(gate) == moe4_bank_scale_columns(up) &&
+           moe4_scales_across(up) > 1;
+}
+
+/* Scales of one row or column are their own transpose, so a place must have others in each kernel.
+ */
+static moe4_fault *add_transposed_scales(const moe4_layer *layer, moe4_fault *next) {
+    for (int place = 0; place < MOE4_KERNEL_PLACES; place++)
+        for (int way = 0; way <= (MOE4_STORED_BY_COLUMN | MOE4_GATE_ABOVE_UP); way++) {
+            unsigned projections = PLACES[place].projections;
+            bool is_fused = way & MOE4_GATE_ABOVE_UP;
+            if ((is_fused && !(projections & UP && can_fuse_scales(layer))) ||
+                !all_pass(layer, is_fused ? projections & DOWN : projections,
+                          has_scales_in_both_ways))
+                continue;
+            *next++ = moe4_make_fault(
+                "scales_transposed", change_in(MOE4_CHANGE_TRANSPOSE_SCALES, projections, way),
+                "block scales that lie in %s, in %s%s",
+                way & MOE4_STORED_BY_COLUMN ? "columns are read as rows"
+                                            : "rows are read as columns",
+                place_name(layer, place), is_fused ? "; gate's and up's as one matrix" : "");
+        }
+    return next;
+}
+
+static moe4_fault *add_repeated_biases(const moe4_layer *layer, moe4_fault *next) {
+    if (!layer->banks[MOE4_DOWN].biases)
+        return next;
+    for (size_t i = 0; i < sizeof RANK_COUNTS / sizeof *RANK_COUNTS; i++)
+        *next++ = moe4_make_fault("bias_on_every_rank",
+                                  change_in(MOE4_CHANGE_REPEAT_BIAS, DOWN, RANK_COUNTS[i]),
+                                  "down's bias is added %d times, as if by each of %d ranks",
+                                  RANK_COUNTS[i], RANK_COUNTS[i]);
     return next;
 }
 
@@ -188,8 +286,11 @@ static moe4_fault *add_block_faults(const moe4_subject *subject, moe4_fault *nex
 }
 
 int moe4_list_faults(const moe4_subject *subject, moe4_fault faults[MOE4_MOST_FAULTS]) {
-    moe4_fault *next = add_gating_faults(subject->layer, faults);
+    moe4_fault *next = add_dropped_clamps(subject->layer, faults);
+    next = add_gating_faults(subject->layer, next);
     next = add_weight_faults(subject->layer, next);
+    next = add_transposed_scales(subject->layer, next);
+    next = add_repeated_biases(subject->layer, next);
     next = add_dropped_tails(subject->layer, next);
     return (int)(add_block_faults(subject, next) - faults);
 }

@@ -4,7 +4,19 @@
 
 #include "judge/model.h"
 
-enum { MOE4_MOST_FAULTS = 72 };
+enum { MOE4_MOST_FAULTS = 96 };
+
+/* Some of the projections. */
+typedef struct moe4_place {
+    unsigned projections; /* a bit for each */
+    const char *name;     /* "gate and up" */
+} moe4_place;
+
+/* Engines multiply by gate and up in one kernel, so most faults lie in one of the first three. */
+enum { MOE4_KERNEL_PLACES = 3, MOE4_PLACE_COUNT = 5 };
+
+/* Its name is NULL if the layer has no such place. */
+moe4_place moe4_place_in(const moe4_layer *layer, int index);
 
 typedef struct moe4_fault {
     const char *name; /* "gate_up_swapped"; several faults may share one */

@@ -179,7 +179,7 @@ static moe4_status sharpen(const moe4_subject *subject, moe4_judgement *j) {
 
 static moe4_status judge_values(moe4_subject *subject, moe4_judgement *j) {
     moe4_assessment *found = &j->assessment;
-    MOE4_TRY(moe4_assess_kernel(subject, &NO_CHANGE, &j->pool, found, &j->error));
+    MOE4_TRY(moe4_assess_block(subject, &j->pool, found, &j->error));
     /* The bound of any quantizer is wide enough to hide a fault, so one is looked for anyway. */
     if (j->exact_variants || (found->passes && found->arithmetic.rule != MOE4_RULE_ANY))
         return MOE4_OK;

@@ -59,7 +59,7 @@ static const moe4_arithmetic EIGHT_BITS[] = {
 enum {
     EIGHT_BIT_COUNT = sizeof EIGHT_BITS / sizeof *EIGHT_BITS,
     QUANTIZER_COUNT = sizeof QUANTIZERS / sizeof *QUANTIZERS,
-    MOST_ARITHMETICS = 1 + QUANTIZER_COUNT * 2 * (MOE4_ROUNDS_ROUTER + 1),
+    MOST_ARITHMETICS = 1 + QUANTIZER_COUNT * 2 * MOE4_ROUNDING_COUNT,
     SAMPLE_WEIGHTS = 1 << 24,
     MOST_TESTED = 4,
     PEAK_PASSES = 2,
@@ -82,6 +82,10 @@ static const double LEAST_LIKENESS = 0.2;
 /* Eight bits err so little that a fault hides them sooner. Their bound is wider than the error of
  * many a fault, so it serves only if the error holds this share of that from the codes of x. */
 static const double SLIGHTLY_CLOSER = 0.99, EIGHT_BIT_LIKENESS = 0.6;
+
+/* Where x shows too little, the codes of h must bring y this much closer. A fault's error only
+ * grows by theirs. They are not tried on a larger error than eight bits can leave. */
+static const double CLOSER_BY_H = 0.9, LARGEST_EIGHT_BIT_NOISE = 0.15;
 
 /* A larger error says nothing of a kernel's activations. */
 static const double LARGEST_NOISE = 0.5;
@@ -137,32 +141,40 @@ static bool has_several_input_scales(const moe4_layer *layer) {
     return false;
 }
 
-/* The last of the roundings of x that could make a difference. */
-static moe4_input_rounding last_rounding(const moe4_subject *subject, const moe4_change *change) {
-    if (moe4_weighs_input(subject->layer, change))
-        return !subject->args->weights && subject->scores->rule.scoring == MOE4_SCORING_SIGMOID
-                   ? MOE4_ROUNDS_ROUTER
-                   : MOE4_ROUNDS_X;
-    for (int64_t i = 0; i < subject->tokens * subject->width; i++)
-        if (moe4_input_variance(subject->x[i]) > 0)
-            return MOE4_ROUNDS_X;
-    return moe4_part_of(subject->layer, MOE4_PART_LATENT_IN) ? MOE4_ROUNDS_X : MOE4_ROUNDS_NOTHING;
+/* Those of x that could make a difference, a bit for each. */
+static unsigned list_roundings(const moe4_subject *subject, const moe4_change *change) {
+    const moe4_layer *layer = subject->layer;
+    bool weighs = moe4_weighs_input(layer, change);
+    bool is_inexact = weighs || moe4_part_of(layer, MOE4_PART_LATENT_IN);
+    for (int64_t i = 0; i < subject->tokens * subject->width && !is_inexact; i++)
+        is_inexact = moe4_input_variance(subject->x[i]) > 0;
+    unsigned roundings = 1u << MOE4_ROUNDS_NOTHING | (unsigned)is_inexact << MOE4_ROUNDS_X;
+    if (weighs && !subject->args->weights && subject->scores->rule.scoring == MOE4_SCORING_SIGMOID)
+        roundings |= 1u << MOE4_ROUNDS_ROUTER;
+    if (moe4_norm_of(layer, MOE4_NORM_LATENT_IN))
+        roundings |= 1u << MOE4_ROUNDS_NORM_INPUT | 1u << MOE4_ROUNDS_NORM_STEPS;
+    return roundings;
+}
+
+static void add_roundings(moe4_arithmetic next, unsigned roundings, ranking *list) {
+    for (next.rounds = 0; next.rounds < MOE4_ROUNDING_COUNT; next.rounds++)
+        if (roundings >> next.rounds & 1)
+            list->arithmetics[list->count++] = next;
 }
 
 static void list_arithmetics(const moe4_subject *subject, const moe4_change *change,
                              ranking *list) {
     bool has_shared = moe4_part_of(subject->layer, MOE4_PART_SHARED);
-    moe4_input_rounding last = last_rounding(subject, change);
+    unsigned roundings = list_roundings(subject, change);
     *list = (ranking){.count = 1};
     for (int row = 0; row < QUANTIZER_COUNT; row++) {
         moe4_arithmetic next = QUANTIZERS[row];
         if (next.source == MOE4_SCALE_LARGEST && !has_several_input_scales(subject->layer))
             continue;
-        for (next.rounds = 0; next.rounds <= last; next.rounds++)
-            for (int shared = 0; shared <= has_shared; shared++) {
-                next.shared = shared ? &QUANTIZERS[row] : NULL;
-                list->arithmetics[list->count++] = next;
-            }
+        for (int shared = 0; shared <= has_shared; shared++) {
+            next.shared = shared ? &QUANTIZERS[row] : NULL;
+            add_roundings(next, roundings, list);
+        }
     }
 }
 
@@ -356,41 +368,45 @@ static double log_remainder(const moe4_subject *subject, const moe4_assessment *
 }
 
 /* `best` starts as `wide`, and stays so unless the candidate shows eight bits or has them stated.
- */
-static moe4_status test_eight_bits(moe4_subject *subject, const moe4_change *change,
+ * With `by_h`, the codes of h help to show them. */
+static moe4_status test_eight_bits(moe4_subject *subject, const moe4_change *change, bool by_h,
                                    const moe4_assessment *wide, moe4_pool *pool,
                                    moe4_assessment *best) {
     int64_t tokens[MOE4_MOST_SAMPLES + 1] = {0};
     int64_t samples = pick_typical_tokens(subject, wide, tokens);
     double *scratch = MOE4_TAKE(pool, double, subject->tokens);
     MOE4_TRY(moe4_pool_check(pool));
+    moe4_change ranked = *change;
+    ranked.emulates_h = by_h;
     ranking list = {.count = 1};
-    MOE4_TRY(choose_shared(subject, change, tokens, samples, list.arithmetics));
-    moe4_input_rounding last = last_rounding(subject, change);
+    MOE4_TRY(choose_shared(subject, &ranked, tokens, samples, list.arithmetics));
+    unsigned roundings = list_roundings(subject, change);
     for (const moe4_arithmetic *row = EIGHT_BITS; row < EIGHT_BITS + EIGHT_BIT_COUNT; row++) {
         moe4_arithmetic next = *row;
         next.shared = list.arithmetics->shared;
-        for (; next.rounds <= last && can_have(subject->layer, row); next.rounds++)
-            list.arithmetics[list.count++] = next;
+        if (can_have(subject->layer, row))
+            add_roundings(next, roundings, &list);
     }
     list.arithmetics->shared = NULL;
-    MOE4_TRY(rank(subject, change, tokens, samples, &list));
+    MOE4_TRY(rank(subject, &ranked, tokens, samples, &list));
     bool is_stated = subject->args->activation_bits == 8;
     for (int round = 0; round < MOST_TESTED; round++) {
         double distance;
         moe4_arithmetic next = take_closest(&list, &distance);
-        bool is_forced = is_stated && round == 0;
-        if (!(distance < SLIGHTLY_CLOSER) && !is_forced)
+        bool is_forced = is_stated && round == 0 && !by_h;
+        if (!(distance < (by_h && round == 0 ? CLOSER_BY_H : SLIGHTLY_CLOSER)) && !is_forced)
             break;
         next.shared = NULL;
-        MOE4_TRY(choose_shared(subject, change, tokens, samples, &next));
+        MOE4_TRY(choose_shared(subject, &ranked, tokens, samples, &next));
         moe4_assessment tested;
         MOE4_TRY(moe4_assess_as(subject, change, next, pool, &tested));
-        bool is_best =
-            tested.passes
-                ? is_stated || likeness(subject, wide->reference, tested.reference, scratch) >=
-                                   EIGHT_BIT_LIKENESS
-                : is_forced || log_remainder(subject, &tested) < log_remainder(subject, best);
+        bool is_best = tested.passes
+                           ? is_stated || by_h ||
+                                 likeness(subject, wide->reference, tested.reference, scratch) >=
+                                     EIGHT_BIT_LIKENESS
+                           : is_forced ||
+                                 log_remainder(subject, &tested) < log_remainder(subject, best) ||
+                                 (by_h && !moe4_is_noisy(&tested) && moe4_is_noisy(best));
         if (!is_best)
             continue;
         *best = tested;
@@ -399,7 +415,7 @@ static moe4_status test_eight_bits(moe4_subject *subject, const moe4_change *cha
         /* The next must do better than this one, on the worst tokens. */
         list.arithmetics[0] = next;
         samples = moe4_pick_worst_tokens(subject, best, tokens);
-        MOE4_TRY(rank(subject, change, tokens, samples, &list));
+        MOE4_TRY(rank(subject, &ranked, tokens, samples, &list));
     }
     return MOE4_OK;
 }
@@ -450,7 +466,11 @@ moe4_status moe4_assess_kernel(moe4_subject *subject, const moe4_change *change,
     if (moe4_shows_arithmetic(assessment) || stated == 16)
         return MOE4_OK;
     moe4_assessment eight = *assessment;
-    MOE4_TRY(test_eight_bits(subject, change, assessment, pool, &eight));
+    MOE4_TRY(test_eight_bits(subject, change, false, assessment, pool, &eight));
+    if (!moe4_shows_arithmetic(&eight) && eight.typical_remainder < LARGEST_EIGHT_BIT_NOISE) {
+        MOE4_TRY(return_to(subject, change, assessment));
+        MOE4_TRY(test_eight_bits(subject, change, true, assessment, pool, &eight));
+    }
     if (!moe4_shows_arithmetic(&eight) && stated != 8) {
         MOE4_TRY(return_to(subject, change, assessment));
         MOE4_TRY(test_four_bits(subject, change, pool, assessment));
@@ -460,4 +480,64 @@ moe4_status moe4_assess_kernel(moe4_subject *subject, const moe4_change *change,
                       eight.typical_remainder < assessment->typical_remainder))
         *assessment = eight;
     return assessment->passes ? MOE4_OK : return_to(subject, change, assessment);
+}
+
+/* ---- The dense parts ---- */
+
+static bool has_dense_parts(const moe4_subject *subject) {
+    const moe4_layer *layer = subject->layer;
+    return moe4_has_eight_bits(moe4_part_of(layer, MOE4_PART_LATENT_IN)) ||
+           moe4_has_eight_bits(moe4_part_of(layer, MOE4_PART_LATENT_OUT)) ||
+           (moe4_has_eight_bits(moe4_part_of(layer, MOE4_PART_SHARED)) &&
+            !subject->args->without_shared);
+}
+
+/* The quantizer that brings y closest, if it shows. The experts' own is not known yet, so each is
+ * measured with the one that has fitted best so far, and with the usual ones. */
+static moe4_status choose_dense(const moe4_subject *subject, const moe4_assessment *so_far,
+                                const moe4_arithmetic **chosen) {
+    int64_t tokens[MOE4_MOST_SAMPLES + 1] = {0};
+    int64_t samples = pick_typical_tokens(subject, so_far, tokens);
+    moe4_arithmetic ways[] = {{0}, so_far->arithmetic, QUANTIZERS[0], QUANTIZERS[1]};
+    bool is_coarse = so_far->typical_remainder > MOE4_FARTHEST;
+    moe4_input_rounding rounds = moe4_part_of(subject->layer, MOE4_PART_LATENT_IN) != NULL;
+    ways[1].shared =
+        moe4_has_eight_bits(moe4_part_of(subject->layer, MOE4_PART_SHARED)) ? NULL : ways[1].shared;
+    ways[2].rounds = ways[3].rounds = rounds;
+    const moe4_change change = {.emulates_h = true};
+    moe4_subject trial = *subject;
+    double least = 0;
+    *chosen = NULL;
+    for (int row = -1; row < EIGHT_BIT_COUNT; row++) {
+        trial.dense = row < 0 ? NULL : &EIGHT_BITS[row];
+        if (trial.dense && (moe4_needs_peaks(trial.dense) || trial.dense->requantizes ||
+                            trial.dense->source == MOE4_SCALE_LARGEST))
+            continue;
+        double distance;
+        MOE4_TRY(moe4_routes_measure(&trial, &change, ways, is_coarse ? 4 : 2, tokens, samples,
+                                     &distance));
+        *chosen = distance < least ? trial.dense : *chosen;
+        least = trial.dense ? fmin(least, distance) : moe4_square(CLOSER) * distance;
+    }
+    return MOE4_OK;
+}
+
+moe4_status moe4_assess_block(moe4_subject *subject, moe4_pool *pool, moe4_assessment *assessment,
+                              double *error) {
+    static const moe4_change NO_CHANGE;
+    MOE4_TRY(moe4_assess_kernel(subject, &NO_CHANGE, pool, assessment, error));
+    if (assessment->passes || subject->args->activation_bits == 16 || !has_dense_parts(subject))
+        return MOE4_OK;
+    MOE4_TRY(choose_dense(subject, assessment, &subject->dense));
+    if (!subject->dense)
+        return MOE4_OK;
+    moe4_assessment tested;
+    double given_codes;
+    MOE4_TRY(moe4_assess_kernel(subject, &NO_CHANGE, pool, &tested, &given_codes));
+    if (tested.passes || log_remainder(subject, &tested) < log_remainder(subject, assessment)) {
+        *assessment = tested;
+        return MOE4_OK;
+    }
+    subject->dense = NULL;
+    return return_to(subject, &NO_CHANGE, assessment);
 }

@@ -9,6 +9,11 @@
 moe4_status moe4_assess_kernel(moe4_subject *subject, const moe4_change *change, moe4_pool *pool,
                                moe4_assessment *assessment, double *error);
 
+/* The same without a fault, where the latent projections and the shared expert may have eight bits
+ * of their own. The subject is left with those too. */
+moe4_status moe4_assess_block(moe4_subject *subject, moe4_pool *pool, moe4_assessment *assessment,
+                              double *error);
+
 /* The same for one arithmetic. */
 moe4_status moe4_assess_as(moe4_subject *subject, const moe4_change *change,
                            moe4_arithmetic arithmetic, moe4_pool *pool,
@@ -16,7 +21,8 @@ moe4_status moe4_assess_as(moe4_subject *subject, const moe4_change *change,
 
 /* The noise of eight bits is known well, so a correct kernel has nearly all that it is allowed. */
 static inline bool moe4_is_noisy(const moe4_assessment *assessment) {
-    return !(assessment->misfit <= (moe4_bits_of(&assessment->arithmetic) == 8 ? 1.1 : 0.6));
+    return !(assessment->misfit <=
+             (moe4_bits_of(&assessment->arithmetic) == 8 || assessment->dense ? 1.1 : 0.6));
 }
 
 /* Whether the candidate has the assessment's arithmetic, whatever else is wrong with it. A small

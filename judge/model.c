@@ -3,6 +3,7 @@
 #include "common/base/parallel.h"
 #include "common/core/block.h"
 #include "cpu/device.h"
+#include "judge/eight_bits.h"
 #include "judge/norms.h"
 #include "judge/ties.h"
 
@@ -82,15 +83,79 @@ moe4_expert_view moe4_view_of(const moe4_subject *subject, const moe4_change *ch
                : (moe4_expert_view){subject->layer, expert, change, .peaks = subject->peaks};
 }
 
-/* A kernel that rounds the experts' input has rounded the norm's too, which moves its codes. */
-static void norm_latent_x(const forecast *job) {
-    const moe4_norm *norm = moe4_norm_of(job->subject->layer, MOE4_NORM_LATENT_IN);
+/* ---- The latent projections ---- */
+
+static bool quantizes(const forecast *job, moe4_block_part part) {
+    return job->subject->dense && moe4_has_eight_bits(moe4_part_of(job->subject->layer, part));
+}
+
+/* Under the wide bound of any quantizer, a projection with such scales may have four bits too. */
+static bool may_have_four_bits(const forecast *job, int64_t query, moe4_expert_view linear) {
+    const moe4_bank *bank = &linear.layer->banks[MOE4_DOWN];
+    return job->queries[query].arithmetic->rule == MOE4_RULE_ANY && moe4_is_fp4(bank) &&
+           bank->input_scales;
+}
+
+/* Each rounding on the way moves the codes of the experts' input. */
+static void norm_latent_x(const moe4_norm *norm, moe4_input_rounding rounds, moe4_noisy row,
+                          int64_t hidden) {
+    for (int64_t i = 0; rounds && i < hidden; i++)
+        row.values[i] = moe4_nearest_bf16(row.values[i]);
+    bool rounds_steps = rounds == MOE4_ROUNDS_NORM_STEPS;
+    for (int64_t i = 0; rounds_steps && norm->scales_first && i < hidden; i++) {
+        double scale = (double)norm->scales[i];
+        row.values[i] = scale == 0 ? 0 : moe4_nearest_bf16(row.values[i] * scale) / scale;
+    }
+    double rms = moe4_norm_rms(norm, row.values, hidden);
+    for (int64_t i = 0; rounds_steps && !norm->scales_first && i < hidden; i++)
+        row.values[i] = moe4_nearest_bf16(row.values[i] / rms) * rms;
+    moe4_noisy_norm(norm, rms, row, row, hidden);
+}
+
+/* Four bits leave no room for an open tie before them, so their attempts take each side in turn. */
+static int side_of(const moe4_query *query) {
+    static const moe4_side sides[] = {MOE4_SIDE_DIVIDED, MOE4_SIDE_SMALLER, MOE4_SIDE_LARGER};
+    return moe4_is_emulated(query->arithmetic) ? sides[query->attempt % 3] : query->side;
+}
+
+/* It uses x up. */
+static void project_to_latent(const forecast *job) {
+    const moe4_subject *subject = job->subject;
+    moe4_expert_view linear = view_of_part(subject, MOE4_PART_LATENT_IN);
+    const moe4_norm *norm = moe4_norm_of(subject->layer, MOE4_NORM_LATENT_IN);
+    int64_t hidden = subject->layer->hidden;
+    for (int64_t query = 0; query < job->count; query++) {
+        const moe4_query *asked = &job->queries[query];
+        moe4_noisy row = moe4_noisy_at(job->x, query * subject->width);
+        if (quantizes(job, MOE4_PART_LATENT_IN))
+            moe4_quantize_x(linear, MOE4_DOWN, subject->dense, side_of(asked), row);
+        if (may_have_four_bits(job, query, linear))
+            moe4_add_quantizer_noise(row, subject->width);
+    }
+    moe4_noisy_project(linear, MOE4_DOWN, job->count, job->x, job->routed_x);
+    for (int64_t query = 0; norm && query < job->count; query++)
+        norm_latent_x(norm, job->queries[query].arithmetic->rounds,
+                      moe4_noisy_at(job->routed_x, query * hidden), hidden);
+}
+
+/* Quantizes the input of latent_out. That noise lies in as few directions as the routes do, so more
+ * of it looks like their factors than the channels of y would suggest. */
+static void quantize_latent_y(const forecast *job, int64_t query) {
+    moe4_expert_view linear = view_of_part(job->subject, MOE4_PART_LATENT_OUT);
     int64_t hidden = job->subject->layer->hidden;
-    for (int64_t query = 0; norm && query < job->count; query++) {
-        moe4_noisy row = moe4_noisy_at(job->routed_x, query * hidden);
-        for (int64_t i = 0; job->queries[query].arithmetic->rounds && i < hidden; i++)
-            row.values[i] = moe4_nearest_bf16(row.values[i]);
-        moe4_noisy_norm(norm, moe4_norm_rms(norm, row.values, hidden), row, row, hidden);
+    moe4_noisy row = moe4_noisy_at(job->routed_y, query * hidden);
+    if (quantizes(job, MOE4_PART_LATENT_OUT))
+        moe4_quantize_h(linear, job->subject->dense, job->change->emulates_h, row);
+    else if (may_have_four_bits(job, query, linear))
+        moe4_add_quantizer_noise(row, hidden);
+    else
+        return;
+    for (int64_t route = query * job->slots; route < (query + 1) * job->slots - 1; route++) {
+        const double *part = job->normed_parts.values + route * hidden;
+        double energy = moe4_energy(part, hidden);
+        for (int64_t i = 0; i < hidden && energy > 0; i++)
+            job->out->noise[route].norm_variance +=
+                row.variances[i] * moe4_square(part[i] / energy);
     }
 }
 
@@ -111,7 +176,8 @@ static moe4_visit routed_visit(const forecast *job, int64_t query, int32_t slot,
     noise->weight_factor = subject->weight_factors ? subject->weight_factors[given] : 1;
     return (moe4_visit){.view = moe4_view_of(subject, job->change, expert),
                         .arithmetic = asked->arithmetic,
-                        .rounds_x = asked->arithmetic->rounds,
+                        .rounds_x = moe4_rounds_x(asked->arithmetic),
+                        .has_loose_x = quantizes(job, MOE4_PART_LATENT_IN),
                         .query = query,
                         .attempt = asked->attempt,
                         .side = asked->side,
@@ -131,6 +197,8 @@ static moe4_visit shared_visit(const forecast *job, int64_t query, moe4_noisy lo
     const moe4_subject *subject = job->subject;
     const moe4_query *asked = &job->queries[query];
     const moe4_arithmetic *arithmetic = asked->arithmetic->shared;
+    if (!arithmetic && quantizes(job, MOE4_PART_SHARED))
+        arithmetic = subject->dense;
     int64_t route = (query + 1) * job->slots - 1;
     double own = moe4_part_of(subject->layer, MOE4_PART_SHARED_GATE)
                      ? moe4_sigmoid_f64(logits.values[query])
@@ -185,6 +253,7 @@ static moe4_status list_visits(const forecast *job) {
     job->starts[experts + 1] = count;
     for (moe4_visit *visit = job->visits; visit < job->visits + count; visit++) {
         visit->is_free = is_free(job, visit);
+        visit->emulates_h = job->change->emulates_h;
         visit->view.requantizes = visit->arithmetic->requantizes;
         if (moe4_is_emulated(visit->arithmetic) && !job->change->values_only)
             visit->kept =
@@ -299,14 +368,18 @@ static void compute_y(const forecast *job) {
                     job->routed_parts.variances[i];
         norm_sums(job, MOE4_NORM_LATENT_OUT, hidden, job->routed_y, job->routed_parts,
                   job->normed_parts);
+        for (int64_t query = 0; query < job->count; query++)
+            quantize_latent_y(job, query);
         moe4_noisy_project(latent, MOE4_DOWN, job->count, job->routed_y, out->y);
-        const float *const *biases = latent.layer->banks[MOE4_DOWN].biases;
-        for (int64_t i = 0; i < job->count * width; i++) /* the last combine adds the rest */
-            out->y.values[i] = biases ? (double)biases[0][i % width] : 0;
         for (int64_t query = 0; query < job->count; query++)
             clear(moe4_noisy_at(job->parts, query * job->slots * width), (job->slots - 1) * width);
         moe4_noisy_multiply(latent, MOE4_DOWN, job->count * job->slots, job->normed_parts,
                             job->parts);
+        /* The last combine adds the parts, which leaves the bias and what quantizing has moved. */
+        for (int64_t route = 0; route < job->count * job->slots; route++)
+            for (int64_t i = 0; route % job->slots < job->slots - 1 && i < width; i++)
+                out->y.values[route / job->slots * width + i] -=
+                    job->parts.values[route * width + i];
     }
     combine(job, width, job->parts, out->y);
     norm_sums(job, MOE4_NORM_OUTPUT, width, out->y, job->parts, out->parts);
@@ -347,7 +420,8 @@ static moe4_status find_residuals(const forecast *job, moe4_residuals *residuals
             misfit += precisions[i] * moe4_square(values[i]) / (double)width;
         /* The variances allow more than MOE4_FARTHEST does where the parts cancel, or where a few
          * channels hold most of y and of its error. */
-        double allowed = moe4_square(MOE4_FARTHEST / 2) * moe4_energy(y.values, width);
+        double allowed = moe4_square(moe4_with_dense_noise(subject, MOE4_FARTHEST / 2)) *
+                         moe4_energy(y.values, width);
         double excess = fmax(1, fmax(variance, moe4_energy(values, width) / misfit) / allowed);
         excess = isfinite(excess) ? excess : 1;
         misfit *= excess;
@@ -412,7 +486,7 @@ static moe4_status allow_ties(const forecast *job) {
     MOE4_TRY(moe4_pool_check(job->pool));
     for (int64_t i = 0; i < 2 * job->count; i++) {
         ways[i] = job->queries[i % job->count];
-        ways[i].side = i < job->count ? -1 : 1;
+        ways[i].side = i < job->count ? MOE4_SIDE_SMALLER : MOE4_SIDE_LARGER;
     }
     moe4_prediction both;
     MOE4_TRY(moe4_predict(job->subject, &quick, ways, 2 * job->count, job->pool, &both));
@@ -456,15 +530,14 @@ moe4_status moe4_predict(const moe4_subject *subject, const moe4_change *change,
     MOE4_TRY(moe4_pool_check(pool));
     load_x(&job);
     if (latent.layer) {
-        moe4_noisy_project(latent, MOE4_DOWN, count, job.x, job.routed_x);
-        norm_latent_x(&job);
+        project_to_latent(&job);
         load_x(&job);
     }
     MOE4_TRY(run_experts(&job));
     compute_y(&job);
     if (change->values_only)
         return MOE4_OK;
-    if (moe4_bits_of(queries->arithmetic) == 8)
-        return allow_ties(&job);
-    return moe4_is_emulated(queries->arithmetic) ? settle(&job) : MOE4_OK;
+    if (moe4_is_emulated(queries->arithmetic))
+        return settle(&job);
+    return moe4_bits_of(queries->arithmetic) == 8 || subject->dense ? allow_ties(&job) : MOE4_OK;
 }

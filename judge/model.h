@@ -26,6 +26,9 @@
 /* Nor does a candidate whose median token is this far before its ties are settled. */
 #define MOE4_FARTHEST_UNSETTLED 0.05
 
+/* The most that eight bits in a projection's input add to that. */
+#define MOE4_DENSE_NOISE 0.04
+
 static inline double moe4_square(double value) {
     return value * value;
 }
@@ -77,8 +80,21 @@ typedef struct moe4_subject {
     const float *shared_weights;      /* [T], from the routes' fused slots; may be NULL */
     const struct moe4_scores *scores; /* NULL where the router is not used */
     const moe4_peaks *peaks;          /* [E + 1], of each expert's rows in the whole batch */
-    bool seeks_peaks;                 /* and nothing else, so no token is worth a second attempt */
+    /* Of the latent projections and the shared expert, where they have weights of eight bits and no
+     * other arithmetic: an engine runs them all as linear layers. NULL: 16 bits. */
+    const moe4_arithmetic *dense;
+    bool seeks_peaks; /* and nothing else, so no token is worth a second attempt */
 } moe4_subject;
+
+/* The part may be NULL. */
+static inline bool moe4_has_eight_bits(const moe4_layer *part) {
+    return part && moe4_formats[part->banks[MOE4_DOWN].format].weight_bits == 8;
+}
+
+/* Either limit of an emulated quantizer, with room for the noise of the dense parts. */
+static inline double moe4_with_dense_noise(const moe4_subject *subject, double limit) {
+    return subject->dense ? hypot(limit, MOE4_DENSE_NOISE) : limit;
+}
 
 /* In each projection: a measure of the work. */
 static inline int64_t moe4_weights_of_token(const moe4_subject *subject) {
@@ -97,6 +113,8 @@ static inline double moe4_input_variance(double value) {
 typedef enum moe4_change_kind {
     MOE4_CHANGE_NOTHING,
     MOE4_CHANGE_SWAP_GATE_UP,
+    MOE4_CHANGE_INTERLEAVE, /* gate and up, in runs of `value` rows; below 0 it undoes that */
+    MOE4_CHANGE_EXPERTS,    /* each takes the weights of its one of `sources` */
     MOE4_CHANGE_SWAP_NIBBLES,
     MOE4_CHANGE_INVERT_GLOBAL,
     MOE4_CHANGE_OMIT_GLOBAL,
@@ -105,8 +123,11 @@ typedef enum moe4_change_kind {
     MOE4_CHANGE_GLOBAL_OF_FIRST,  /* expert */
     MOE4_CHANGE_READ_TILED,
     MOE4_CHANGE_READ_UNTILED,
-    MOE4_CHANGE_ACTIVATION, /* to `value` */
-    MOE4_CHANGE_DROP_TAIL,  /* the last tile of `value` columns, whole or not */
+    MOE4_CHANGE_TRANSPOSE_SCALES, /* see misread_scales.h for `value` */
+    MOE4_CHANGE_REPEAT_BIAS,      /* `value` times */
+    MOE4_CHANGE_ACTIVATION,       /* to `value` */
+    MOE4_CHANGE_DROP_CLAMP,       /* of the projections' outputs */
+    MOE4_CHANGE_DROP_TAIL,        /* the last tile of `value` columns, whole or not */
     MOE4_CHANGE_MOVE_WEIGHTS,
     MOE4_CHANGE_SCALE, /* all the routed experts, by the same one of `factors` */
     MOE4_CHANGE_TOGGLE_SHARED,
@@ -119,9 +140,11 @@ typedef struct moe4_change {
     unsigned projections; /* a bit for each that it touches */
     int value;
     const double *factors;        /* [T, k + 1], of the contributions; may be NULL */
+    const int32_t *sources;       /* [E] */
     const bool *ignored_channels; /* [W]; may be NULL */
     const bool *free_routes; /* [T, k + 1]: for settling, these may have any factor; may be NULL */
     bool values_only;        /* the variances are not needed, and come out wrong */
+    bool emulates_h;         /* and then eight bits give h the codes of its exact values */
 } moe4_change;
 
 /* Factors that differ belong to the routes as they are. */
@@ -251,6 +274,17 @@ typedef struct moe4_expert_view {
     bool requantizes;        /* as in the arithmetic */
 } moe4_expert_view;
 
+static inline moe4_change_kind moe4_change_in(moe4_expert_view view, moe4_projection projection) {
+    return view.change->projections >> projection & 1 ? view.change->kind : MOE4_CHANGE_NOTHING;
+}
+
+/* The expert whose tensors the projection reads. */
+static inline int32_t moe4_source_of(moe4_expert_view view, moe4_projection projection) {
+    return moe4_change_in(view, projection) == MOE4_CHANGE_EXPERTS
+               ? view.change->sources[view.expert]
+               : view.expert;
+}
+
 /* Of an expert as moe4_slot_expert gives it. */
 moe4_expert_view moe4_view_of(const moe4_subject *subject, const moe4_change *change,
                               int32_t expert);
@@ -258,6 +292,9 @@ moe4_expert_view moe4_view_of(const moe4_subject *subject, const moe4_change *ch
 /* Writes 16 or 32 columns of down, one after the other, times the scales of any expert_norm.
  * `first` is a multiple of 32. */
 void moe4_read_columns(moe4_expert_view view, int64_t first, int count, double *columns);
+
+/* 0 if the projection has none. */
+double moe4_bias_at(moe4_expert_view view, moe4_projection projection, int64_t row);
 
 /* Adds the products of `count` rows to `out`, which starts zeroed, without a bias. */
 void moe4_noisy_multiply(moe4_expert_view view, moe4_projection projection, int64_t count,

@@ -49,7 +49,8 @@ moe4_status moe4_allow_outliers(const moe4_subject *subject, const moe4_change *
             sums[slot] += variances[slot * fit->width + i];
         total += sums[slot];
     }
-    *concentration = 1 / (double)fit->width;
+    *concentration =
+        1 / (double)(subject->dense ? moe4_min(fit->width, subject->layer->hidden) : fit->width);
     for (int32_t slot = 0; slot < fit->slots && total > 0; slot++) {
         double share = sums[slot] / total;
         *concentration += share * share * noise[slot].concentration;

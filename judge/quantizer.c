@@ -23,9 +23,10 @@ static bool is_mx(moe4_block_rule rule) {
 float moe4_stored_scale(moe4_expert_view view, moe4_projection projection,
                         moe4_scale_source source) {
     const moe4_bank *bank = &view.layer->banks[projection];
+    int32_t own = moe4_source_of(view, projection);
     float scale = 0;
     for (int32_t e = 0; bank->input_scales && e < bank->experts; e++)
-        if ((e == view.expert || source == MOE4_SCALE_LARGEST) && isfinite(bank->input_scales[e]))
+        if ((e == own || source == MOE4_SCALE_LARGEST) && isfinite(bank->input_scales[e]))
             scale = fmaxf(scale, bank->input_scales[e]);
     return scale > 0 ? scale : 1;
 }
@@ -56,10 +57,15 @@ moe4_quantizer moe4_quantizer_of(moe4_expert_view view, moe4_projection projecti
     return quantizer;
 }
 
+/* Settling ties spends its time here, so the code comes from comparisons, with no branch to miss.
+ * A tie goes to the even code. */
 double moe4_quantized(double value, double unit) {
     if (!isfinite(value))
         return (double)NAN;
-    return unit > 0 ? (double)moe4_e2m1_to_f32(moe4_f32_to_e2m1((float)(value / unit))) * unit : 0;
+    float size = fabsf((float)(value / unit));
+    int halves = (size > 0.25f) + (size >= 0.75f) + (size > 1.25f) + (size >= 1.75f) +
+                 2 * (size > 2.5f) + 2 * (size >= 3.5f) + 4 * (size > 5);
+    return unit > 0 ? copysign(0.5 * halves, value) * unit : 0;
 }
 
 /* The unit under which `largest` comes near the code `top`. */

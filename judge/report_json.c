@@ -131,13 +131,14 @@ json_t *moe4_judgement_json(const moe4_judgement *j) {
     const moe4_assessment *found = &j->assessment;
     const moe4_diagnosis *diagnosis = &j->diagnosis;
     return json_pack(
-        "{si ss so so so so si ss? so so s{so so so} sI sb so so so so so so}", "version", VERSION,
-        "verdict", moe4_ruling_names[j->ruling], "recipes", recipes(j), "fault",
+        "{si ss so so so so si ss? so ss? so s{so so so} sI sb so so so so so so}", "version",
+        VERSION, "verdict", moe4_ruling_names[j->ruling], "recipes", recipes(j), "fault",
         fault(&diagnosis->fault, diagnosis->error), "closest",
         diagnosis->fault.name ? json_null() : fault(&diagnosis->closest, diagnosis->closest_error),
         "error", number(j->error), "activation_bits", moe4_activation_bits(j), "input_scales",
-        input_scales(found->arithmetic), "quantizer", quantizer(found), "bound_used",
-        number(found->usage), "smallest_visible", "token", number(found->token_limit), "expert",
+        input_scales(found->arithmetic), "quantizer", quantizer(found), "dense_quantizer",
+        found->dense ? RULES[found->dense->rule] : NULL, "bound_used", number(found->usage),
+        "smallest_visible", "token", number(found->token_limit), "expert",
         number(found->expert_limit), "channel", number(found->channel_limit), "not_finite",
         (json_int_t)found->not_finite, "shared_expert", j->has_shared && !j->without_shared,
         "routing", routing(&j->route_check), "findings", findings(&j->causes), "experts",

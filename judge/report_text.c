@@ -86,6 +86,15 @@ static void print_fault(const moe4_judgement *j, FILE *out) {
     }
 }
 
+static void print_arithmetic(const moe4_arithmetic *arithmetic, FILE *out) {
+    fprintf(out, "%s%s%s%s", RULES[arithmetic->rule], SCALES[arithmetic->source],
+            arithmetic->least_scale > 0 ? ", and a least block scale" : "",
+            arithmetic->weighs_h ? ", and h weighted first" : "");
+    if (arithmetic->group && arithmetic->rule != MOE4_RULE_E4M3_POWER_OF_TWO)
+        fprintf(out, ", with a scale from each %d columns", arithmetic->group);
+    fputs(arithmetic->requantizes ? ", and weights requantized to such scales\n" : "\n", out);
+}
+
 static void print_error(const moe4_judgement *j, FILE *out) {
     const moe4_assessment *found = &j->assessment;
     const moe4_token_result *worst = NULL;
@@ -93,14 +102,12 @@ static void print_error(const moe4_judgement *j, FILE *out) {
         if (t->is_judged && (!worst || t->error * worst->bound > worst->error * t->bound))
             worst = t;
     label(out, "Kernel");
-    fprintf(out, "%s%s%s%s%s",
-            j->ruling == MOE4_RULING_WRONG && !j->diagnosis.fault.name ? "judged with " : "",
-            RULES[found->arithmetic.rule], SCALES[found->arithmetic.source],
-            found->arithmetic.least_scale > 0 ? ", and a least block scale" : "",
-            found->arithmetic.weighs_h ? ", and h weighted first" : "");
-    if (found->arithmetic.group && found->arithmetic.rule != MOE4_RULE_E4M3_POWER_OF_TWO)
-        fprintf(out, ", with a scale from each %d columns", found->arithmetic.group);
-    fputs(found->arithmetic.requantizes ? ", and weights requantized to such scales\n" : "\n", out);
+    fputs(j->ruling == MOE4_RULING_WRONG && !j->diagnosis.fault.name ? "judged with " : "", out);
+    print_arithmetic(&found->arithmetic, out);
+    if (found->dense) {
+        label(out, "Dense parts");
+        print_arithmetic(found->dense, out);
+    }
     label(out, "Error");
     fprintf(out, "%s against float64", moe4_in_percent(j->error).text);
     if (moe4_is_emulated(&found->arithmetic))
@@ -116,11 +123,11 @@ static void print_error(const moe4_judgement *j, FILE *out) {
         fprintf(out, "no token is off alone, but the median one has %.2f times its limit\n",
                 found->excess);
     }
-    if (found->unsettled > MOE4_FARTHEST_UNSETTLED) {
+    if (found->unsettled > found->farthest_unsettled) {
         label(out, "Ties");
         fprintf(out, "before they are settled, the median token has %s, with a bound of %s\n",
                 moe4_in_percent(found->unsettled).text,
-                moe4_in_percent(MOE4_FARTHEST_UNSETTLED).text);
+                moe4_in_percent(found->farthest_unsettled).text);
     }
 }
 

@@ -256,6 +256,19 @@ static bool is_permutation(const int32_t *a, const int32_t *b, int32_t count) {
     return true;
 }
 
+/* Whether no rounding could bring another expert among these. With groups, it does not tell. */
+static bool is_clear(const moe4_routing_rule *rule, const ranks *found, const int32_t *ids) {
+    if (rule->groups > 1)
+        return false;
+    double weakest = (double)INFINITY;
+    for (int32_t slot = 0; slot < rule->top_k; slot++)
+        weakest = fmin(weakest, found->low[ids[slot]]);
+    for (int32_t e = 0; e < rule->experts; e++)
+        if (!(found->high[e] < weakest) && !holds(ids, rule->top_k, e))
+            return false;
+    return true;
+}
+
 /* The draws reach further and further, so that the likeliest choices come first, and
  * the last ones mostly take the ends of the ranges. */
 int moe4_scores_choices(const moe4_scores *scores, int64_t token, int most, int32_t *ids) {
@@ -278,6 +291,8 @@ int moe4_scores_choices(const moe4_scores *scores, int64_t token, int most, int3
         }
         int32_t *choice = ids + (ptrdiff_t)count * rule->top_k;
         choose(rule, values, choice);
+        if (round == 0 && is_clear(rule, &found, choice))
+            return 1;
         bool is_new = true;
         for (const int32_t *earlier = ids; earlier < choice; earlier += rule->top_k)
             is_new &= !moe4_same_ids(earlier, choice, rule->top_k);

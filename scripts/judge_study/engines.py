@@ -53,6 +53,7 @@ class Kernel:
     dtype: torch.dtype = torch.bfloat16  # of the router, the weights and every stage
     product: Product = loop
     ranks: int = 1  # each has its share of the intermediate columns
+    biased_ranks: int = 1  # those that add down's bias; more are a fault
     quantizer: Quantizer | None = None
     shared_quantizer: Quantizer | None = None
     requantizes: bool = False  # FP8 weights, to scales that are powers of two
@@ -89,6 +90,8 @@ class Kernel:
         counts = ids.flatten().bincount(minlength=len(experts.up.weights))
         rows = x[order // ids.shape[1]]
         g, u = (self._project(part, rows, counts) for part in (experts.gate, experts.up))
+        if experts.limit:
+            g, u = g.clamp(max=experts.limit), u.clamp(-experts.limit, experts.limit)
         h = activate(experts.activation, g) * u
         if self.weighs_h:
             h, weights = h * weights.flatten()[order, None], torch.ones_like(weights)
@@ -96,7 +99,10 @@ class Kernel:
         width = h.shape[1] // self.ranks
         for rank in range(self.ranks):
             d = self._project(experts.down, h, counts, slice(rank * width, (rank + 1) * width))
-            d = d[order.argsort()].unflatten(0, ids.shape).to(self.sum_dtype or self.dtype)
+            d = d[order.argsort()].unflatten(0, ids.shape)
+            if experts.down_bias is not None and rank < self.biased_ranks:
+                d = d + experts.down_bias.to(self.device, self.dtype)[ids]
+            d = d.to(self.sum_dtype or self.dtype)
             first, *others = (d * weights[..., None]).unbind(1)
             y += sum(others, first)
         return y

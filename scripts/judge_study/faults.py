@@ -2,11 +2,13 @@
 
 import random
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 from engines import Kernel, loop
-from layers import Problem, Projection
+from layers import Draws, Problem, Projection
 from torch import Tensor
 
 
@@ -18,6 +20,7 @@ class Candidate:
     expert: int | None = None  # what the judge should point at
     channel: int | None = None
     routed_factor: float = 1  # that the model has
+    model: Problem | None = None  # if the fault needs more of one than the problem has
 
 
 Fault = Callable[[Kernel, Problem], Candidate]
@@ -28,8 +31,12 @@ def correct(kernel: Kernel, problem: Problem, normalize: bool = True) -> Candida
     return Candidate(kernel.block(problem, ids, weights), ids, weights)
 
 
-def with_parts(kernel: Kernel, problem: Problem, **parts: Projection) -> Candidate:
-    return correct(kernel, replace(problem, routed=replace(problem.routed, **parts)))
+def with_experts(problem: Problem, **parts: Any) -> Problem:
+    return replace(problem, routed=replace(problem.routed, **parts))
+
+
+def with_parts(kernel: Kernel, problem: Problem, **parts: Any) -> Candidate:
+    return correct(kernel, with_experts(problem, **parts))
 
 
 def in_matrices(change: Callable[[Projection], Projection]) -> Fault:
@@ -85,9 +92,79 @@ def share_global_scale(kernel: Kernel, problem: Problem) -> Candidate:
     return with_parts(kernel, problem, up=up)
 
 
+def transpose_scales(kernel: Kernel, problem: Problem) -> Candidate:
+    """In all three, since FP8's may be a single column in some."""
+    matrices = {name: getattr(problem.routed, name) for name in ("gate", "up", "down")}
+    parts = {
+        name: replace(matrix, scales=matrix.scales.float().mT.reshape(matrix.scales.shape))
+        for name, matrix in matrices.items()
+    }
+    return with_parts(kernel, problem, **parts)
+
+
+def transpose_fused_scales(kernel: Kernel, problem: Problem) -> Candidate:
+    """Gate and up are one matrix, whose scales lie in rows and are read as columns."""
+    gate, up = problem.routed.gate, problem.routed.up
+    fused = torch.cat([gate.scales.float(), up.scales.float()], 1)
+    found = fused.view(fused.mT.shape).mT.chunk(2, 1)
+    return with_parts(
+        kernel, problem, gate=replace(gate, scales=found[0]), up=replace(up, scales=found[1])
+    )
+
+
+def mistake_interleaving(kernel: Kernel, problem: Problem) -> Candidate:
+    gate, up = problem.routed.gate.weights, problem.routed.up.weights
+    if random.Random(-problem.seed).random() < 0.5:
+        found = torch.cat([gate, up], 1).unflatten(1, (-1, 2)).unbind(2)
+    else:
+        found = torch.stack([gate, up], 2).flatten(1, 2).chunk(2, 1)
+    scales = problem.routed.up.input_scales if kernel.quantizer else None
+    gate, up = (SimpleNamespace(weights=weights, input_scales=scales) for weights in found)
+    return with_parts(kernel, problem, gate=gate, up=up)
+
+
+def drop_clamp(kernel: Kernel, problem: Problem) -> Candidate:
+    """The model's limit cuts one value of u in twenty."""
+    plain = with_experts(problem, activation="silu")
+    limit = (problem.x.float() @ problem.routed.up.weights[0].T).abs().quantile(0.95)
+    return replace(correct(kernel, plain), model=with_experts(plain, limit=float(limit.bfloat16())))
+
+
+def add_bias_on_every_rank(kernel: Kernel, problem: Problem) -> Candidate:
+    """The model's bias is a fifth of a typical value of y."""
+    ranks = random.Random(-problem.seed).choice((2, 4, 8))
+    size = correct(kernel, problem).y.float().square().mean(1).median().sqrt() / 5
+    bias = size * Draws(problem.seed).normal(*problem.router.shape)
+    model = with_experts(problem, down_bias=bias.bfloat16().float())
+    return replace(correct(replace(kernel, ranks=ranks, biased_ranks=ranks), model), model=model)
+
+
+def take_experts(choose: Callable[[Tensor, int], None]) -> Fault:
+    """`choose` changes the list of whose weights each expert has, given one that is visited."""
+
+    def fault(kernel: Kernel, problem: Problem) -> Candidate:
+        sources = torch.arange(len(problem.router))
+        choose(sources, int(kernel.route(problem)[0][pick_route(problem)]))
+
+        def take(matrix: Any) -> Any:
+            return type(matrix)(*(getattr(matrix, part.name)[sources] for part in fields(matrix)))
+
+        return in_matrices(take)(kernel, problem)
+
+    return fault
+
+
+def take_neighbour(sources: Tensor, expert: int) -> None:
+    sources[expert] = sources[expert - 1]
+
+
+def shift_experts(sources: Tensor, expert: int) -> None:
+    sources[:] = sources.roll(len(sources) // 4)
+
+
 def take_other_activation(kernel: Kernel, problem: Problem) -> Candidate:
     other = "silu" if problem.routed.activation == "gelu_tanh" else "gelu_tanh"
-    return correct(kernel, replace(problem, routed=replace(problem.routed, activation=other)))
+    return with_parts(kernel, problem, activation=other)
 
 
 def pick_route(problem: Problem) -> tuple[int, int]:
@@ -163,6 +240,15 @@ def repeat_token(y: Tensor, draws: random.Random) -> None:
     y[token] = y[token - 1]
 
 
+def swap_tokens(y: Tensor, draws: random.Random) -> None:
+    pair = draws.sample(range(len(y)), 2)
+    y[pair] = y[pair[::-1]]
+
+
+def shuffle_tokens(y: Tensor, draws: random.Random) -> None:
+    y[:] = y[draws.sample(range(len(y)), len(y))]
+
+
 def add_noise(y: Tensor, draws: random.Random) -> None:
     noise = torch.randn(y.shape, generator=torch.Generator().manual_seed(draws.getrandbits(32)))
     y += 0.05 * noise * y.norm(dim=1, keepdim=True) / noise.norm(dim=1, keepdim=True)
@@ -224,12 +310,23 @@ FAULTS = {
     "routes past a capacity dropped": Planted(drop_many_routes, "dropped_route", False),
     "weights in the wrong slots": Planted(rotate_weights, "route_weights", False),
     "the routed factor left out": Planted(omit_routed_factor, "output_scale", False),
+    "the clamp dropped": Planted(drop_clamp, "dropped_clamp", False),
+    "interleaving mistaken": Planted(mistake_interleaving, "gate_up_interleaved", False),
+    "one expert is its neighbour": Planted(
+        take_experts(take_neighbour), "another_experts_weights", False
+    ),
+    "all experts shifted": Planted(take_experts(shift_experts), "another_experts_weights", False),
+    "a bias on every rank": Planted(add_bias_on_every_rank, "bias_on_every_rank", False),
+    "two tokens swapped": Planted(in_output(swap_tokens), "tokens_swapped", False),
+    "all tokens shuffled": Planted(in_output(shuffle_tokens), "tokens_swapped", False),
+    "scales transposed": Planted(transpose_scales, "scales_transposed"),
+    "fused scales transposed": Planted(transpose_fused_scales, "scales_transposed"),
     "one element's sign flipped": Planted(in_output(flip_element), None, False),
     "one stale tile": Planted(in_output(leave_stale_tile), None, False),
     "one token holds its neighbour": Planted(in_output(repeat_token), None, False),
     "noise of 5%": Planted(in_output(add_noise), None, False),
     "products truncated": Planted(truncate_products, None, False, (16,)),
-    "one expert has another's up": Planted(take_neighbours_up),
+    "one up has another's codes": Planted(take_neighbours_up),
     "h lacks its last 4 columns": Planted(drop_four_columns),
     "h takes x's input scale": Planted(quantize_h_as_x, bits=(4,)),
 }

@@ -49,6 +49,8 @@ class Experts:
     up: Any
     down: Any
     activation: str
+    limit: float | None = None  # of g from above and of u on both sides, with SiLU
+    down_bias: Tensor | None = None  # [E, H]
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -68,7 +68,9 @@ def bank_of(matrix: Projection | Fp8 | Dense) -> moe4.Bank:
 def layer_of(problem: Problem, routed_factor: float = 1) -> moe4.Layer:
     def parts(experts: Experts) -> dict[str, Any]:
         banks = {name: bank_of(getattr(experts, name)) for name in ("gate", "up", "down")}
-        return banks | {"activation": experts.activation}
+        banks["down"] = replace(banks["down"], biases=experts.down_bias)
+        activation = "clamped_silu" if experts.limit else experts.activation
+        return banks | {"activation": activation, "activation_limit": experts.limit}
 
     router = moe4.Router(
         moe4.Bank("bf16", problem.router),
@@ -105,7 +107,8 @@ def study_problem(
 
     def judged(candidate: Candidate, has_routes: bool) -> tuple[str, Judgement]:
         factor = candidate.routed_factor
-        model = layer if factor == 1 else layer_of(problem, factor)
+        is_plain = factor == 1 and not candidate.model
+        model = layer if is_plain else layer_of(candidate.model or problem, factor)
         routes = (candidate.ids, candidate.weights * factor) if has_routes else ()
         case = f"seed {seed}, {format_}, {'with' if routes else 'no'} routes"
         return case, judge(candidate.y, model, problem.x, *routes)

@@ -1,5 +1,4 @@
-/* The recipes with E4M3 activations. tests/python/test_judge.py has other people's kernels. */
-#include "tests/cpu/support.h"
+/* The recipes with E4M3 activations. Python's tests have other people's kernels. */
 #include "tests/golden/support.h"
 #include "tests/judge/rig.h"
 #include "tests/layer/harness.h"
@@ -25,20 +24,8 @@ TEST_ROWS(judge, names_a_recipe_of_eight_bits, 2 * MOE4_SCALING_COUNT, row_name)
     spec.input_scaling = spec.down_scaling = (moe4_input_scaling)(row % MOE4_SCALING_COUNT);
     spec.hidden = 288;
     spec.intermediate = 160;
-    const moe4_case *c = generate(spec);
-    batch in = batch_of(c);
-    const moe4_layer *layer = build_layer(test_cpu(), &c->desc);
-    moe4_forward_args call = prepare_call(target_at(0), layer, in);
-    double *y = cpu_widened(forward(layer, &call), (size_t)(in.tokens * spec.hidden));
-    moe4_judge_args args = {.size = sizeof args,
-                            .desc = &c->desc,
-                            .tokens = in.tokens,
-                            .x = in.x,
-                            .y = y,
-                            .y_dtype = MOE4_F64,
-                            .ids = in.ids,
-                            .weights = in.weights,
-                            .top_k = in.top_k};
+    double *y;
+    moe4_judge_args args = case_args(generate(spec), &y);
     moe4_judgement_info info = test_judge(args);
     CHECK_RULING(info, MOE4_RULING_EXACT, NULL);
     CHECK_TEXT(info.recipe, variant_of(row));

@@ -72,8 +72,8 @@ TEST_ROWS(judge, passes_a_limit_and_names_its_absence,
     moe4_layer_desc kernel = c->desc;
     kernel.activation_limit = kernel.activation_up_limit = INFINITY;
     moe4_judgement_info info = judged(c, &kernel);
-    CHECK_RULING(info, MOE4_RULING_WRONG, "wrong_activation");
-    CHECK_CONTAINS(info.text, "the activation is silu, but");
+    CHECK_RULING(info, MOE4_RULING_WRONG, "dropped_clamp");
+    CHECK_CONTAINS(info.text, "the activation lacks its limits");
 
     kernel = c->desc;
     kernel.activation = row ? MOE4_ACTIVATION_CLAMPED_SILU : MOE4_ACTIVATION_SILU_THEN_CLAMP;

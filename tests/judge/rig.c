@@ -2,6 +2,7 @@
 
 #include "common/numeric/bf16.h"
 #include "golden/cases/random.h"
+#include "tests/cpu/support.h"
 #include "tests/layer/harness.h"
 
 #include <math.h>
@@ -119,6 +120,22 @@ moe4_judge_args rig_args_with_routes(const rig *truth, const rig *candidate) {
     args.weights = candidate->weights;
     args.top_k = RIG_TOP_K;
     return args;
+}
+
+moe4_judge_args case_args(const moe4_case *c, double **y) {
+    batch in = batch_of(c);
+    const moe4_layer *layer = build_layer(test_cpu(), &c->desc);
+    moe4_forward_args call = prepare_call(target_at(0), layer, in);
+    *y = cpu_widened(forward(layer, &call), (size_t)(in.tokens * c->desc.up->columns));
+    return (moe4_judge_args){.size = sizeof(moe4_judge_args),
+                             .desc = &c->desc,
+                             .tokens = in.tokens,
+                             .x = in.x,
+                             .y = *y,
+                             .y_dtype = MOE4_F64,
+                             .ids = in.ids,
+                             .weights = in.weights,
+                             .top_k = in.top_k};
 }
 
 static void destroy_judgement(void *judgement) {

@@ -4,6 +4,7 @@
 #define MOE4_TESTS_JUDGE_RIG_H
 
 #include "common/core/layer.h"
+#include "golden/cases/case.h"
 #include "tests/support/test.h"
 
 enum { RIG_TOKENS = 24, RIG_TOP_K = 2, RIG_EXPERTS = 6, RIG_HIDDEN = 160, RIG_INTERMEDIATE = 80 };
@@ -40,6 +41,10 @@ rig *rig_run(rig *r); /* both */
 /* For the y of `candidate`, on the layer and the x of `truth`. */
 moe4_judge_args rig_args(const rig *truth, const rig *candidate);
 moe4_judge_args rig_args_with_routes(const rig *truth, const rig *candidate);
+
+/* For what the oracle makes of a seeded case of the routed experts. `y` is set to that, which a
+ * test may then change. */
+moe4_judge_args case_args(const moe4_case *c, double **y);
 
 moe4_judgement_info test_judge(moe4_judge_args args);
 

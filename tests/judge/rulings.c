@@ -1,7 +1,6 @@
 /* What is exact, what is rounding, the check of the routes, and bad arguments. */
 #include "common/numeric/bf16.h"
 #include "common/numeric/f16.h"
-#include "tests/cpu/support.h"
 #include "tests/golden/support.h"
 #include "tests/judge/rig.h"
 #include "tests/layer/harness.h"
@@ -53,22 +52,11 @@ TEST_ROWS(judge, names_the_recipe_and_else_sees_rounding, nvfp4_variant_count(),
 
 TEST_ROWS(judge, passes_every_kind_of_layer, kind_count(), kind_name) {
     const moe4_case *c = generate(of_kind(test_small_spec(MOE4_OP_FORWARD), row));
-    batch in = batch_of(c);
-    const moe4_layer *layer = build_layer(test_cpu(), &c->desc);
-    moe4_forward_args call = prepare_call(target_at(0), layer, in);
-    size_t values = (size_t)(in.tokens * c->desc.up->columns);
-    double *y = cpu_widened(forward(layer, &call), values);
+    double *y;
+    moe4_judge_args args = case_args(c, &y);
+    size_t values = (size_t)(args.tokens * c->desc.up->columns);
     for (size_t i = 0; i < values; i++)
         y[i] = nextafter(y[i], 0);
-    moe4_judge_args args = {.size = sizeof args,
-                            .desc = &c->desc,
-                            .tokens = in.tokens,
-                            .x = in.x,
-                            .y = y,
-                            .y_dtype = MOE4_F64,
-                            .ids = in.ids,
-                            .weights = in.weights,
-                            .top_k = in.top_k};
     CHECK_RULING(test_judge(args), MOE4_RULING_ROUNDING, NULL);
     for (size_t i = 0; i < values; i++)
         y[i] *= -1;
