@@ -4,6 +4,7 @@
 #include "cli/commands.h"
 #include "cli/io/json.h"
 #include "cli/support/options.h"
+#include "cli/variants/peers.h"
 
 static bool is_fp4_chain(const moe4_projection_recipe *recipe) {
     return recipe->input == MOE4_INPUT_NVFP4 && recipe->sum == MOE4_SUM_CHAIN;
@@ -67,7 +68,8 @@ static moe4_status print_json(void) {
     json_t *variants = json_array();
     for (int row = 0; row < moe4_variant_count; row++)
         variants = moe4_json_append(variants, variant_json(&moe4_variants[row]));
-    json_t *keys = json_pack("{ss so}", "default", moe4_variants[0].name, "variants", variants);
+    json_t *keys = json_pack("{ss so so}", "default", moe4_variants[0].name, "variants", variants,
+                             "kernels", moe4_peers_json());
     return moe4_print_results(stdout, "variants", MOE4_FEW_DIGITS, keys);
 }
 
@@ -87,5 +89,6 @@ int moe4_variants_command(int argc, char **argv) {
     if (json)
         return moe4_exit_code(print_json());
     print_table();
+    moe4_print_peers();
     return MOE4_EXIT_OK;
 }

@@ -1,6 +1,7 @@
 #include "common/core/peer_layer.h"
 
 #include "common/base/check.h"
+#include "common/base/parallel.h"
 #include "common/core/bank.h"
 #include "common/core/device.h"
 #include "common/numeric/e4m3_quantize.h"
@@ -76,12 +77,20 @@ static moe4_status check_activation(const moe4_layer *layer) {
     return MOE4_OK;
 }
 
-static moe4_scale_shape shape_of(const moe4_bank *bank) {
-    if (!bank->scales)
-        return MOE4_SCALES_BY_TENSOR;
-    if (bank->group_size == MOE4_SEGMENT_COLUMNS && bank->group_rows == MOE4_SEGMENT_COLUMNS)
-        return MOE4_SCALES_BY_BLOCK;
-    return !bank->group_size && bank->group_rows <= 1 ? MOE4_SCALES_BY_CHANNEL : MOE4_SCALES_ANY;
+static bool has_shape(const moe4_bank *bank, moe4_scale_shape shape) {
+    int columns = moe4_bank_scale_columns(bank);
+    switch (shape) {
+    case MOE4_SCALES_ANY:
+        break;
+    case MOE4_SCALES_BY_BLOCK:
+        return moe4_min(columns, bank->columns) == moe4_min(MOE4_SEGMENT_COLUMNS, bank->columns) &&
+               moe4_min(bank->group_rows, bank->rows) == moe4_min(MOE4_SEGMENT_COLUMNS, bank->rows);
+    case MOE4_SCALES_BY_CHANNEL:
+        return columns >= bank->columns && bank->group_rows <= 1;
+    case MOE4_SCALES_BY_TENSOR:
+        return !bank->scales;
+    }
+    return true;
 }
 
 static moe4_status check_format(const moe4_bank *bank, const moe4_variant *variant) {
@@ -97,7 +106,7 @@ static moe4_status check_format(const moe4_bank *bank, const moe4_variant *varia
                            moe4_formats[__builtin_ctz(left)].name);
         return MOE4_ERROR_UNSUPPORTED;
     }
-    if (kernel->scales != MOE4_SCALES_ANY && kernel->scales != shape_of(bank))
+    if (!has_shape(bank, kernel->scales))
         return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
                          "variant %s takes only weights with one scale for each %s", variant->name,
                          shapes[kernel->scales]);

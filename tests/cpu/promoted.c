@@ -10,6 +10,7 @@ enum { ROWS = MOE4_BLOCK_ROWS + 1, SEGMENTS = 3, COLUMNS = SEGMENTS * MOE4_SEGME
 typedef struct trial {
     moe4_bank bank;
     int rows, count;
+    moe4_promotion promotion;
     uint8_t weights[ROWS][COLUMNS];
     uint8_t block_scales[ROWS][COLUMNS / MOE4_MXFP4_BLOCK];
     float scales[ROWS][SEGMENTS];
@@ -23,7 +24,8 @@ static uint32_t bits_of(float sum) {
 
 static void check_trial(int setup, const trial *t, int number) {
     const moe4_cpu_path_row *path = cpu_setup_path(setup);
-    const moe4_step_row *step = &cpu_setup_profile(setup)->step8;
+    const moe4_profile_row *profile = cpu_setup_profile(setup);
+    const moe4_step_row *step = t->promotion.widens ? &profile->step16 : &profile->step8;
     bool is_fp8 = t->bank.format == MOE4_FORMAT_FP8;
     moe4_bank bank = t->bank;
     bank.weights = (const void *[]){t->weights};
@@ -33,7 +35,7 @@ static void check_trial(int setup, const trial *t, int number) {
     bank.scale_dtype = MOE4_F32;
     bank.scale_stride = is_fp8 ? sizeof t->scales[0] : sizeof t->block_scales[0];
     moe4_row_block block = {.bank = &bank, .first_row = 1, .rows = t->rows};
-    moe4_inputs inputs = {.count = t->count};
+    moe4_inputs inputs = {.count = t->count, .promotion = t->promotion};
     for (int i = 0; i < t->count; i++)
         inputs.segments[i] = t->inputs[i];
 
@@ -103,6 +105,17 @@ TEST_ROWS(promoted, any_codes_scales_and_sizes, CPU_SETUPS, cpu_setup_name) {
     trial *t = test_alloc(sizeof *t);
     for (int number = 0; number < 8 * MOE4_BLOCK_ROWS; number++) {
         draw_trial(t, number / MOE4_BLOCK_ROWS % 4 ? MOE4_FORMAT_FP8 : MOE4_FORMAT_MXFP4, number);
+        check_trial(row, t, number);
+    }
+}
+
+TEST_ROWS(promoted, every_promotion, CPU_SETUPS, cpu_setup_name) {
+    enum { ORDERS = MOE4_PROMOTE_NEVER + 1, LENGTHS = 3 };
+    trial *t = test_alloc(sizeof *t);
+    for (int number = 0; number < ORDERS * LENGTHS * 2 * 4; number++) {
+        draw_trial(t, MOE4_FORMAT_FP8, 1 + number * 7 % 60);
+        t->promotion = (moe4_promotion){(moe4_promotion_order)(number % ORDERS),
+                                        number / ORDERS % LENGTHS, number / ORDERS / LENGTHS % 2};
         check_trial(row, t, number);
     }
 }

@@ -61,7 +61,7 @@ moe4_forward_args cpu_forward_args(const moe4_case *c) {
                               .weights = c->inputs[MOE4_LAYER_WEIGHTS],
                               .y = poisoned(c, MOE4_LAYER_Y)};
     const moe4_variant *variant = NULL;
-    CHECK_OK(moe4_find_variant(c->desc.variant, &variant));
+    CHECK_OK(moe4_find_any_variant(c->desc.variant, &variant));
     int stages =
         moe4_variant_quantizes_inputs(variant) ? MOE4_STAGE_COUNT : MOE4_COMMON_STAGE_COUNT;
     for (int stage = 0; stage < stages; stage++)

@@ -1,6 +1,6 @@
 #include "common/tables/variants.h"
 
-#include "tests/support/test.h"
+#include "tests/cpu/peer_support.h"
 
 #include <jansson.h>
 
@@ -42,4 +42,20 @@ TEST(variants_command, prints_json) {
                            "\"gate_up\":%s,\"down\":%s,\"uses_input_scales\":false,"
                            "\"fuses_quantizer\":false,\"chain_replaces_fp4_unit\":false}",
                            rules, rules));
+}
+
+TEST(variants_command, lists_other_projects_kernels) {
+    test_output output = RUN_MOE4("variants");
+    CHECK_CONTAINS(output.out, "\nDeepGEMM, as vLLM calls it (fp8 weights)\n"
+                               "  vllm_deep_gemm@0.26,0.36\n  vllm_deep_gemm@0.26+f32_scales\n");
+    CHECK_CONTAINS(output.out, "\n+swap         the operands are swapped; the batch's size");
+
+    json_t *root = json_loads(RUN_MOE4("variants", "--json").out, 0, NULL);
+    test_defer(release, root);
+    json_t *kernels = json_object_get(root, "kernels");
+    CHECK_EQUAL(json_array_size(kernels), peer_count());
+    char *third = json_dumps(json_array_get(kernels, 2), JSON_COMPACT);
+    test_defer(free, third);
+    CHECK_CONTAINS(third, "\"project\":\"vLLM\",\"releases\":[\"0.26\",\"0.36\"],"
+                          "\"settings\":[\"k64\"],\"formats\":[\"fp8\"],\"follows_tile\":true");
 }

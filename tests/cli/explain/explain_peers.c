@@ -1,0 +1,66 @@
+/* moe4 explain on other projects' kernels. It fails by itself if a part has other bits. */
+#include "cli/explain/explanation.h"
+#include "common/core/block.h"
+#include "tests/cli/support/traces.h"
+#include "tests/cpu/peer_support.h"
+
+static void free_explanation(void *explanation) {
+    moe4_explanation_free(explanation);
+}
+
+static const moe4_case_spec BLOCK = {.op = MOE4_OP_BLOCK,
+                                     .block = {.format = MOE4_FORMAT_BF16},
+                                     .experts = 6,
+                                     .hidden = 144,
+                                     .intermediate = 32,
+                                     .tokens = 2,
+                                     .top_k = 2};
+
+/* Of the last token's y, which takes in every other stage. */
+static const moe4_explanation *explain_y(const moe4_peer *peer, moe4_case_spec spec) {
+    const moe4_case *c = peer_case(peer, peer_spec(peer, spec));
+    const moe4_layer *layer = cpu_layer(cpu_open(MOE4_PROFILE_SM90, MOE4_CPU_AUTO, 1), c);
+    moe4_input input = {
+        .tokens = spec.tokens, .hidden = moe4_block_hidden(layer), .x = c->inputs[MOE4_BLOCK_X]};
+    const moe4_block_outputs *trace = trace_block(layer, &input, MOE4_SCHEDULE_AUTO, true);
+    moe4_explanation *explanation = test_alloc(sizeof *explanation);
+    test_defer(free_explanation, explanation);
+    CHECK_OK(moe4_explain(layer, &input, spec.tokens - 1, trace,
+                          (moe4_element){"y", MOE4_NO_INDEX, 19}, explanation));
+    const moe4_part *y = explanation->parts;
+    const uint16_t *traced = trace->tensors[MOE4_BLOCK_Y];
+    CHECK_EQUAL(y->operations[y->operation_count - 1].bits,
+                traced[(spec.tokens - 1) * input.hidden + 19]);
+    return explanation;
+}
+
+TEST_ROWS(explain, replays_a_peer, peer_count(), peer_name) {
+    moe4_case_spec spec = BLOCK;
+    spec.seed = (uint64_t)row;
+    spec.bias = row % 2;
+    spec.weights_scale_input = row % 3 == 0;
+    spec.block.shared = (moe4_shared_kind)(row % MOE4_SHARED_KIND_COUNT);
+    spec.block.latent = row % 5 == 4;
+    explain_y(peer_at(row), spec);
+}
+
+TEST(explain, replays_a_peers_activations) {
+    static const char *const names[] = {"vllm_triton_bf16", "vllm_deep_gemm", "vllm_humming@0.36"};
+    for (size_t i = 0; i < MOE4_COUNT_OF(names); i++) {
+        for (int activation = 0; activation < MOE4_ACTIVATION_SOFT_CAPPED_SILU; activation++) {
+            moe4_case_spec spec = BLOCK;
+            spec.activation = (moe4_activation)activation;
+            spec.constants.limit = 0.5f;
+            spec.gate = activation == MOE4_ACTIVATION_RELU2 ? MOE4_GATE_NONE : MOE4_GATE_LIKE_UP;
+            explain_y(peer_named(names[i]), spec);
+        }
+    }
+}
+
+TEST(explain, takes_a_peers_most_routes) {
+    moe4_case_spec spec = BLOCK;
+    spec.experts = spec.top_k = MOE4_MAX_TOP_K;
+    spec.hidden = 32;
+    spec.block.shared = MOE4_SHARED_GATED;
+    explain_y(peer_named("transformers_grouped_mm"), spec);
+}
