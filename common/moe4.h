@@ -844,6 +844,11 @@ typedef struct moe4_judge_args {
     int32_t any_quantizer;    /* if not 0, 4 bits pass by the wide bound of any quantizer's noise */
     const int32_t *token_ids; /* [T], for a router with token_experts, unless routes are trusted */
     const char *expect;       /* a recipe, without whose bits y is wrong; NULL: any correct y */
+    /* The tokens of each of the kernel's calls, whose bits may follow their size and routes. NULL:
+     * it had one. The last may have had more tokens than x has, and their ids may then be given. */
+    const int64_t *call_tokens;
+    int64_t calls;
+    const int32_t *cut_ids; /* [the calls' tokens - T, k]; may be NULL */
 } moe4_judge_args;
 
 /* A judgement borrows nothing from the arguments. */

@@ -62,6 +62,7 @@ def test_keeps_the_first_tokens_and_then_unhooks(engine, tmp_path):
         for part in x.clone().split([0, 3, 3, 3]):
             run(engine, part)
     assert_same_bits(load_file(tmp_path / "layer_0.safetensors")["x"], x[:4])
+    assert safe_open(tmp_path / "layer_0.safetensors", "pt").metadata()["call_tokens"] == "3,3"
     assert not any(
         module._forward_hooks or module._forward_pre_hooks for module in engine.modules()
     )
@@ -123,7 +124,7 @@ def test_says_what_y_of_transformers_own_block_holds(root, monkeypatch, tmp_path
 
     path = tmp_path / "captured" / "layer_1.safetensors"
     metadata = {"moe4_capture_version": "1", "layer": "1", "computed": computed}
-    assert safe_open(path, "pt").metadata() == metadata
+    assert safe_open(path, "pt").metadata() == metadata | {"call_tokens": "8"}
     assert judge(tmp_path / "model", tmp_path / "captured")["verdict"] == "rounding"
 
 

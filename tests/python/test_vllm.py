@@ -430,6 +430,9 @@ def test_capture_has_the_routes(folder, tmp_path, monkeypatch, is_monolithic):
     seen = load_file(tmp_path / "layer_1.safetensors")
     oracle = moe4.Checkpoint(folder("glm4-bf16")).layer(1)
     assert_matches(seen["y"], oracle, seen["x"], ids=seen["ids"], weights=seen["weights"])
+    if not is_monolithic:
+        routed = oracle.forward(seen["kernel_x"], seen["ids"], seen["kernel_weights"])
+        assert same_bits(seen["kernel_y"], routed)
 
 
 def test_the_judge_passes_a_capture_of_fp8_experts(folder, tmp_path):

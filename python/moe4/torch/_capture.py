@@ -72,7 +72,7 @@ class Capture:
                 path.unlink(missing_ok=True)  # or the judge would take an earlier run's
                 continue
             metadata = {"moe4_capture_version": _FORMAT_VERSION, "layer": str(number)}
-            _write(path, recorder.tensors(), metadata | {"computed": recorder.computed})
+            _write(path, recorder.tensors(), metadata | recorder.metadata())
         return [recorder.name for recorder in recorders.values() if not recorder.calls]
 
 
@@ -84,11 +84,14 @@ class _Recorder:
         self.calls: list[dict[str, Tensor]] = []
         self._call: dict[str, Tensor] = {}
         self._room = max_tokens
+        # Some kernels' bits follow the size of a call, and the routes of all its tokens.
+        self._call_tokens: list[int] = []
+        self._cut_ids: dict[str, Tensor] = {}
 
         # Granite adds its shared expert outside the block, unless moe4 has taken that over.
         outside = getattr(site.layer, "shared_mlp", None)
         is_partial = outside is not None and any(True for _ in outside.parameters())
-        self.computed = "routed experts" if is_partial else "block"
+        self._computed = "routed experts" if is_partial else "block"
 
         block = site.experts if site.block is site.layer else site.block
         before: list[tuple[nn.Module, Callable[[list[Tensor]], None]]] = [
@@ -110,13 +113,21 @@ class _Recorder:
 
     def tensors(self) -> dict[str, Tensor]:
         names = [name for name in self.calls[0] if all(name in call for call in self.calls)]
-        return {name: torch.cat([call[name] for call in self.calls]) for name in names}
+        tensors = {name: torch.cat([call[name] for call in self.calls]) for name in names}
+        if "kernel_y" not in tensors or torch.equal(tensors["kernel_y"], tensors["y"]):
+            tensors = {name: tensors[name] for name in names if not name.startswith("kernel_")}
+        return tensors | (self._cut_ids if "ids" in tensors else {})
+
+    def metadata(self) -> dict[str, str]:
+        return {"computed": self._computed, "call_tokens": ",".join(map(str, self._call_tokens))}
 
     def _keep(self, name: str, tensor: Tensor) -> None:
         if self._room:
             row = () if name == "token_ids" else tensor.shape[-1:]
             rows = tensor.detach().reshape(-1, *row)
             self._call[name] = rows[: self._room].to("cpu", copy=True)
+            if name == "ids" and len(rows) > self._room:
+                self._cut_ids = {"cut_ids": rows[self._room :].to("cpu", copy=True)}
 
     def _keep_routes(self, inputs: list[Tensor]) -> None:
         """Engines differ in the order of ids and weights, and some route inside the experts."""
@@ -128,10 +139,12 @@ class _Recorder:
                     return
 
     def _end_call(self, module: nn.Module, args: Any, output: Any) -> None:
-        self._keep("y", output if isinstance(output, Tensor) else output[0])
+        y = output if isinstance(output, Tensor) else output[0]
+        self._keep("y", y)
         call, self._call = self._call, {}
         if call and len(call["y"]):
             self.calls.append(call)
+            self._call_tokens.append(y.shape[:-1].numel())
             self._room -= len(call["y"])
 
 

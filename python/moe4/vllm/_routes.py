@@ -9,7 +9,8 @@ from torch import Tensor
 
 class RouteHook:
     """Until it is removed, gives `keep` the ids and weights of each call of a `MoERunner`, and
-    the token ids if it routes by them."""
+    the token ids if it routes by them. It also gives what the experts' kernel itself takes and
+    returns, whose bits a shared expert or a factor would hide."""
 
     def __init__(self, runner: Any, keep: Callable[[str, Tensor], None]) -> None:
         self._experts = experts = runner.routed_experts
@@ -22,7 +23,12 @@ class RouteHook:
 
         def with_routes(x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **rest: Any) -> Any:
             report(topk_weights, topk_ids)
-            return modular(x=x, topk_weights=topk_weights, topk_ids=topk_ids, **rest)
+            keep("kernel_x", x)
+            keep("kernel_weights", topk_weights.float())
+            y = modular(x=x, topk_weights=topk_weights, topk_ids=topk_ids, **rest)
+            if isinstance(y, Tensor):  # or else the combine is still to come
+                keep("kernel_y", y)
+            return y
 
         def with_logits(x: Tensor, router_logits: Tensor, **rest: Any) -> Any:
             """Such a kernel routes inside itself, so vLLM's router is asked for the same logits."""
