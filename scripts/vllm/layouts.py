@@ -198,6 +198,25 @@ def _fp8(layout: Layout, random: Random, shape: tuple[int, ...], is_down: bool) 
     return bank, stored
 
 
+def stored_integers(
+    layout: Layout, codes: Tensor, scales: Tensor, zeros: Tensor
+) -> dict[str, Tensor]:
+    (experts, rows, columns), bits = codes.shape, layout.bits
+    if layout.tool == "compressed":
+        stored = dict(weight_packed=_words(codes, bits), weight_scale=scales)
+        stored["weight_shape"] = torch.tensor([[rows, columns]] * experts)
+        if layout.has_zero_points:
+            stored["weight_zero_point"] = _words(zeros.mT, bits).mT
+        return stored
+    if layout.tool == "gptq":
+        stored = dict(qweight=_words(codes, bits).mT, qzeros=_words(zeros.mT - 1, bits))
+        group = columns // scales.shape[2]
+        stored["g_idx"] = (torch.arange(columns).int() // group).expand(experts, -1)
+    else:
+        stored = dict(qweight=_awq_words(codes.mT), qzeros=_awq_words(zeros.mT))
+    return stored | {"scales": scales.mT}
+
+
 def _integers(layout: Layout, random: Random, shape: tuple[int, ...]) -> Drawn:
     assert layout.block
     (experts, rows, columns), bits = shape, layout.bits
@@ -212,17 +231,7 @@ def _integers(layout: Layout, random: Random, shape: tuple[int, ...]) -> Drawn:
     wide = scales.float().repeat_interleave(group // 32, 2)
     offsets = -wide * zeros.repeat_interleave(group // 32, 2)
     bank = dict(weights=_words(codes, bits), scales=wide, offsets=offsets)
-    if layout.tool == "compressed":
-        stored = dict(weight_packed=bank["weights"], weight_scale=scales)
-        stored["weight_shape"] = torch.tensor([[rows, columns]] * experts)
-        if layout.has_zero_points:
-            stored["weight_zero_point"] = _words(zeros.mT, bits).mT
-    elif layout.tool == "gptq":
-        stored = dict(qweight=bank["weights"].mT, qzeros=_words(zeros.mT - 1, bits))
-        stored["g_idx"] = (torch.arange(columns).int() // group).expand(experts, -1)
-    else:
-        stored = dict(qweight=_awq_words(codes.mT), qzeros=_awq_words(zeros.mT))
-    return bank, stored | ({} if layout.tool == "compressed" else {"scales": scales.mT})
+    return bank, stored_integers(layout, codes, scales, zeros)
 
 
 def draw(layout: Layout, random: Random, shape: tuple[int, ...], name: str, update: int) -> Drawn:

@@ -83,8 +83,12 @@ CHECKED = {
     },
 }
 _LARGE = replace(_QWEN, layers=48, vocabulary=151936, embedding_size=1)
+_SMALL = replace(_QWEN, hidden=1024, experts=16, top_k=4, heads=8)
 MODELS = {
     **CHECKED,
+    "small-bf16": replace(_SMALL, layout="bf16"),
+    "small-fp8": replace(_SMALL, layout="fp8_block"),
+    "small-nvfp4": _SMALL,
     **{f"{name}-updated": replace(model, update=1) for name, model in CHECKED.items()},
     "qwen3-30b": _LARGE,
     # With half of its layers, the GPU holds three engines.
@@ -138,8 +142,8 @@ _COUNT_KEYS = {
 }
 
 
-def _config(model: Model) -> dict[str, Any]:
-    config = _FAMILIES[model.family] | dict(
+def config(model: Model) -> dict[str, Any]:
+    stated = _FAMILIES[model.family] | dict(
         model_type=model.family,
         dtype="bfloat16",
         hidden_size=model.hidden,
@@ -156,12 +160,12 @@ def _config(model: Model) -> dict[str, Any]:
         eos_token_id=2,
         pad_token_id=0,
     )
-    config |= zip(_COUNT_KEYS[model.family], (model.experts, model.top_k), strict=True)
+    stated |= zip(_COUNT_KEYS[model.family], (model.experts, model.top_k), strict=True)
     if quantization := quantization_config(LAYOUTS[model.layout], model.layers):
-        config["quantization_config"] = quantization
+        stated["quantization_config"] = quantization
     if model.activation:
-        config[KEY] = ACTIVATIONS[model.activation].vllm
-    return config
+        stated[KEY] = ACTIVATIONS[model.activation].vllm
+    return stated
 
 
 def _bank(model: Model, random: Random, projection: str) -> Drawn:
@@ -284,7 +288,7 @@ def write(model: Model, folder: Path) -> Path:
 
     words = {f"w{token}": token for token in range(model.vocabulary)}
     documents = {
-        "config.json": _config(model),
+        "config.json": config(model),
         "model.safetensors.index.json": {"metadata": {}, "weight_map": files},
         "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "w2"},
         "tokenizer.json": {

@@ -45,7 +45,7 @@ _WAVES = [
     ["0.26.0/time/moe4-fp8", "0.26.0/time/triton-fp8", "0.26.0/time/deep_gemm-fp8"],
     ["0.26.0/time/humming-fp8", "0.26.0/time/marlin-fp8"],
 ]
-_SETTINGS = {
+SETTINGS = {
     **dict.fromkeys(("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_OFFLINE"), "1"),
     **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo"),
     "VLLM_HOST_IP": "127.0.0.1",
@@ -137,7 +137,7 @@ class _Driver:
         with open(self._scratch / "logs" / f"{file_name(name)}.log", "w") as log:
             self._running[name] = subprocess.Popen(
                 command + flags,
-                env=os.environ | _SETTINGS | settings,
+                env=os.environ | SETTINGS | settings,
                 cwd=self._scratch / "root",
                 stdin=subprocess.DEVNULL,
                 stdout=log,
