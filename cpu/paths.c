@@ -2,6 +2,7 @@
 #include "common/base/error.h"
 #include "common/tables/names.h"
 #include "cpu/device.h"
+#include "cpu/marlin/product.h"
 
 const moe4_cpu_path_row moe4_cpu_paths[MOE4_CPU_PATH_COUNT] = {
     [MOE4_CPU_AUTO] = {.name = "auto"},
@@ -38,6 +39,9 @@ void moe4_cpu_sum(const moe4_cpu_path_row *path, moe4_sum_rule rule,
         break;
     case MOE4_SUM_FP4_UNIT:
         path->fp4_chains(NULL, block, inputs, sums);
+        break;
+    case MOE4_SUM_WARPS:
+        moe4_marlin_sums(path->chains, &profile->step16, block, inputs, sums);
         break;
     case MOE4_SUM_PROMOTED:
         path->promoted(inputs->promotion.widens ? &profile->step16 : &profile->step8, block, inputs,

@@ -42,6 +42,7 @@ typedef struct moe4_inputs {
     const moe4_segment *segments[MOE4_BLOCK_INPUTS]; /* in their place, for promoted sums */
     const moe4_observer *observer; /* may be NULL; only for the plain path, on one row and input */
     const moe4_fp4_block *blocks[MOE4_BLOCK_INPUTS]; /* for the FP4 unit */
+    const struct moe4_marlin_task *marlin;           /* for sums by warps */
     moe4_promotion promotion;
 } moe4_inputs;
 

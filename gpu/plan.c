@@ -147,7 +147,8 @@ moe4_launch_plan moe4_plan_call(const moe4_call *call) {
         case MOE4_SUM_LANES_16:
             plan.kernels[p] = &moe4_lanes16_kernel;
             break;
-        case MOE4_SUM_FP4_UNIT:     /* only the oracle has it */
+        case MOE4_SUM_WARPS:
+        case MOE4_SUM_FP4_UNIT:     /* only the oracle has these */
         case MOE4_SUM_SPLIT_CHAINS: /* only a router has it: see moe4_plan_router */
             break;
         }

@@ -4,6 +4,7 @@
 
 #include "cli/io/elements.h"
 #include "cli/run/call.h"
+#include "cpu/marlin/product.h"
 #include "cpu/sums.h"
 
 enum { MOE4_NO_INDEX = MOE4_NO_LANE, MOE4_FORMULA_SIZE = 80, MOE4_MOST_OPERANDS_SHOWN = 6 };
@@ -34,6 +35,8 @@ typedef struct moe4_sum {
     int64_t largest; /* the column of the largest product */
     float row_scale; /* 0 unless the weights are folded */
     moe4_promotion promotion;
+    moe4_marlin_product marlin; /* of a sum by warps */
+    int32_t row_block;
 } moe4_sum;
 
 typedef struct moe4_operation {

@@ -24,11 +24,21 @@ static moe4_rule_traits traits_of(const moe4_projected_row *row) {
 
 /* ---- Weights ---- */
 
+/* NULL, unless the kernel is Marlin. */
+static const moe4_repacking *repacking_of(const moe4_projected_row *row) {
+    if (recipe_of(row)->sum != MOE4_SUM_WARPS)
+        return NULL;
+    return &moe4_marlin_product_of(&row->peer.call->marlin, row->projection)->repacking;
+}
+
 static void read_weights(const moe4_projected_row *row, int64_t column, moe4_product *products) {
     moe4_stored_run run = moe4_bank_run(bank_of(row), row->expert, row->row, column);
     const moe4_format_row *format = run.format;
     if (recipe_of(row)->sum == MOE4_SUM_FP4_UNIT)
         run.scale = fabsf(run.scale);
+    if (repacking_of(row))
+        moe4_repack_run(repacking_of(row), &run);
+    double dropped = repacking_of(row) ? ldexp(1, -repacking_of(row)->drop) : 1;
     float global_scale = bank_of(row)->global_scales[row->expert];
     uint16_t operands[RUN] = {0};
     double exact[RUN], codes[RUN];
@@ -52,6 +62,8 @@ static void read_weights(const moe4_projected_row *row, int64_t column, moe4_pro
             product->weight = format->to_operands ? moe4_bf16_to_f32(operands[i]) : (float)exact[i];
             product->exact_weight = exact[i] / format->alpha_factor;
         }
+        product->weight *= (float)dropped;
+        product->exact_weight *= dropped;
     }
 }
 
@@ -244,6 +256,10 @@ static moe4_status replay_row(const moe4_replay *replay, const moe4_projected_ro
                       .columns = bank_of(row)->columns};
     if (row->peer.call)
         sum->promotion = row->peer.call->rules->promotion;
+    if (sum->rule == MOE4_SUM_WARPS) {
+        sum->marlin = *moe4_marlin_product_of(&row->peer.call->marlin, row->projection);
+        sum->row_block = row->peer.call->marlin.batch.blocks[row->peer.route];
+    }
     sum->products = calloc((size_t)sum->columns, sizeof *sum->products);
     sum->steps = calloc((size_t)sum->columns + MOE4_LANES, sizeof *sum->steps);
     uint16_t *inputs = calloc((size_t)sum->columns, sizeof *inputs);

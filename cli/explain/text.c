@@ -82,8 +82,15 @@ static moe4_text label_of(const moe4_sum *sum, int64_t number) {
         moe4_append(&label, "sum += chain %" PRId64 " * factor", segment);
         return label;
     }
+    if (sum->rule == MOE4_SUM_WARPS && step.columns == 0) {
+        moe4_append(&label, "%s",
+                    step.lane == MOE4_MARLIN_TOTAL ? "sum += segment" : "segment += warp");
+        return label;
+    }
     if (sum->traits.has_segments)
         moe4_append(&label, "chain %" PRId64 " += ", segment);
+    else if (sum->rule == MOE4_SUM_WARPS)
+        moe4_append(&label, "warp %d += ", step.term);
     else if (step.lane != MOE4_NO_INDEX)
         moe4_append(&label, "lane %d += ", step.lane);
     if (step.columns == 0)
@@ -166,6 +173,8 @@ static const char *describe_rule(moe4_sum_rule rule) {
         return "split chains";
     case MOE4_SUM_FP4_UNIT:
         return "a chain of FP4 steps";
+    case MOE4_SUM_WARPS:
+        return "warps' chains";
     case MOE4_SUM_PROMOTED:
         return "promoted chains";
     }
@@ -192,8 +201,16 @@ static void print_title(const moe4_part *part) {
         printf("\n  a weight is code * scale / row_scale, and an input is its code");
     else if (part->sum.traits.has_segments)
         printf("\n  a weight and an input are their codes");
+    else if (part->sum.marlin.repacking.drop)
+        printf("\n  a weight is code * scale * 2^%d",
+               -ilogb(factor) - part->sum.marlin.repacking.drop);
     else if (part->sum.columns && factor != 1)
         printf("\n  a weight is code * scale / %g", factor);
+    if (part->sum.rule == MOE4_SUM_WARPS)
+        printf("\n  the route is in row block %" PRId32
+               "; %d CTAs take tiles of %d columns by %d rows",
+               part->sum.row_block, part->sum.marlin.grid, part->sum.marlin.tile.columns,
+               part->sum.marlin.tile.rows);
     if (part->is_requantized)
         printf("\n  the weights are those that the kernel's loader quantized again");
     if (part->sum.promotion.widens)

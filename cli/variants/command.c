@@ -40,7 +40,7 @@ static void print_table(void) {
             printf("%s gates and quantizes h in one kernel.\n", v->name);
     }
     puts("* A chain of bf16 tensor-core steps stands in for Blackwell's FP4 unit, whose own bits\n"
-         "  may differ.");
+         "  the kernels named blackwell_* have.");
 }
 
 static json_t *projection_json(const moe4_projection_recipe *recipe) {

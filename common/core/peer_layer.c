@@ -113,6 +113,32 @@ static moe4_status check_format(const moe4_bank *bank, const moe4_variant *varia
     return MOE4_OK;
 }
 
+/* Where gate's global scales are not up's, vLLM takes gate's for both. That is a fault for the
+ * judge to name, and no result to pass. */
+static moe4_status check_marlin(const moe4_layer *layer, moe4_projection projection) {
+    const moe4_bank *bank = &layer->banks[projection], *up = &layer->banks[MOE4_UP];
+    const char *variant = layer->variant->name;
+    if (bank->format != up->format || bank->group_size != up->group_size)
+        return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED, "variant %s needs the format and group_size of up",
+                         variant);
+    if (bank->format == MOE4_FORMAT_AFFINE4 && bank->columns == bank->group_size)
+        return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
+                         "a row has one scale, which variant %s does not predict", variant);
+    if (projection != MOE4_DOWN && bank->format != MOE4_FORMAT_MXFP4 && bank->columns % 64)
+        return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
+                         "columns is %" PRId64 ", but variant %s needs a multiple of 64",
+                         bank->columns, variant);
+    for (int32_t expert = 0; projection == MOE4_GATE && expert < bank->experts; expert++)
+        if ((bank->global_scales ? bank->global_scales[expert] : 1) !=
+            (up->global_scales ? up->global_scales[expert] : 1))
+            return MOE4_FAIL(
+                MOE4_ERROR_UNSUPPORTED,
+                "expert %" PRId32
+                ": the global scale is not that of up, but variant %s has one for both",
+                expert, variant);
+    return MOE4_OK;
+}
+
 static moe4_status check_bank(const moe4_layer *layer, moe4_projection projection) {
     const moe4_bank *bank = &layer->banks[projection];
     const moe4_variant *variant = layer->variant;
@@ -124,6 +150,8 @@ static moe4_status check_bank(const moe4_layer *layer, moe4_projection projectio
                          bank->columns, variant->name, kernel->width_multiple);
     if (bank->biases && !kernel->takes_biases)
         return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED, "variant %s takes no biases", variant->name);
+    if (variant->peer->rules.marlin.processors)
+        MOE4_TRY(check_marlin(layer, projection));
     if (moe4_layer_uses_input_scales(layer, projection))
         return moe4_bank_check_input_scales(bank, variant->name);
     return MOE4_OK;

@@ -45,6 +45,7 @@ const moe4_peer_setting_row moe4_peer_settings[MOE4_PEER_SETTING_COUNT] = {
 
 #define CHAIN {MOE4_INPUT_BF16, MOE4_SUM_CHAIN, MOE4_SCALE_AFTER_SUM, MOE4_ROUND_BF16}
 #define PROMOTED {MOE4_INPUT_E4M3, MOE4_SUM_PROMOTED, MOE4_SCALE_AFTER_SUM, MOE4_ROUND_BF16}
+#define WARPS {MOE4_INPUT_BF16, MOE4_SUM_WARPS, MOE4_SCALE_AFTER_SUM, MOE4_ROUND_BF16}
 #define FORMAT(name) (1u << MOE4_FORMAT_##name)
 #define TRITON(suffix, kind, sums)                                                                 \
     .name = "vllm_triton_" suffix, .title = "vLLM's Triton fused MoE, " kind, .project = "vLLM",   \
@@ -70,6 +71,15 @@ static const moe4_peer_kernel humming = {
 static const moe4_peer_kernel grouped_mm = {
     "transformers_grouped_mm", "transformers' grouped_mm experts", "transformers", CHAIN, CHAIN,
     .formats = FORMAT(BF16), .takes_biases = true};
+static const moe4_peer_kernel marlin = {
+    "vllm_marlin", "Marlin, as vLLM calls it", "vLLM", WARPS, WARPS,
+    .formats = FORMAT(NVFP4) | FORMAT(MXFP4) | FORMAT(AFFINE4), .takes_biases = true};
+
+/* moe4's variants of these names, with the FP4 unit in place of each chain. */
+#define FP4(sum, scale) {MOE4_INPUT_NVFP4, MOE4_SUM_##sum, MOE4_SCALE_AFTER_##scale, MOE4_ROUND_BF16}
+#define BLACKWELL(variant, gate_up, down)                                                          \
+    (&(const moe4_peer_kernel){"blackwell_" variant, variant " on Blackwell's FP4 unit", "libmir", \
+     gate_up, down, FORMAT(NVFP4), .takes_biases = true, .takes_weights_on_input = true})
 
 /* ---- Quantizers ---- */
 
@@ -125,6 +135,11 @@ const moe4_peer_row moe4_peer_rows[] = {
     {&grouped_mm, "5.17", 0, ON(F32_WEIGHTS),
      RULES(.epilogue = MOE4_EPILOGUE_BIAS_LAST, .activation = MOE4_CODE_TORCH,
            .combine = MOE4_COMBINE_TORCH_BF16)},
+    {&marlin, "0.26", 0, 0, RULES(.epilogue = MOE4_EPILOGUE_MARLIN, .marlin = {.processors = 132})},
+    {.kernel = BLACKWELL("w4a4", FP4(FP4_UNIT, SUM), FP4(FP4_UNIT, SUM))},
+    {.kernel = BLACKWELL("tensor_core", FP4(FP4_UNIT, ROUNDING), FP4(FP4_UNIT, ROUNDING))},
+    {.kernel = BLACKWELL("direct_down", FP4(FP4_UNIT, SUM), FP4(LANES_16, SUM))},
+    {.kernel = BLACKWELL("hybrid", FP4(LANES_16, SUM), FP4(FP4_UNIT, SUM))},
 };
 /* clang-format on */
 

@@ -69,7 +69,7 @@ bool moe4_peer_follows_tile(const moe4_peer *peer) {
 }
 
 bool moe4_peer_follows_batch(const moe4_peer *peer) {
-    return peer->rules.quantizer.span == MOE4_SPAN_CALL;
+    return peer->rules.quantizer.span == MOE4_SPAN_CALL || peer->rules.marlin.processors;
 }
 
 /* ---- Names ---- */

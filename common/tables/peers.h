@@ -65,7 +65,8 @@ typedef enum moe4_scale_shape {
 /* From a sum to a bf16. A bias is a bf16. */
 typedef enum moe4_epilogue_rule {
     MOE4_EPILOGUE_ROUNDS_ONCE, /* bf16((sum * scales + bias) * down's routing weight) */
-    MOE4_EPILOGUE_BIAS_LAST    /* bf16(bf16(sum * scales) + bias) */
+    MOE4_EPILOGUE_BIAS_LAST,   /* bf16(bf16(sum * scales) + bias) */
+    MOE4_EPILOGUE_MARLIN /* the same, but down's scales go last, in bf16(routing weight * scales) */
 } moe4_epilogue_rule;
 
 /* Whose code computes h. */
@@ -85,6 +86,11 @@ typedef enum moe4_combine_rule {
     MOE4_COMBINE_TORCH_F32   /* PyTorch's sum of weight * d */
 } moe4_combine_rule;
 
+/* The GPU for which Marlin chooses its tile and grid. */
+typedef struct moe4_marlin_rules {
+    int processors; /* its SMs; 0 in any other kernel */
+} moe4_marlin_rules;
+
 /* What a moe4_recipe does not say. */
 typedef struct moe4_peer_rules {
     moe4_weight_rule weights;
@@ -95,6 +101,7 @@ typedef struct moe4_peer_rules {
     moe4_epilogue_rule epilogue;
     moe4_activation_code activation;
     moe4_combine_rule combine;
+    moe4_marlin_rules marlin;
 } moe4_peer_rules;
 
 /* ---- Settings ---- */

@@ -14,6 +14,7 @@ moe4_rule_traits moe4_traits_of(const moe4_projection_recipe *recipe) {
     case MOE4_SUM_LANES_16: traits.sum_name = "lanes16"; break;
     case MOE4_SUM_SPLIT_CHAINS: traits.sum_name = "split_chains"; break;
     case MOE4_SUM_FP4_UNIT: traits.sum_name = "fp4_unit"; break;
+    case MOE4_SUM_WARPS: traits.sum_name = "warps"; break;
     case MOE4_SUM_PROMOTED: traits.sum_name = "promoted"; break;
     }
     switch (recipe->scale) {

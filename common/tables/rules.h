@@ -18,6 +18,7 @@ typedef enum moe4_sum_rule {
     MOE4_SUM_LANES_16,     /* an fmaf for each block's exact sum, on NVFP4 inputs */
     MOE4_SUM_SPLIT_CHAINS, /* of f32 weights; see common/numeric/split.h */
     MOE4_SUM_FP4_UNIT,     /* a chain of Blackwell's FP4 steps, on NVFP4 inputs */
+    MOE4_SUM_WARPS,        /* Marlin's; see cpu/marlin/product.h */
     MOE4_SUM_PROMOTED /* a chain of FP8 steps and then an fmaf for each segment, on E4M3 inputs */
 } moe4_sum_rule;
 

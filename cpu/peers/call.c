@@ -27,10 +27,7 @@ moe4_status moe4_peer_call_open(const moe4_layer *layer, const moe4_forward_args
     const moe4_bank *banks = layer->banks;
     *call = (moe4_peer_call){.layer = layer,
                              .rules = moe4_peer_rules_of(layer->variant),
-                             .activation = moe4_peer_activation_of(layer),
-                             .tokens = args->tokens,
-                             .top_k = args->top_k,
-                             .ids = args->ids};
+                             .activation = moe4_peer_activation_of(layer)};
     if (call->rules->quantizer.span == MOE4_SPAN_STATIC) {
         call->of_x =
             largest_input_scale(&banks[MOE4_UP], largest_input_scale(&banks[MOE4_GATE], 0));
@@ -38,9 +35,21 @@ moe4_status moe4_peer_call_open(const moe4_layer *layer, const moe4_forward_args
     }
     if (call->rules->quantizer.span == MOE4_SPAN_CALL)
         call->of_x = largest_x(layer, args);
+    if (call->rules->marlin.processors)
+        return moe4_marlin_plan_create(layer, args->ids, args->tokens * args->top_k, &call->marlin);
     return MOE4_OK;
 }
 
+moe4_status moe4_peer_call_of(const moe4_call *of_layer, moe4_peer_call *call) {
+    moe4_forward_args args = {.tokens = of_layer->dims[MOE4_DIM_TOKENS],
+                              .top_k = (int32_t)of_layer->dims[MOE4_DIM_TOP_K],
+                              .x = of_layer->tensors[MOE4_LAYER_X],
+                              .ids = of_layer->tensors[MOE4_LAYER_IDS],
+                              .weights = of_layer->tensors[MOE4_LAYER_WEIGHTS]};
+    return moe4_peer_call_open(of_layer->layer, &args, call);
+}
+
 void moe4_peer_call_close(moe4_peer_call *call) {
+    moe4_marlin_plan_free(&call->marlin);
     *call = (moe4_peer_call){0};
 }

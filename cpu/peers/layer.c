@@ -199,7 +199,15 @@ static void prepare_h(oracle *job) {
 
 /* ---- The combine ---- */
 
-/* A shared expert is no part of the kernel, and is added to its rounded y. */
+uint16_t moe4_peer_output(const moe4_peer_call *call, const moe4_peer_routes *routes,
+                          const moe4_shared_term *shared, int64_t column) {
+    float sum = moe4_peer_combine(call, routes, NULL).value;
+    if (shared->d)
+        sum = fmaf(moe4_shared_weight(*shared), moe4_bf16_to_f32(shared->d[column]),
+                   moe4_bf16_rounded(sum));
+    return moe4_f32_to_bf16(sum);
+}
+
 static void combine_task(const void *context, int64_t token) {
     const oracle *job = context;
     const moe4_batch *batch = job->batch;
@@ -209,7 +217,6 @@ static void combine_task(const void *context, int64_t token) {
     const uint16_t *d = row_of(batch, MOE4_STAGE_D, first);
     moe4_shared_term shared =
         moe4_shared_term_from(job->call->shared, batch->first_token + token, hidden);
-    float shared_weight = moe4_shared_weight(shared);
     moe4_peer_routes routes = {.count = (int)batch->top_k};
     for (int slot = 0; slot < routes.count; slot++) {
         routes.is_held[slot] = moe4_batch_expert(batch, first + slot) >= 0;
@@ -218,10 +225,7 @@ static void combine_task(const void *context, int64_t token) {
     for (int64_t column = 0; column < hidden; column++) {
         for (int slot = 0; slot < routes.count; slot++)
             routes.d[slot] = routes.is_held[slot] ? moe4_bf16_to_f32(d[slot * hidden + column]) : 0;
-        float sum = moe4_peer_combine(&job->peer, &routes, NULL).value;
-        if (shared.d)
-            sum = fmaf(shared_weight, moe4_bf16_to_f32(shared.d[column]), moe4_bf16_rounded(sum));
-        y[column] = moe4_f32_to_bf16(sum);
+        y[column] = moe4_peer_output(&job->peer, &routes, &shared, column);
     }
 }
 
@@ -239,7 +243,7 @@ static void run_batch(const moe4_batch *batch, const void *context) {
                           combine_task, &job);
 }
 
-moe4_status moe4_cpu_peer_layer(const moe4_call *call) {
+moe4_status moe4_run_peer(const moe4_call *call, const moe4_peer_call *peer) {
     const moe4_layer *layer = call->layer;
     moe4_batching all = {.layer = layer,
                          .tokens = call->dims[MOE4_DIM_TOKENS],
@@ -253,17 +257,18 @@ moe4_status moe4_cpu_peer_layer(const moe4_call *call) {
     all.buffers[MOE4_BUFFER_X_SEGMENTS] = all.buffers[MOE4_BUFFER_H_SEGMENTS] =
         (moe4_route_buffer){NULL, sizeof(moe4_segment), quantizes(layer)};
     atomic_bool lacks_memory = false;
-    oracle job = {.call = call, .lacks_memory = &lacks_memory};
-    moe4_forward_args args = {.tokens = all.tokens,
-                              .top_k = (int32_t)all.top_k,
-                              .x = call->tensors[MOE4_LAYER_X],
-                              .ids = all.ids,
-                              .weights = call->tensors[MOE4_LAYER_WEIGHTS]};
-    moe4_status status = moe4_peer_call_open(layer, &args, &job.peer);
-    if (status == MOE4_OK)
-        status = moe4_for_each_batch(&all, run_batch, &job);
-    moe4_peer_call_close(&job.peer);
+    oracle job = {.peer = *peer, .call = call, .lacks_memory = &lacks_memory};
+    MOE4_TRY(moe4_for_each_batch(&all, run_batch, &job));
     if (atomic_load(&lacks_memory))
         return MOE4_FAIL(MOE4_ERROR_MEMORY, "out of memory for a block of weights");
+    return MOE4_OK;
+}
+
+moe4_status moe4_cpu_peer_layer(const moe4_call *call) {
+    moe4_peer_call peer;
+    moe4_status status = moe4_peer_call_of(call, &peer);
+    if (status == MOE4_OK)
+        status = moe4_run_peer(call, &peer);
+    moe4_peer_call_close(&peer);
     return status;
 }

@@ -4,7 +4,9 @@
 #define MOE4_CPU_PEERS_PEER_H
 
 #include "common/core/peer_layer.h"
+#include "common/core/shared_term.h"
 #include "cpu/device.h"
+#include "cpu/marlin/product.h"
 
 typedef struct moe4_listener {
     void (*operand)(void *context, const char *name, float value);
@@ -51,9 +53,7 @@ typedef struct moe4_peer_call {
     const moe4_layer *layer;
     const moe4_peer_rules *rules;
     moe4_peer_activation activation;
-    /* The whole call's, in a recipe that follows the batch. */
-    int64_t tokens, top_k;
-    const int32_t *ids;
+    moe4_marlin_plan marlin;
     /* Where all the tokens share a scale: the static one, or else their largest magnitude. */
     float of_x, of_h;
 } moe4_peer_call;
@@ -62,6 +62,7 @@ typedef struct moe4_peer_call {
  * the last two may be NULL. Close the call even after a failure. */
 moe4_status moe4_peer_call_open(const moe4_layer *layer, const moe4_forward_args *args,
                                 moe4_peer_call *call);
+moe4_status moe4_peer_call_of(const moe4_call *of_layer, moe4_peer_call *call);
 void moe4_peer_call_close(moe4_peer_call *call);
 
 /* ---- curves.c and activation.c ---- */
@@ -160,6 +161,11 @@ moe4_tracked moe4_peer_combine(const moe4_peer_call *call, const moe4_peer_route
 
 /* ---- layer.c ---- */
 
+/* y itself. A shared expert is no part of the kernel, and is added to its rounded result. */
+uint16_t moe4_peer_output(const moe4_peer_call *call, const moe4_peer_routes *routes,
+                          const moe4_shared_term *shared, int64_t column);
+
+moe4_status moe4_run_peer(const moe4_call *call, const moe4_peer_call *peer);
 moe4_status moe4_cpu_peer_layer(const moe4_call *call);
 
 #endif

@@ -10,7 +10,8 @@ bool moe4_peer_sum(const moe4_peer_call *call, const moe4_cpu_path_row *path,
     const moe4_layer *layer = call->layer;
     const moe4_profile_row *profile = &moe4_profiles[layer->device->profile];
     moe4_inputs promoted = *inputs;
-    (void)routes;
+    moe4_marlin_task task = {&call->marlin, projection, routes};
+    promoted.marlin = &task;
     promoted.promotion = call->rules->promotion;
     moe4_cpu_sum(path, moe4_layer_recipe(layer, projection)->sum, profile, block, &promoted, sums);
     return true;
@@ -25,6 +26,11 @@ moe4_peer_factors moe4_peer_factors_of(const moe4_peer_call *call, const moe4_ro
         .weight_scale = 1,
         .alpha = bank->global_scales[block->expert] * moe4_formats[bank->format].alpha_factor,
         .bias = biases ? biases[stored->expert] + stored->first_row + row : NULL};
+    if (call->rules->marlin.processors)
+        factors.alpha = moe4_marlin_alpha(
+            moe4_marlin_product_of(&call->marlin,
+                                   (moe4_projection)(stored->bank - call->layer->banks)),
+            bank->global_scales[block->expert]);
     if (call->rules->promotion.order == MOE4_PROMOTE_NEVER) {
         moe4_weight_row opened = moe4_open_weight_row(bank, block->expert, block->first_row + row);
         factors.weight_scale = moe4_weight_scale(&opened, 0);
@@ -74,11 +80,29 @@ static moe4_tracked add_bias_last(const moe4_peer_factors *factors, moe4_tracked
     return moe4_tell_f32(listener, "v = v + bias", v.value + bias, v.exact + bias);
 }
 
+static moe4_tracked weigh_in_bf16(const moe4_peer_factors *factors, moe4_tracked v,
+                                  const moe4_listener *listener) {
+    float scale = moe4_tell_operand(listener, "scale", factors->alpha);
+    float weight = moe4_tell_operand(listener, "weight", *factors->weight);
+    v = moe4_tell_bf16(listener, "v = bf16(sum)", v.value, v.exact);
+    if (factors->bias) {
+        float bias = tell_bias(factors, listener);
+        v = moe4_tell_bf16(listener, "v = bf16(v + bias)", v.value + bias, v.exact + bias);
+    }
+    moe4_tracked factor = moe4_tell_bf16(listener, "factor = bf16(weight * scale)", weight * scale,
+                                         (double)weight * scale);
+    return moe4_tell_f32(listener, "v = v * factor", v.value * factor.value,
+                         v.exact * factor.exact);
+}
+
 moe4_tracked moe4_peer_finish(const moe4_peer_call *call, const moe4_peer_factors *factors,
                               moe4_tracked sum, const moe4_listener *listener) {
     switch (call->rules->epilogue) {
     case MOE4_EPILOGUE_ROUNDS_ONCE:
         break;
+    case MOE4_EPILOGUE_MARLIN:
+        return factors->weight ? weigh_in_bf16(factors, sum, listener)
+                               : add_bias_last(factors, sum, listener);
     case MOE4_EPILOGUE_BIAS_LAST:
         return add_bias_last(factors, sum, listener);
     }

@@ -25,6 +25,7 @@ _VARIANTS_ON_BF16 = (
     "reference",
     "vllm_triton_bf16",
     "vllm_humming",
+    "vllm_marlin",
     "transformers_grouped_mm",
 )
 

@@ -43,6 +43,11 @@ moe4_case_spec peer_spec(const moe4_peer *peer, moe4_case_spec spec) {
     }
     spec.hidden = rounded_up(spec.hidden, kernel->width_multiple);
     spec.intermediate = rounded_up(spec.intermediate, kernel->width_multiple);
+    if (peer->rules.marlin.processors) {
+        spec.group_size = 32;
+        spec.hidden = rounded_up(spec.hidden, 64);
+        spec.intermediate = spec.intermediate > 32 ? spec.intermediate : 64;
+    }
     spec.bias &= kernel->takes_biases;
     spec.weights_scale_input &= kernel->takes_weights_on_input;
     moe4_spec_fit(&spec);
@@ -53,5 +58,10 @@ moe4_case *peer_case(const moe4_peer *peer, moe4_case_spec spec) {
     moe4_case *c = test_alloc(sizeof *c);
     *c = *cpu_case(spec);
     c->desc.variant = peer->name;
+    if (peer->rules.marlin.processors && c->desc.gate) {
+        moe4_bank *gate = memcpy(test_alloc(sizeof *gate), c->desc.gate, sizeof *gate);
+        gate->global_scales = c->desc.up->global_scales;
+        c->desc.gate = gate;
+    }
     return c;
 }
