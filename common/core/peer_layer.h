@@ -13,6 +13,7 @@ typedef enum moe4_curve {
     MOE4_CURVE_TRITON_SILU,     /* the first, with the approximate power and division */
     MOE4_CURVE_TRITON_SILU_BY_SIGMOID,
     MOE4_CURVE_HUMMING_SILU, /* Triton's, but 0 where the divisor is over 2^126 */
+    MOE4_CURVE_TORCH_SWIGLU, /* g * sigmoid(alpha * g), with alpha * g and the sigmoid in bf16 */
     MOE4_CURVE_GELU,
     MOE4_CURVE_GELU_TANH,
     MOE4_CURVE_HUMMING_GELU_TANH, /* which multiplies the cube in another order */
@@ -20,7 +21,7 @@ typedef enum moe4_curve {
 } moe4_curve;
 
 /* The roundings to bf16 on the way to h. */
-enum { MOE4_ROUNDS_CURVE = 1, MOE4_ROUNDS_H = 2 };
+enum { MOE4_ROUNDS_CURVE = 1, MOE4_ROUNDS_U = 2 /* after its offset */, MOE4_ROUNDS_H = 4 };
 
 /* h = min(curve(min(g, limit)), late_limit) * (clamp(u) + offset), or without a gate curve(u). */
 typedef struct moe4_peer_activation {

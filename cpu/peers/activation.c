@@ -10,6 +10,7 @@ static const char *const formulas[] = {
     [MOE4_CURVE_TRITON_SILU] = "a = g / (1 + exp(-alpha g)), approximately",
     [MOE4_CURVE_TRITON_SILU_BY_SIGMOID] = "a = g * sigmoid(alpha g), approximately",
     [MOE4_CURVE_HUMMING_SILU] = "a = g / (1 + exp(-alpha g)), approximately",
+    [MOE4_CURVE_TORCH_SWIGLU] = "a = g * bf16(sigmoid(bf16(alpha g)))",
     [MOE4_CURVE_GELU] = "a = g / 2 * (1 + erff(g / sqrt(2)))",
     [MOE4_CURVE_GELU_TANH] = "a = gelu_tanh(g)",
     [MOE4_CURVE_HUMMING_GELU_TANH] = "a = gelu_tanh(g)",
@@ -52,9 +53,19 @@ static moe4_tracked up_factor(const moe4_peer_call *call, float u, const moe4_li
     if (!moe4_activation_needs_gate(call->layer->activation))
         return (moe4_tracked){u, u};
     float bounded = fmaxf(fminf(u, gating->up_limit), -gating->up_limit);
-    return moe4_tell_f32(listener,
-                         gating->offset != 0 ? "u = clamp(u, limit) + 1" : "u = clamp(u, limit)",
-                         bounded + gating->offset, (double)bounded + gating->offset);
+    moe4_tracked b = moe4_tell_f32(
+        listener, gating->offset != 0 ? "u = clamp(u, limit) + 1" : "u = clamp(u, limit)",
+        bounded + gating->offset, (double)bounded + gating->offset);
+    return rounded_if(call->activation.roundings & MOE4_ROUNDS_U, listener, "u = bf16(u)", b);
+}
+
+static void tell_constants(const moe4_layer *layer, const moe4_listener *listener) {
+    moe4_constants constants = moe4_constants_of(layer->activation, layer->constants);
+    bool is_clamped = moe4_activation_needs_gate(layer->activation);
+    if (is_clamped)
+        moe4_tell_operand(listener, "limit", constants.limit);
+    if (is_clamped || layer->activation == MOE4_ACTIVATION_SILU)
+        moe4_tell_operand(listener, "alpha", constants.alpha);
 }
 
 float moe4_peer_activate(const moe4_peer_call *call, uint16_t g, uint16_t u,
@@ -64,11 +75,8 @@ float moe4_peer_activate(const moe4_peer_call *call, uint16_t g, uint16_t u,
     if (layer->has_gate)
         moe4_tell_operand(listener, "g", moe4_bf16_to_f32(g));
     float up = moe4_tell_operand(listener, "u", moe4_bf16_to_f32(u));
-    if (moe4_activation_needs_gate(layer->activation)) {
-        moe4_constants constants = moe4_constants_of(layer->activation, layer->constants);
-        moe4_tell_operand(listener, "limit", constants.limit);
-        moe4_tell_operand(listener, "alpha", constants.alpha);
-    }
+    if (listener)
+        tell_constants(layer, listener);
     if (layer->has_gate) {
         moe4_tracked a = gate_factor(call, moe4_bf16_to_f32(g), listener);
         moe4_tracked b = up_factor(call, up, listener);

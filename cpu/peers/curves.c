@@ -73,6 +73,9 @@ float moe4_curve_at(moe4_curve curve, bool is_steep, uint16_t g) {
         return x * fast_sigmoid(is_steep, g);
     case MOE4_CURVE_HUMMING_SILU:
         return x * (fast_divisor(is_steep, g) > 0x1p126f ? 0 : fast_sigmoid(is_steep, g));
+    case MOE4_CURVE_TORCH_SWIGLU:
+        return x *
+               moe4_bf16_rounded(1 / divisor(false, moe4_f32_to_bf16(-exponent_of(is_steep, g))));
     case MOE4_CURVE_GELU:
         return x * 0.5f * (1 + recorded(MOE4_UNIT_ERF, g, erf((double)(x * 0.7071067811865476f))));
     case MOE4_CURVE_GELU_TANH:

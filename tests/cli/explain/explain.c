@@ -143,3 +143,26 @@ TEST(explain, names_what_is_out_of_range) {
         CHECK_TEXT(output.out, "");
     }
 }
+
+/* Its one scale comes from all the tokens, so the token cannot run alone. */
+TEST(explain, gives_the_y_of_a_kernel_that_follows_its_batch) {
+    const char *model = test_project_path("tests/data/layouts/modelopt_fp8/checkpoint");
+    const char *input = test_project_path("tests/data/layouts/modelopt_fp8/input.safetensors");
+    const char *name = "vllm_triton_fp8_tensor+dynamic",
+               *path = test_format("%s/y.safetensors", test_folder());
+    CHECK_EXIT(RUN_MOE4("run", model, "--layer", "1", "--input", input, "--device", "cpu",
+                        "--variant", name, "--output", path),
+               0);
+    const moe4_tensor *y = moe4_safetensors_at(test_open_tensors(path), 0);
+    for (int token = 0; token < 2; token++) {
+        test_output output =
+            RUN_MOE4("explain", model, "--layer", "1", "--input", input, "--variant", name,
+                     "--token", test_format("%d", token), "--channel", "3");
+        CHECK_EXIT(output, 0);
+        uint64_t bits = moe4_element_bits(y, (size_t)(token * y->shape[y->rank - 1] + 3));
+        const char *line = strstr(output.out, "y = bf16(sum)");
+        CHECK_CONTAINS(test_format("%.90s", line), moe4_format_bits(MOE4_BF16, bits).text);
+        CHECK_CONTAINS(output.out, "largest_of_batch = ");
+        CHECK_CONTAINS(output.out, "the kernel's loader quantized again");
+    }
+}

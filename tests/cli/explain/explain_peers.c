@@ -45,7 +45,8 @@ TEST_ROWS(explain, replays_a_peer, peer_count(), peer_name) {
 }
 
 TEST(explain, replays_a_peers_activations) {
-    static const char *const names[] = {"vllm_triton_bf16", "vllm_deep_gemm", "vllm_humming@0.36"};
+    static const char *const names[] = {"vllm_triton_bf16", "vllm_deep_gemm", "vllm_humming@0.36",
+                                        "transformers_grouped_mm"};
     for (size_t i = 0; i < MOE4_COUNT_OF(names); i++) {
         for (int activation = 0; activation < MOE4_ACTIVATION_SOFT_CAPPED_SILU; activation++) {
             moe4_case_spec spec = BLOCK;
