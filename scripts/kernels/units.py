@@ -66,6 +66,9 @@ def _tables() -> dict[str, Callable[[], Tensor]]:
     scattered = _floats(0x30000000 + 293 * np.arange(1 << 20))  # from 2^-31 to 48
     near_powers = _floats((np.arange(64, 160)[:, None] << 23) + np.arange(-32, 96)).flatten()
 
+    def tanh_of_fused(a: Tensor, b: Tensor) -> Tensor:
+        return torch.tanh((a.double() * b.double() + g.double()).float() * 0.7978845608028654)
+
     def vllm(name: str, inputs: Tensor) -> Tensor:
         import vllm._custom_ops  # noqa: F401
 
@@ -77,10 +80,13 @@ def _tables() -> dict[str, Callable[[], Tensor]]:
     tables: dict[str, Callable[[], Tensor]] = {
         "exp": lambda: torch.exp(-g),
         "exp_1702": lambda: torch.exp(-g * 1.702),
-        "tanh": lambda: torch.tanh(g),
+        "erf": lambda: torch.erf(g * 0.7071067811865476),
+        "tanh": lambda: tanh_of_fused(g * g * g, torch.full_like(g, 0.044715)),
+        "tanh_humming": lambda: tanh_of_fused(0.044715 * g * g, g),
         "triton_silu": lambda: _triton("silu", g),
         "triton_silu_1702": lambda: _triton("silu", g, 1.702),
-        "triton_sigmoid": lambda: _triton("sigmoid", g),
+        "fast_sigmoid": lambda: _triton("sigmoid", g),
+        "fast_sigmoid_1702": lambda: _triton("sigmoid", g * 1.702),
         "fast_silu": lambda: _triton(_FAST_SILU.format(factor=_MINUS_1), g),
         "fast_silu_1702": lambda: _triton(_FAST_SILU.format(factor=_MINUS_1_702), g),
         "reciprocal_of_scale": lambda: _triton("reciprocal", g),
