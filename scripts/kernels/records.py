@@ -28,6 +28,10 @@ def inputs(case: Case, layer: Layer) -> tuple[Array, Array, Array]:
     return x, ids, weights
 
 
+def input_hashes(case: Case, layer: Layer) -> list[int]:
+    return [zlib.crc32(np.ascontiguousarray(part)) for part in inputs(case, layer)]
+
+
 @dataclass(frozen=True)
 class Record:
     case: Case

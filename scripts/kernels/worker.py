@@ -22,7 +22,7 @@ from torch import Tensor
 from scripts.kernels import engines
 from scripts.kernels.cases import KERNELS, Case
 from scripts.kernels.layers import Array, Layer
-from scripts.kernels.records import Record, inputs, row_hashes
+from scripts.kernels.records import Record, input_hashes, inputs, row_hashes
 
 _HASHED_TOKENS = 256  # of each stage; y is hashed whole
 _KEPT_VALUES = 1 << 14  # of each stage, in whole tokens
@@ -102,7 +102,7 @@ def _record(engine: Any, case: Case, layer: Layer, release: str, folder: Path) -
         y = engine.call(case, seen, *batch)
     arrays = {"y_hashes": row_hashes(array(y))} | {n: array(t) for n, t in seen.order.items()}
     facts = engine.facts | dict(tiles=seen.tiles, ptx=ptx, finite=bool(y.isfinite().all()))
-    facts["inputs"] = [int(row_hashes(part.reshape(1, -1))[0]) for part in given]
+    facts["inputs"] = input_hashes(case, layer)
     record = Record(case, release, facts, arrays)
     record.save(folder / "records")
     arrays |= _stage_arrays((seen.stages if len(case.tile) != 2 else {}) | {"y": y}, case.tokens)
