@@ -40,7 +40,7 @@ typedef struct promoted_sum {
 static void add_segment(const moe4_step_row *step, const moe4_inputs *inputs, int64_t columns,
                         int64_t first, const moe4_segment *w, const moe4_segment *x,
                         promoted_sum *sum) {
-    int64_t length = moe4_chain_columns(inputs->promotion, columns);
+    int64_t length = moe4_chain_columns(inputs->promotion);
     bool widens = inputs->promotion.widens;
     int depth = widens ? DEPTH : step->products;
     for (int at = 0; at < moe4_segment_width(columns, first); at += depth) {

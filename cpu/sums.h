@@ -54,8 +54,8 @@ static inline void moe4_observe(const moe4_inputs *inputs, int64_t first_column,
 }
 
 /* The columns of each chain of a promoted sum, of which the last may have fewer. */
-static inline int64_t moe4_chain_columns(moe4_promotion promotion, int64_t columns) {
-    return promotion.order == MOE4_PROMOTE_NEVER ? columns
+static inline int64_t moe4_chain_columns(moe4_promotion promotion) {
+    return promotion.order == MOE4_PROMOTE_NEVER ? MOE4_MAX_WIDTH
                                                  : MOE4_SEGMENT_COLUMNS >> promotion.halvings;
 }
 

@@ -76,7 +76,7 @@ static bool has_largest(const moe4_sum *sum, const moe4_sum_step *step) {
 
 static moe4_text label_of(const moe4_sum *sum, int64_t number) {
     moe4_rounding step = sum->steps[number].taken;
-    int64_t segment = step.first_column / moe4_chain_columns(sum->promotion, sum->columns);
+    int64_t segment = step.first_column / moe4_chain_columns(sum->promotion);
     moe4_text label = MOE4_TEXT("step %" PRId64 ": ", number);
     if (sum->traits.has_segments && step.columns == 0) {
         moe4_append(&label, "sum += chain %" PRId64 " * factor", segment);

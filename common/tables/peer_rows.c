@@ -48,8 +48,8 @@ const moe4_peer_setting_row moe4_peer_settings[MOE4_PEER_SETTING_COUNT] = {
 #define WARPS {MOE4_INPUT_BF16, MOE4_SUM_WARPS, MOE4_SCALE_AFTER_SUM, MOE4_ROUND_BF16}
 #define FORMAT(name) (1u << MOE4_FORMAT_##name)
 #define TRITON(suffix, kind, sums)                                                                 \
-    .name = "vllm_triton_" suffix, .title = "vLLM's Triton fused MoE, " kind, .project = "vLLM",   \
-    .gate_up = sums, .down = sums, .takes_biases = true, .takes_weights_on_input = true
+    "vllm_triton_" suffix, "vLLM's Triton fused MoE " kind, "vLLM", sums, sums,                    \
+    .takes_biases = true, .takes_weights_on_input = true
 
 static const moe4_peer_kernel triton_bf16 = {
     TRITON("bf16", "in bf16", CHAIN), .formats = FORMAT(BF16)};

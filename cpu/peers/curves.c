@@ -32,7 +32,7 @@ float moe4_approximate_inverse(float scale, float largest) {
 }
 
 float moe4_power_of_two_above(float scale) {
-    return (float)exp2(ceilf((float)log2((double)scale)));
+    return exp2f(ceilf((float)log2((double)scale)));
 }
 
 static float exponent_of(bool is_steep, uint16_t g) {

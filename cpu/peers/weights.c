@@ -75,8 +75,9 @@ static bool round_scales_up(const moe4_row_block *stored, moe4_peer_weights *wei
         float largest = moe4_e4m3_to_f32(largest_code(stored, first)) * fabsf(old);
         float scale = moe4_power_of_two_above(fmaxf(largest, least_largest) * (1 / 448.0f));
         uint8_t magnitudes[CODES];
-        for (uint8_t code = 0; code < MOE4_E4M3_SIGN; code++)
-            magnitudes[code] = moe4_f32_to_e4m3(moe4_e4m3_to_f32(code) * fabsf(old) * (1 / scale));
+        for (int code = 0; code < MOE4_E4M3_SIGN; code++)
+            magnitudes[code] =
+                moe4_f32_to_e4m3(moe4_e4m3_to_f32((uint8_t)code) * fabsf(old) * (1 / scale));
         recode(stored, first, BLOCK, magnitudes, codes);
         ((float *)weights->memory)[first / BLOCK] = copysignf(scale, old);
     }
@@ -96,9 +97,9 @@ static bool share_one_scale(const moe4_layer *layer, const moe4_row_block *store
     float old = rounded_to_f16(weights->global_scale);
     float scale = fmaxf(layer->banks[MOE4_GATE].global_scales[stored->expert],
                         layer->banks[MOE4_UP].global_scales[stored->expert]);
-    for (uint8_t code = 0; code < MOE4_E4M3_SIGN; code++)
+    for (int code = 0; code < MOE4_E4M3_SIGN; code++)
         magnitudes[code] =
-            moe4_f32_to_e4m3(rounded_to_f16(moe4_e4m3_to_f32(code) * old) * (1 / scale));
+            moe4_f32_to_e4m3(rounded_to_f16(moe4_e4m3_to_f32((uint8_t)code) * old) * (1 / scale));
     recode(stored, 0, stored->bank->columns, magnitudes, codes);
     weights->global_scale = scale;
     return true;

@@ -224,7 +224,7 @@ VECTOR_APART void sum_rows(const moe4_step_row *step, const moe4_weight_row *row
                            float (*sums)[MOE4_BLOCK_ROWS]) {
     row_chains chains[MOE4_BLOCK_INPUTS], totals[MOE4_BLOCK_INPUTS], scales = {{0}};
     memset(totals, 0, (size_t)inputs->count * sizeof *totals);
-    int64_t columns = rows->bank->columns, length = moe4_chain_columns(inputs->promotion, columns);
+    int64_t columns = rows->bank->columns, length = moe4_chain_columns(inputs->promotion);
     moe4_promotion_order order = inputs->promotion.order;
     for (int64_t first = 0; first < columns; first += length) {
         for (int row = 0; row < count; row++)
