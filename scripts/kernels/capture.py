@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 from vllm import LLM, SamplingParams
@@ -21,15 +22,20 @@ _PROMPT = " ".join(f"w{3 + 7 * number}" for number in range(40))
 def main() -> None:
     folder, release, model = Path(sys.argv[1]), sys.argv[2], wait_for(Path(sys.argv[3]))
     captured = folder / "captures" / f"{model.name}.{release}"
-    llm = LLM(str(model), **Job(folder, "", False, True).engine_options([]))
-    (recording,) = llm.apply_model(lambda built: moe4.capture(built, captured))
-    with recording:
-        llm.generate(_PROMPT, SamplingParams(max_tokens=16, temperature=0, ignore_eos=True))
+    options = Job(folder, "", False, True).engine_options([], enable_prefix_caching=False)
+    llm = LLM(str(model), **options)
+    # The second capture ends within the prompt's call.
+    for path, tokens in ((captured, 64), (f"{captured}.cut", 24)):
+        (recording,) = llm.apply_model(partial(moe4.capture, folder=path, max_tokens=tokens))
+        with recording:
+            llm.generate(_PROMPT, SamplingParams(max_tokens=16, temperature=0, ignore_eos=True))
     (modules,) = llm.apply_model(routed_experts)
     experts = type(modules[0].quant_method.moe_kernel.fused_experts).__name__
     shards = sorted(model.glob("*.safetensors"))
     digests = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in shards}
-    captured.with_name(f"{captured.name}.json").write_text(json.dumps({"experts": experts} | digests))
+    captured.with_name(f"{captured.name}.json").write_text(
+        json.dumps({"experts": experts} | digests)
+    )
     print(f"done {captured.name}: {experts}", flush=True)
     os._exit(0)  # an engine's own shutdown takes seconds
 

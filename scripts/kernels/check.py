@@ -1,6 +1,6 @@
 """Holds the oracle to a recording, and counts the values of y that each recipe got right.
 
-    python -m scripts.kernels.check FOLDER [--trained FILE.npz] [--only 'triton.small-*' ...]
+python -m scripts.kernels.check FOLDER [--trained FILE.npz] [--only 'triton.small-*' ...]
 """
 
 import argparse
@@ -75,7 +75,9 @@ def _check(trained: Path | None, record: Record) -> Result:
     variant, case = predict.variant(record), record.case
     assert variant
     values = case.tokens * Layer(case.layer).shape.hidden
-    result = Result(f"{case.name}.{record.release}", variant, values, _fault(record, variant, trained))
+    result = Result(
+        f"{case.name}.{record.release}", variant, values, _fault(record, variant, trained)
+    )
     print(f"{result.name}: {variant}: {result.fault or 'equal'}", flush=True)
     return result
 

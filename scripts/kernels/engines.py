@@ -42,10 +42,11 @@ class Seen:
                 self.stages[name] = tensor.clone() if self.rows is None else tensor[self.rows]
         self.tiles.append(tile)
 
-    def blocks(self, routes: Tensor, experts: Tensor, length: Tensor, block: int) -> None:
-        name = "down_" if len(self.tiles) > 1 else ""
-        self.order[f"{name}sorted_ids"] = routes[: int(length)].clone()
-        self.order[f"{name}expert_ids"] = experts[: int(length) // block].clone()
+    def blocks(self, tensors: list[Tensor], rows: int) -> None:
+        """Those of the first product."""
+        routes, experts, length = tensors
+        self.order.setdefault("sorted_ids", routes[: int(length)].clone())
+        self.order.setdefault("expert_ids", experts[: int(length) // rows].clone())
 
 
 def _after(owner: Any, name: str, look: Callable[..., None]) -> Any:
@@ -121,7 +122,9 @@ class Vllm:
             module.quant_method.process_weights_after_loading(module)
         experts = module.quant_method.moe_kernel.fused_experts
         self._experts = experts
-        self.facts = dict(method=type(module.quant_method).__name__, experts=type(experts).__name__)
+        self.facts: dict[str, Any] = dict(
+            method=type(module.quant_method).__name__, experts=type(experts).__name__
+        )
         config = module.quant_method.moe_quant_config
         self.facts |= dict(inputs_as=config.quant_dtype, clamp=config.gemm1_clamp_limit)
         self.facts["padded"] = [module.hidden_size, module.intermediate_size_per_partition]
@@ -160,7 +163,7 @@ class Vllm:
             first, second = _fuse(layer, gate, up, ours), tensor(down[ours]).to(DEVICE)
             halves = 1 if "oss" in layer.traits else 2
             for name, source, parts in (("w13", first, halves), ("w2", second, 1)):
-                packed = getattr(module, f"{name}_{theirs}_packed", None)
+                packed: Any = getattr(module, f"{name}_{theirs}_packed", None)
                 target = getattr(module, f"{name}_{theirs}", packed).data.zero_()
                 for room, part in zip(target.chunk(parts, 1), source.chunk(parts, 1), strict=True):
                     room[tuple(map(slice, part.shape))] = part
@@ -215,7 +218,8 @@ class Vllm:
             seen.rows = result[3].flatten().long()
 
         def look(_: None, args: Any, **rest: Any) -> None:
-            seen.product(*args[0], args[2], "DeepGEMM")
+            (codes, scales), _weights, outputs = args[:3]
+            seen.product(codes, scales, outputs, "")
 
         yield _after(deep_gemm_moe, "deepgemm_moe_permute", look_at_order)
         yield _after(deep_gemm_moe, "m_grouped_fp8_gemm_nt_contiguous", look)
@@ -231,8 +235,7 @@ class Vllm:
             sizes = dict(rows=block, n=given["size_n"], k=given["size_k"])
             seen.product(given["input"], None, result, sizes)
             names = ("sorted_token_ids", "expert_ids", "num_tokens_past_padded")
-            if not seen.order:
-                seen.blocks(*(given[name] for name in names), block)
+            seen.blocks([given[name] for name in names], block)
 
         if case.tile:
             tile = dict(thread_k=case.tile[0], thread_n=case.tile[1], blocks_per_sm=1)
@@ -248,8 +251,8 @@ class Vllm:
             tile = next(tile for low, high, tile in table if low < routes <= high)
             seen.product(given["inputs"], given["input_scale"], given["outputs"], tile)
             names = ("sorted_ids", "expert_ids", "num_tokens_padded")
-            if not seen.order and case.kernel == "humming":
-                seen.blocks(*(given[name] for name in names), tile["block_shape"][0])
+            if case.kernel == "humming":
+                seen.blocks([given[name] for name in names], tile["block_shape"][0])
 
         for name in ("w13", "w2"):
             # Humming compiles every row of the table that it is given.
@@ -286,7 +289,9 @@ class Vllm:
         from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
 
         module, config = self._module, self._module.quant_method.moe_quant_config
-        return fused_experts(x, module.w13_weight, module.w2_weight, weights, ids, quant_config=config)
+        return fused_experts(
+            x, module.w13_weight, module.w2_weight, weights, ids, quant_config=config
+        )
 
     def activate(self, gate_up: Tensor) -> Tensor:
         activation = self._module.activation

@@ -1,7 +1,7 @@
 """The layers and batches that other projects' kernels are recorded on, drawn from their names.
 
-Only raw PCG64 words and correctly rounded arithmetic are used, so every machine draws the same bits.
-Stored hashes depend on every line here.
+Every machine draws the same bits, from raw PCG64 words by correctly rounded arithmetic. The goldens
+depend on them.
 """
 
 import zlib

@@ -22,7 +22,7 @@ from pathlib import Path
 from scripts.kernels.cases import CASES, KERNELS, LACKING, Case
 from scripts.vllm.on_gpu import SETTINGS
 
-_CAPTURED = ("small-bf16", "small-fp8", "small-nvfp4")
+_CAPTURED = ("small-bf16", "small-fp8", "small-nvfp4", "small-shared")
 # Compiling takes most of the time. These kernels share their layers among so many processes.
 _PROCESSES = {"triton": 3, "humming_invariant": 3, "humming": 2}
 _STARTS = 3  # a process that crashes is started again, without the layer that it had taken
@@ -157,7 +157,9 @@ class _Driver:
                 for process in [process for process in running if process.poll() is not None]:
                     job = running.pop(process)
                     seconds = time.monotonic() - start
-                    print(f"{seconds:.0f} s: {job.name} ended with {process.returncode}", flush=True)
+                    print(
+                        f"{seconds:.0f} s: {job.name} ended with {process.returncode}", flush=True
+                    )
                     if process.returncode and job.starts:
                         running[self._start(job)] = job
         finally:

@@ -29,7 +29,7 @@ def inputs(case: Case, layer: Layer) -> tuple[Array, Array, Array]:
 
 
 def input_hashes(case: Case, layer: Layer) -> list[int]:
-    return [zlib.crc32(np.ascontiguousarray(part)) for part in inputs(case, layer)]
+    return [zlib.crc32(part.tobytes()) for part in inputs(case, layer)]
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,9 @@ def main() -> None:
         )
     gate, up = gate_up.chunk(2, 1)
     tensors = dict(gate=gate, up=up, down=down, x=load_file(granite.CACHE)[str(_LAYER)])
-    bits = {name: tensor.contiguous().view(torch.uint16).numpy() for name, tensor in tensors.items()}
+    bits = {
+        name: tensor.contiguous().view(torch.uint16).numpy() for name, tensor in tensors.items()
+    }
     np.savez(sys.argv[1], **bits)
 
 

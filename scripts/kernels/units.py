@@ -22,8 +22,10 @@ _FAST_SILU = """{{ .reg .f32 t; mul.f32 t, $1, {factor}; mul.f32 t, t, 0f3FB8AA3
 _MINUS_1, _MINUS_1_702 = "0fBF800000", "0fBFD9DB23"
 
 
-@triton.jit  # type: ignore[untyped-decorator]
-def _map(inputs, outputs, alpha, WHAT: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+@triton.jit
+def _map(
+    inputs: tl.tensor, outputs: tl.tensor, alpha: tl.tensor, WHAT: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     g = tl.load(inputs + at)
     if WHAT == "silu":
@@ -128,7 +130,9 @@ def main() -> None:
                 tables[name] = compute().cpu()
             except Exception as error:
                 print(f"FAILED units.{name}: {type(error).__name__}: {error}")
-    save_file(tables, folder / f"units.{release}.safetensors", {k: str(v) for k, v in facts.items()})
+    save_file(
+        tables, folder / f"units.{release}.safetensors", {k: str(v) for k, v in facts.items()}
+    )
 
 
 if __name__ == "__main__":

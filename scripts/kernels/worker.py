@@ -110,7 +110,9 @@ def _record(engine: Any, case: Case, layer: Layer, release: str, folder: Path) -
 
     with _launches() as launches:
         second = engine.call(case, again, *batch)
-    facts |= dict(launches=launches, repeats=torch.equal(y.view(torch.int16), second.view(torch.int16)))
+    facts |= dict(
+        launches=launches, repeats=torch.equal(y.view(torch.int16), second.view(torch.int16))
+    )
     if not facts["repeats"]:
         arrays["again_y_hashes"] = row_hashes(array(second))
         arrays |= {f"again_{name}": array(order) for name, order in again.order.items()}
@@ -140,26 +142,32 @@ def _describe(engine: Any, kernel: str, layer: Layer, release: str, folder: Path
         record.save(folder / "layers")
 
 
+def _record_layer(layer: Layer, cases: list[Case], release: str, folder: Path) -> None:
+    kernel = KERNELS[cases[0].kernel]
+    kind = engines.Transformers if kernel.backend == "transformers" else engines.Vllm
+    engine = kind(kernel, layer)
+    for case in cases:
+        with _caught(case.name):
+            _record(engine, case, layer, release, folder)
+    _describe(engine, cases[0].kernel, layer, release, folder)
+
+
 def main() -> None:
     settings = json.loads(Path(sys.argv[1]).read_text())
     release, name, *layers = sys.argv[2:]
-    kernel, folder = KERNELS[name], Path(settings["folder"])
+    folder = Path(settings["folder"])
     cases = [Case.named(case) for case in settings["cases"]]
-    kind = engines.Transformers if kernel.backend == "transformers" else engines.Vllm
     for layer_name in layers:
         try:
-            (Path(sys.argv[1]).parent / "taken" / f"{name}.{layer_name}.{release}").touch(exist_ok=False)
+            (Path(sys.argv[1]).parent / "taken" / f"{name}.{layer_name}.{release}").touch(
+                exist_ok=False
+            )
         except FileExistsError:
             continue
         layer = Layer(layer_name, settings["trained"] and Path(settings["trained"]))
         ours = [case for case in cases if (case.kernel, case.layer) == (name, layer_name)]
         with _caught(f"{name}.{layer_name}"), torch.no_grad():
-            engine = kind(kernel, layer)
-            for case in ours:
-                with _caught(case.name):
-                    _record(engine, case, layer, release, folder)
-            _describe(engine, name, layer, release, folder)
-        engine = None
+            _record_layer(layer, ours, release, folder)
         torch.cuda.empty_cache()
     sys.stdout.flush()
     os._exit(0)  # vLLM's own shutdown takes seconds
