@@ -20,7 +20,7 @@ moe4_place moe4_place_in(const moe4_layer *layer, int index);
 
 typedef struct moe4_fault {
     const char *name; /* "gate_up_swapped"; several faults may share one */
-    char text[128];   /* "gate and up are swapped" */
+    char text[160];   /* "gate and up are swapped" */
     moe4_change change;
 } moe4_fault;
 

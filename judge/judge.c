@@ -9,7 +9,6 @@
 #include "common/numeric/f16.h"
 #include "cpu/device.h"
 #include "judge/drift.h"
-#include "judge/exact.h"
 #include "judge/judgement.h"
 #include "judge/kernel.h"
 #include "judge/scores.h"
@@ -43,6 +42,8 @@ static moe4_status check_args(const moe4_device *cpu, const moe4_judge_args *arg
         args->activation_bits != 16)
         return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "activation_bits is %d, but must be 0, 4, 8 or 16",
                          args->activation_bits);
+    if (args->expect)
+        MOE4_TRY(moe4_in_context("expect", moe4_check_recipe_name(args->expect)));
     MOE4_TRY(moe4_check_alignment("ids", args->ids, sizeof *args->ids));
     MOE4_TRY(moe4_check_alignment("weights", args->weights, sizeof *args->weights));
     MOE4_TRY(moe4_check_alignment("token_ids", args->token_ids, sizeof *args->token_ids));
@@ -106,6 +107,7 @@ static moe4_status split_routes(const moe4_layer *layer, moe4_pool *pool, moe4_j
     args->ids = routes.ids;
     args->weights = routes.weights;
     args->top_k = routes.top_k;
+    args->cut_ids = NULL; /* they have those slots too */
     *shared_weights = routes.weights && !args->without_shared ? weights : NULL;
     return MOE4_OK;
 }
@@ -155,6 +157,16 @@ static moe4_status load_subject(moe4_judge_args *args, const moe4_layer *layer, 
 
 /* ---- The ruling ---- */
 
+static moe4_status find_recipes(const moe4_subject *subject, moe4_judgement *j) {
+    const moe4_judge_args *args = subject->args;
+    if (args->expect)
+        MOE4_TRY(moe4_find_match(subject, *args->desc, args->expect, &j->pool, &j->expected));
+    j->found = j->expected;
+    return moe4_is_exact(&j->found)
+               ? MOE4_OK
+               : moe4_find_match(subject, *args->desc, NULL, &j->pool, &j->found);
+}
+
 /* Settles a wrong candidate's ties again, so that the routes under suspicion show their true
  * factors. */
 static moe4_status sharpen(const moe4_subject *subject, moe4_judgement *j) {
@@ -181,7 +193,7 @@ static moe4_status judge_values(moe4_subject *subject, moe4_judgement *j) {
     moe4_assessment *found = &j->assessment;
     MOE4_TRY(moe4_assess_block(subject, &j->pool, found, &j->error));
     /* The bound of any quantizer is wide enough to hide a fault, so one is looked for anyway. */
-    if (j->exact_variants || (found->passes && found->arithmetic.rule != MOE4_RULE_ANY))
+    if (moe4_is_exact(&j->found) || (found->passes && found->arithmetic.rule != MOE4_RULE_ANY))
         return MOE4_OK;
     MOE4_TRY(sharpen(subject, j));
     MOE4_TRY(moe4_diagnose(subject, found, &j->diagnosis));
@@ -206,7 +218,7 @@ static moe4_fault fault_of_routes(const moe4_subject *subject, const moe4_route_
 static void rule(const moe4_subject *subject, moe4_judgement *j) {
     const moe4_assessment *found = &j->assessment;
     moe4_diagnosis *diagnosis = &j->diagnosis;
-    bool values_pass = j->exact_variants || (found->passes && !diagnosis->fault.name);
+    bool values_pass = moe4_is_exact(&j->found) || (found->passes && !diagnosis->fault.name);
     if (!values_pass)
         return;
     diagnosis->error = found->error;
@@ -215,10 +227,10 @@ static void rule(const moe4_subject *subject, moe4_judgement *j) {
             moe4_make_fault("not_finite", NO_CHANGE, "the routing weights hold NaN or Inf");
     else if (j->route_check.source == MOE4_ROUTES_CHECKED && j->route_check.first_wrong >= 0)
         diagnosis->fault = fault_of_routes(subject, &j->route_check);
-    else if (found->not_finite && !j->exact_variants)
+    else if (found->not_finite && !moe4_is_exact(&j->found))
         diagnosis->fault = moe4_make_fault("not_finite", NO_CHANGE, "y holds NaN or Inf");
     else
-        j->ruling = j->exact_variants ? MOE4_RULING_EXACT : MOE4_RULING_ROUNDING;
+        j->ruling = moe4_is_exact(&j->found) ? MOE4_RULING_EXACT : MOE4_RULING_ROUNDING;
 }
 
 /* A y that is right only because nothing was asked of the routed experts is no pass. */
@@ -236,6 +248,25 @@ static moe4_status require_evidence(const moe4_subject *subject, const moe4_judg
                      "holds none of the layer's experts, %" PRId32 " to %" PRId32,
                      j->route_check.skipped, subject->layer->first_expert,
                      subject->layer->first_expert + subject->layer->experts - 1);
+}
+
+/* A y that is right is wrong after all without the expected bits, if those are known. */
+static moe4_status hold_to_expected(const moe4_subject *subject, moe4_judgement *j) {
+    const moe4_bit_match *expected = &j->expected;
+    if (!expected->differing)
+        return MOE4_OK;
+    /* Without the batch's scale, the bounds are in doubt too. */
+    bool is_wrong = j->ruling == MOE4_RULING_WRONG;
+    if (expected->doubt && (!is_wrong || moe4_scales_by_call(expected->of_calls[0])))
+        return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "y cannot be held to the bits of %s: %s",
+                         subject->args->expect, expected->doubt);
+    if (is_wrong)
+        return MOE4_OK;
+    j->ruling = MOE4_RULING_WRONG;
+    j->diagnosis.fault = moe4_make_fault(
+        "other_bits", NO_CHANGE, "%" PRId64 " %s the bits of %s", expected->differing,
+        expected->differing == 1 ? "value lacks" : "values lack", subject->args->expect);
+    return MOE4_OK;
 }
 
 static moe4_status keep_subject(const moe4_subject *subject, moe4_judgement *j) {
@@ -268,14 +299,14 @@ static moe4_status judge_layer(moe4_judge_args *args, const moe4_layer *layer, m
     MOE4_TRY(load_subject(args, layer, &j->pool, &subject));
     if (args->checkpoint)
         MOE4_TRY(moe4_find_causes(args->checkpoint, args->layer, &j->pool, &j->causes));
-    MOE4_TRY(moe4_find_exact(&subject, *args->desc, &j->exact_variants));
-    if (j->exact_variants &&
-        moe4_bits_of_variant(&moe4_variants[__builtin_ctz(j->exact_variants)]) == 8)
+    MOE4_TRY(find_recipes(&subject, j));
+    if (moe4_is_exact(&j->found) && moe4_bits_of_variant(j->found.of_calls[0]) == 8)
         args->activation_bits = 8; /* which y need not show otherwise */
     MOE4_TRY(judge_values(&subject, j));
     j->route_check = moe4_routes_check(&subject, &j->assessment);
     rule(&subject, j);
     MOE4_TRY(require_evidence(&subject, j));
+    MOE4_TRY(hold_to_expected(&subject, j));
     MOE4_TRY(keep_subject(&subject, j));
     return write_reports(j);
 }
@@ -314,15 +345,22 @@ moe4_status moe4_judge(moe4_device *cpu, const moe4_judge_args *args, moe4_judge
 
 moe4_status moe4_judgement_describe(const moe4_judgement *judgement, moe4_judgement_info *info) {
     MOE4_TRY(moe4_check_pointer("judgement", judgement));
+    bool is_exact = judgement->ruling == MOE4_RULING_EXACT;
+    const moe4_bit_match *match = is_exact ? &judgement->found : &judgement->expected;
+    const char *recipe = match->of_calls ? match->of_calls[0]->recipe->name : "";
+    const char *setting = strchr(recipe, '+');
     moe4_judgement_info ours = {.size = sizeof ours,
                                 .ruling = judgement->ruling,
                                 .activation_bits = moe4_activation_bits(judgement),
                                 .error = judgement->error,
-                                .recipe = moe4_exact_recipe(judgement),
+                                .recipe = is_exact ? recipe : NULL,
                                 .fault = judgement->diagnosis.fault.name,
                                 .text = judgement->text,
                                 .json = judgement->json,
-                                .first_differing = -1};
+                                .setting = setting ? setting + 1 : NULL,
+                                .differing = judgement->expected.differing,
+                                .first_differing =
+                                    moe4_next_differing(judgement, &judgement->expected, 0)};
     return MOE4_WRITE_SIZED(moe4_judgement_info, json, info, &ours);
 }
 

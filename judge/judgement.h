@@ -5,6 +5,7 @@
 
 #include "judge/causes.h"
 #include "judge/diagnose.h"
+#include "judge/exact.h"
 #include "judge/routes.h"
 
 #include <jansson.h>
@@ -15,7 +16,8 @@ extern const char *const moe4_ruling_names[MOE4_RULING_COUNT]; /* "exact" */
 
 struct moe4_judgement {
     moe4_ruling ruling;
-    uint32_t exact_variants; /* see moe4_find_exact */
+    moe4_bit_match expected; /* zeroed unless a recipe is */
+    moe4_bit_match found;    /* the same if that is exact, and else among all the recipes */
     double error;            /* against float64, with no activation quantized */
     moe4_assessment assessment;
     moe4_diagnosis diagnosis;
@@ -34,12 +36,9 @@ static inline int moe4_activation_bits(const moe4_judgement *judgement) {
     return moe4_bits_of(&judgement->assessment.arithmetic);
 }
 
-/* The first recipe that gives the candidate's bits; NULL unless the ruling is exact. */
-static inline const char *moe4_exact_recipe(const moe4_judgement *judgement) {
-    if (judgement->ruling != MOE4_RULING_EXACT)
-        return NULL;
-    return moe4_variants[__builtin_ctz(judgement->exact_variants)].recipe->name;
-}
+/* The first value of y from `index` on that is not the match's; -1 if there is none. */
+int64_t moe4_next_differing(const moe4_judgement *judgement, const moe4_bit_match *match,
+                            int64_t index);
 
 typedef struct moe4_percent {
     char text[16];

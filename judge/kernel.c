@@ -66,6 +66,7 @@ enum {
     /* Few tokens or short rows tell the quantizers apart badly, so that for this many weights more
      * of them are tested. */
     SHORT_ROW = 64,
+    MANY_TOKENS = 16,
     SPARE_WEIGHTS = 1 << 25
 };
 
@@ -241,6 +242,24 @@ static moe4_arithmetic take_closest(ranking *list, double *distance) {
     return closest;
 }
 
+/* A few short rows may hide the right quantizer, but over many it comes closer than none at all.
+ * That is far sooner measured than its ties are settled. */
+static moe4_status may_help(const moe4_subject *subject, const moe4_change *change,
+                            const moe4_assessment *wide, moe4_arithmetic quantizer, bool *helps) {
+    int64_t tokens[MANY_TOKENS], count = 0;
+    for (int64_t token = 0; token < subject->tokens && count < MANY_TOKENS; token++)
+        if (wide->tokens[token].error > 0)
+            tokens[count++] = token;
+    *helps = true;
+    if (count < MANY_TOKENS)
+        return MOE4_OK;
+    double with, without;
+    MOE4_TRY(moe4_routes_measure(subject, change, &quantizer, 1, tokens, count, &with));
+    MOE4_TRY(moe4_routes_measure(subject, change, &wide->arithmetic, 1, tokens, count, &without));
+    *helps = !(with >= without);
+    return MOE4_OK;
+}
+
 /* `best` is left alone if no quantizer is worth a test. Once one fits the typical token, the next
  * must do better than it on the worst ones. */
 static moe4_status test_quantizers(moe4_subject *subject, const moe4_change *change,
@@ -257,6 +276,7 @@ static moe4_status test_quantizers(moe4_subject *subject, const moe4_change *cha
     bool is_asked = subject->args->activation_bits == 4 || subject->args->any_quantizer;
     double limit = is_asked ? (double)INFINITY : CLOSER;
     double previous = -1;
+    bool has_tested = false;
     for (int round = 0; list.count > 1; round++) {
         double distance;
         moe4_arithmetic next = take_closest(&list, &distance);
@@ -265,12 +285,18 @@ static moe4_status test_quantizers(moe4_subject *subject, const moe4_change *cha
             continue;
         }
         previous = distance;
-        if (round >= spare && !(round < MOST_TESTED && distance <= limit))
+        bool is_worth_it = round < MOST_TESTED && distance <= limit;
+        if (round >= spare && !is_worth_it)
             break;
+        if (!is_worth_it)
+            MOE4_TRY(may_help(subject, change, wide, next, &is_worth_it));
+        if (!is_worth_it)
+            continue;
         moe4_assessment tested;
         MOE4_TRY(moe4_assess_as(subject, change, next, pool, &tested));
-        bool is_best = round == 0 || tested.passes ||
+        bool is_best = !has_tested || tested.passes ||
                        tested.typical_remainder < FAR_CLOSER * best->typical_remainder;
+        has_tested = true;
         *best = is_best ? tested : *best;
         if (best->passes || !(best->error < BEYOND_TIES))
             break;

@@ -1,9 +1,10 @@
 /* A judgement, for programs. docs/reference.md lists the keys. */
+#include "common/tables/peers.h"
 #include "judge/judgement.h"
 
 #include <math.h>
 
-enum { VERSION = 1 };
+enum { VERSION = 1, MOST_ELEMENTS = 1000 };
 
 const char *const moe4_ruling_names[MOE4_RULING_COUNT] = {[MOE4_RULING_WRONG] = "wrong",
                                                           [MOE4_RULING_ROUNDING] = "rounding",
@@ -33,12 +34,47 @@ static json_t *expert_id(const moe4_judgement *j, int32_t expert) {
     return expert == j->experts ? json_string("shared") : json_integer(j->first_expert + expert);
 }
 
-static json_t *recipes(const moe4_judgement *j) {
+static json_t *recipes(const moe4_bit_match *match) {
     json_t *list = json_array();
-    for (int row = 0; row < moe4_variant_count; row++)
-        if (j->exact_variants >> row & 1)
-            list = append(list, json_string(moe4_variants[row].recipe->name));
+    for (int i = 0; i < match->exact_count; i++)
+        list = append(list, json_string(match->exact[i]->recipe->name));
     return list;
+}
+
+static json_t *kernel(const moe4_bit_match *match) {
+    const moe4_peer *peer = moe4_is_exact(match) ? match->of_calls[0]->peer : NULL;
+    if (!peer)
+        return json_null();
+    json_t *settings = json_array(), *tiles = json_array();
+    for (int bit = 0; bit < MOE4_PEER_SETTING_COUNT; bit++)
+        if (peer->settings >> bit & 1)
+            settings = append(settings, json_string(moe4_peer_settings[bit].name));
+    for (int64_t call = 0; call < match->call_count; call = moe4_end_of_tile(match, call))
+        tiles = append(
+            tiles,
+            json_pack("{sI sI ss}", "first", (json_int_t)match->calls[call].first, "last",
+                      (json_int_t)moe4_last_token_before(match, moe4_end_of_tile(match, call)),
+                      "recipe", match->of_calls[call]->name));
+    return json_pack("{ss ss ss? so sb sb so}", "name", peer->row->kernel->name, "title",
+                     peer->row->kernel->title, "releases", peer->row->releases, "settings",
+                     settings, "follows_tile", moe4_peer_follows_tile(peer), "follows_batch",
+                     moe4_peer_follows_batch(peer), "tokens", tiles);
+}
+
+static json_t *expected(const moe4_judgement *j) {
+    const moe4_bit_match *match = &j->expected;
+    if (!match->of_calls)
+        return json_null();
+    json_t *elements = json_array();
+    int64_t i = moe4_next_differing(j, match, 0);
+    for (int listed = 0; i >= 0 && listed < MOST_ELEMENTS;
+         listed++, i = moe4_next_differing(j, match, i + 1))
+        elements =
+            append(elements, json_pack("{sI sI so so}", "token", (json_int_t)(i / j->width),
+                                       "channel", (json_int_t)(i % j->width), "y", number(j->y[i]),
+                                       "expected", number((double)moe4_bf16_to_f32(match->y[i]))));
+    return json_pack("{ss sI so}", "recipe", match->of_calls[0]->recipe->name, "differing",
+                     (json_int_t)match->differing, "elements", elements);
 }
 
 static json_t *fault(const moe4_fault *found, double error) {
@@ -131,8 +167,9 @@ json_t *moe4_judgement_json(const moe4_judgement *j) {
     const moe4_assessment *found = &j->assessment;
     const moe4_diagnosis *diagnosis = &j->diagnosis;
     return json_pack(
-        "{si ss so so so so si ss? so ss? so s{so so so} sI sb so so so so so so}", "version",
-        VERSION, "verdict", moe4_ruling_names[j->ruling], "recipes", recipes(j), "fault",
+        "{si ss so so so so so so si ss? so ss? so s{so so so} sI sb so so so so so so}", "version",
+        VERSION, "verdict", moe4_ruling_names[j->ruling], "recipes", recipes(&j->found), "kernel",
+        kernel(&j->found), "expected", expected(j), "fault",
         fault(&diagnosis->fault, diagnosis->error), "closest",
         diagnosis->fault.name ? json_null() : fault(&diagnosis->closest, diagnosis->closest_error),
         "error", number(j->error), "activation_bits", moe4_activation_bits(j), "input_scales",

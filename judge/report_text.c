@@ -1,12 +1,11 @@
 /* A judgement, for people. */
-#include "judge/judgement.h"
+#include "judge/report_text.h"
 
 #include <inttypes.h>
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
 
-enum { MOST_LINES = 6, MOST_RANGES = 8, MOST_FINDINGS = 3 };
+enum { MOST_RANGES = 8, MOST_FINDINGS = 3 };
 
 static const char *const RULES[MOE4_RULE_COUNT] = {
     "16-bit activations",
@@ -41,20 +40,14 @@ static const char *plural(int64_t count) {
     return count == 1 ? "" : "s";
 }
 
-/* Of a line; "" continues the one before. */
-static void label(FILE *out, const char *name) {
+void moe4_print_label(FILE *out, const char *name) {
     fprintf(out, "  %-*s", MOE4_LABEL_WIDTH, name);
 }
 
 static void print_summary(const moe4_judgement *j, FILE *out) {
     fprintf(out, "%s: ", moe4_ruling_names[j->ruling]);
     if (j->ruling == MOE4_RULING_EXACT) {
-        const char *lead = "the bits of recipe ";
-        for (int row = 0; row < moe4_variant_count; row++)
-            if (j->exact_variants >> row & 1) {
-                fprintf(out, "%s%s", lead, moe4_variants[row].recipe->name);
-                lead = ", and of ";
-            }
+        moe4_print_exact(&j->found, out);
     } else if (j->ruling == MOE4_RULING_ROUNDING) {
         fprintf(out, "consistent with a correct kernel with %d-bit activations",
                 moe4_activation_bits(j));
@@ -76,11 +69,11 @@ static bool has_finite_value(const moe4_judgement *j) {
 static void print_fault(const moe4_judgement *j, FILE *out) {
     const moe4_diagnosis *diagnosis = &j->diagnosis;
     if (diagnosis->fault.name) {
-        label(out, "Fault");
+        moe4_print_label(out, "Fault");
         fprintf(out, "%s; apart from it the error is %s, which is rounding\n",
                 diagnosis->fault.name, moe4_in_percent(diagnosis->error).text);
     } else if (diagnosis->closest.name) {
-        label(out, "Closest");
+        moe4_print_label(out, "Closest");
         fprintf(out, "%s; but that leaves an error of %s\n", diagnosis->closest.text,
                 moe4_in_percent(diagnosis->closest_error).text);
     }
@@ -101,14 +94,14 @@ static void print_error(const moe4_judgement *j, FILE *out) {
     for (const moe4_token_result *t = found->tokens; t < found->tokens + j->tokens; t++)
         if (t->is_judged && (!worst || t->error * worst->bound > worst->error * t->bound))
             worst = t;
-    label(out, "Kernel");
+    moe4_print_label(out, "Kernel");
     fputs(j->ruling == MOE4_RULING_WRONG && !j->diagnosis.fault.name ? "judged with " : "", out);
     print_arithmetic(&found->arithmetic, out);
     if (found->dense) {
-        label(out, "Dense parts");
+        moe4_print_label(out, "Dense parts");
         print_arithmetic(found->dense, out);
     }
-    label(out, "Error");
+    moe4_print_label(out, "Error");
     fprintf(out, "%s against float64", moe4_in_percent(j->error).text);
     if (moe4_is_emulated(&found->arithmetic))
         fprintf(out, ", %s against such a kernel", moe4_in_percent(found->error).text);
@@ -119,12 +112,12 @@ static void print_error(const moe4_judgement *j, FILE *out) {
                 moe4_in_percent(worst->error).text, moe4_in_percent(worst->bound).text);
     fputc('\n', out);
     if (found->excess > 1 && !found->tokens_off) {
-        label(out, "Noise");
+        moe4_print_label(out, "Noise");
         fprintf(out, "no token is off alone, but the median one has %.2f times its limit\n",
                 found->excess);
     }
     if (found->unsettled > found->farthest_unsettled) {
-        label(out, "Ties");
+        moe4_print_label(out, "Ties");
         fprintf(out, "before they are settled, the median token has %s, with a bound of %s\n",
                 moe4_in_percent(found->unsettled).text,
                 moe4_in_percent(found->farthest_unsettled).text);
@@ -132,13 +125,11 @@ static void print_error(const moe4_judgement *j, FILE *out) {
 }
 
 static void print_reach(const moe4_assessment *found, FILE *out) {
-    label(out, "Would see");
+    moe4_print_label(out, "Would see");
     fprintf(out, "an error of %s in a token, %s in an expert's scale, %s in a channel\n",
             moe4_in_percent(found->token_limit).text, moe4_in_percent(found->expert_limit).text,
             moe4_in_percent(found->channel_limit).text);
 }
-
-typedef bool membership(const moe4_judgement *j, int64_t index);
 
 static bool token_is_off(const moe4_judgement *j, int64_t token) {
     return j->assessment.tokens[token].is_off;
@@ -152,15 +143,14 @@ static bool channel_is_off(const moe4_judgement *j, int64_t channel) {
     return j->assessment.channel_is_off[channel];
 }
 
-/* "3 of 64 WHAT: 0-1, 9", or nothing if there are none. */
-static void print_set(const moe4_judgement *j, FILE *out, const char *name, const char *what,
-                      membership *has, int64_t total) {
+void moe4_print_set(const moe4_judgement *j, FILE *out, const char *name, const char *what,
+                    moe4_membership *has, int64_t total) {
     int64_t count = 0;
     for (int64_t i = 0; i < total; i++)
         count += has(j, i);
     if (count == 0)
         return;
-    label(out, name);
+    moe4_print_label(out, name);
     fprintf(out, "%" PRId64 " of %" PRId64 " %s:", count, total, what);
     for (int64_t i = 0, ranges = 0; count > 0 && ranges < MOST_RANGES; i++) {
         if (!has(j, i))
@@ -185,7 +175,7 @@ static void print_not_finite(const moe4_judgement *j, FILE *out) {
     int64_t first = 0;
     while (isfinite(j->y[first]) || token_is_skipped(j, first / j->width))
         first++;
-    label(out, "Not finite");
+    moe4_print_label(out, "Not finite");
     fprintf(out, "%" PRId64 " value%s, from y[%" PRId64 ", %" PRId64 "] = %s\n", count,
             plural(count), first / j->width, first % j->width, isnan(j->y[first]) ? "NaN" : "Inf");
 }
@@ -206,7 +196,7 @@ static void print_common_expert(const moe4_judgement *j, FILE *out) {
     int64_t off = j->assessment.tokens_off;
     for (int32_t e = 0; e < j->experts && off > 1 && off < j->assessment.tokens_judged; e++)
         if (accounts_for_tokens(j, e)) {
-            label(out, "");
+            moe4_print_label(out, "");
             fprintf(out, "just those that visit expert %d\n", j->first_expert + e);
         }
 }
@@ -220,10 +210,9 @@ static void print_factor(const moe4_judgement *j, FILE *out, int32_t expert, moe
     fprintf(out, " times what it should (limit %s)\n", moe4_in_percent(found.limit).text);
 }
 
-/* Begins the line of entry `index` of `count`, or else returns false. */
-static bool begin_entry(FILE *out, const char *name, int64_t index, int64_t count, int64_t most) {
+bool moe4_begin_entry(FILE *out, const char *name, int64_t index, int64_t count, int64_t most) {
     if (index <= most)
-        label(out, index ? "" : name);
+        moe4_print_label(out, index ? "" : name);
     if (index == most)
         fprintf(out, "and %" PRId64 " more\n", count - most);
     return index < most;
@@ -247,11 +236,11 @@ static void print_factors(const moe4_judgement *j, FILE *out) {
         by_route |= route_stands_out(j, i);
     for (int32_t e = 0, shown = 0; e <= j->experts; e++)
         if (found->experts[e].is_off &&
-            begin_entry(out, "Experts", shown++, found->experts_off, MOST_LINES))
+            moe4_begin_entry(out, "Experts", shown++, found->experts_off, MOE4_MOST_LINES))
             print_factor(j, out, e, found->experts[e]);
     for (int64_t i = 0, shown = 0; by_route && i < j->tokens * slots; i++)
         if (found->routes[i].is_off &&
-            begin_entry(out, "Routes", shown++, found->routes_off, MOST_LINES)) {
+            moe4_begin_entry(out, "Routes", shown++, found->routes_off, MOE4_MOST_LINES)) {
             fprintf(out, "token %" PRId64 ": ", i / slots);
             print_factor(j, out, j->slot_experts[i], found->routes[i]);
         }
@@ -260,12 +249,12 @@ static void print_factors(const moe4_judgement *j, FILE *out) {
 static void print_symptoms(const moe4_judgement *j, FILE *out) {
     const moe4_assessment *found = &j->assessment;
     print_not_finite(j, out);
-    print_set(j, out, "Tokens", "off", token_is_off, j->tokens);
+    moe4_print_set(j, out, "Tokens", "off", token_is_off, j->tokens);
     print_common_expert(j, out);
     if (found->channels_off <= j->width / 2) {
-        print_set(j, out, "Channels", "off", channel_is_off, j->width);
+        moe4_print_set(j, out, "Channels", "off", channel_is_off, j->width);
     } else if (found->remainder > found->error / 4) {
-        label(out, "Factors");
+        moe4_print_label(out, "Factors");
         fprintf(out, "no factors of the routes explain it: the best leave an error of %s\n",
                 moe4_in_percent(found->remainder).text);
         if (j->diagnosis.fault.name)
@@ -278,7 +267,7 @@ static void print_routing(const moe4_judgement *j, FILE *out) {
     static const char *const sources[MOE4_ROUTE_SOURCE_COUNT] = {
         "the router's", "the candidate's", "taken as given", "as given: there is no router"};
     const moe4_route_check *check = &j->route_check;
-    label(out, "Routing");
+    moe4_print_label(out, "Routing");
     fputs(sources[check->source], out);
     if (check->first_wrong >= 0)
         fprintf(out,
@@ -296,7 +285,7 @@ static void print_routing(const moe4_judgement *j, FILE *out) {
                 plural(check->near_ties));
     fputc('\n', out);
     if (j->has_shared) {
-        label(out, "Shared");
+        moe4_print_label(out, "Shared");
         fprintf(out, "judged %s the shared expert\n", j->without_shared ? "without" : "with");
     }
 }
@@ -316,7 +305,7 @@ static void print_causes(const moe4_judgement *j, FILE *out) {
     for (int suspects = 1; suspects >= 0; suspects--)
         for (int64_t i = 0; i < causes->count; i++)
             if (is_suspect(j, &causes->items[i]) == suspects &&
-                begin_entry(out, "Checkpoint", shown++, causes->count, MOST_FINDINGS))
+                moe4_begin_entry(out, "Checkpoint", shown++, causes->count, MOST_FINDINGS))
                 fprintf(out, "%s%s\n", lead, causes->items[i].message);
 }
 
@@ -327,16 +316,18 @@ char *moe4_judgement_text(const moe4_judgement *j) {
     if (!out)
         return NULL;
     print_summary(j, out);
+    moe4_print_bits(j, out);
     if (has_finite_value(j) && j->assessment.tokens_judged) {
         print_fault(j, out);
         print_error(j, out);
     }
+    moe4_print_near_miss(j, out);
     if (j->ruling == MOE4_RULING_WRONG)
         print_symptoms(j, out);
-    else
+    else if (!j->expected.of_calls)
         print_reach(&j->assessment, out);
-    print_set(j, out, "Not judged", "tokens, whose right y is not finite", token_is_skipped,
-              j->tokens);
+    moe4_print_set(j, out, "Not judged", "tokens, whose right y is not finite", token_is_skipped,
+                   j->tokens);
     print_routing(j, out);
     print_causes(j, out);
     bool is_whole = !ferror(out);

@@ -109,15 +109,13 @@ static moe4_status check_weights(const moe4_tensor *weights, const moe4_tensor *
         return refuse_dtype(weights, "a float type");
     if (count_of(weights) == count_of(ids) && (top_k == 1 || width_of(weights) == top_k))
         return MOE4_OK;
-    return MOE4_FAIL(MOE4_ERROR_FILE, "%s: tensor 'weights' has shape %s, but ids has %s",
-                     weights->file, shape_of(weights).text, shape_of(ids).text);
+    return MOE4_FAIL(MOE4_ERROR_FILE, "%s: tensor '%s' has shape %s, but ids has %s", weights->file,
+                     weights->name, shape_of(weights).text, shape_of(ids).text);
 }
 
-static moe4_status read_routes(const moe4_tensor_file *file, moe4_candidate *c) {
-    const moe4_tensor *ids = moe4_tensor_file_find(file, "ids");
-    const moe4_tensor *weights = moe4_tensor_file_find(file, "weights");
-    if (!ids)
-        return weights ? require(file, "ids", false, "weights need their ids", &ids) : MOE4_OK;
+/* `weights` may be NULL. */
+static moe4_status take_routes(const moe4_tensor *ids, const moe4_tensor *weights,
+                               moe4_candidate *c) {
     MOE4_TRY(measure_routes(ids, c->args.tokens, &c->args.top_k));
     if (weights)
         MOE4_TRY(check_weights(weights, ids, c->args.top_k));
@@ -128,6 +126,14 @@ static moe4_status read_routes(const moe4_tensor_file *file, moe4_candidate *c) 
         weight_values[i] = (float)float_at(weights, i);
     c->args.weights = weight_values;
     return MOE4_OK;
+}
+
+static moe4_status read_routes(const moe4_tensor_file *file, moe4_candidate *c) {
+    const moe4_tensor *ids = moe4_tensor_file_find(file, "ids");
+    const moe4_tensor *weights = moe4_tensor_file_find(file, "weights");
+    if (!ids)
+        return weights ? require(file, "ids", false, "weights need their ids", &ids) : MOE4_OK;
+    return take_routes(ids, weights, c);
 }
 
 /* Only a layer that routes by them reads them. */
@@ -179,6 +185,39 @@ static moe4_status find_profile(const moe4_judge_request *request, moe4_candidat
                   : MOE4_OK;
 }
 
+/* The last call may have had more tokens than the file. */
+static moe4_status read_cut_ids(int64_t cut, moe4_candidate *c) {
+    const moe4_tensor *ids = moe4_tensor_file_find(&c->output, "cut_ids");
+    if (!ids || !c->args.ids || cut < 0)
+        return MOE4_OK;
+    if (!is_integer(ids))
+        return refuse_dtype(ids, "an integer type");
+    if (count_of(ids) != cut * c->args.top_k)
+        return MOE4_FAIL(MOE4_ERROR_FILE,
+                         "%s: tensor 'cut_ids' has shape %s, expected [%" PRId64 ", %d]", ids->file,
+                         shape_of(ids).text, cut, c->args.top_k);
+    c->args.cut_ids = narrowed(ids, &c->pool);
+    return moe4_pool_check(&c->pool);
+}
+
+static moe4_status read_calls(moe4_candidate *c) {
+    const char *stated = moe4_tensor_file_metadata(&c->output, "call_tokens");
+    if (!stated)
+        return MOE4_OK;
+    int64_t length = (int64_t)strlen(stated), total = 0;
+    char *rest = MOE4_TAKE(&c->pool, char, length + 1);
+    int64_t *sizes = MOE4_TAKE(&c->pool, int64_t, length + 1);
+    MOE4_TRY(moe4_pool_check(&c->pool));
+    memcpy(rest, stated, (size_t)length);
+    for (c->args.call_tokens = sizes; rest; c->args.calls++) {
+        MOE4_TRY(moe4_in_context(c->output.path,
+                                 moe4_parse_integer("each of its call_tokens", strsep(&rest, ","),
+                                                    1, MOE4_MAX_TOKENS, sizes)));
+        total += *sizes++;
+    }
+    return read_cut_ids(total - c->args.tokens, c);
+}
+
 /* Routes in IN are an input, as they are to `moe4 run`. A capture's are the candidate's own work.
  */
 static void choose_defaults(const moe4_judge_request *request, bool routes_are_input,
@@ -192,17 +231,21 @@ static void choose_defaults(const moe4_judge_request *request, bool routes_are_i
 
 /* ---- The whole ---- */
 
+static void keep_routed_experts(moe4_layer_desc *desc) {
+    desc->router = NULL;
+    desc->shared = NULL;
+    desc->missing_parts = NULL;
+    desc->shared_gate = NULL;
+    moe4_drop_latent_parts(desc);
+}
+
 /* Behind latent projections, x may have the routed experts' own width. */
 static moe4_status fit_width(const moe4_tensor *x, moe4_checkpoint_info model,
                              bool has_fused_shared, moe4_candidate *c) {
     moe4_layer_desc *desc = &c->desc;
     if (width_of(x) != model.hidden && width_of(x) == desc->up->columns && c->args.weights &&
         !has_fused_shared) {
-        desc->router = NULL;
-        desc->shared = NULL;
-        desc->missing_parts = NULL;
-        desc->shared_gate = NULL;
-        moe4_drop_latent_parts(desc);
+        keep_routed_experts(desc);
         return MOE4_OK;
     }
     if (width_of(x) != model.hidden)
@@ -247,7 +290,8 @@ moe4_status moe4_candidate_read(const moe4_judge_request *request, moe4_checkpoi
                                    .desc = &c->desc,
                                    .checkpoint = checkpoint,
                                    .activation_bits = (int32_t)request->activation_bits,
-                                   .any_quantizer = request->any_quantizer},
+                                   .any_quantizer = request->any_quantizer,
+                                   .expect = request->expect},
                           .desc.size = sizeof c->desc};
     MOE4_TRY(open_file(request->candidate, &c->output));
     const moe4_tensor_file *input = &c->output;
@@ -263,6 +307,7 @@ moe4_status moe4_candidate_read(const moe4_judge_request *request, moe4_checkpoi
     bool routes_are_input = c->args.ids != NULL;
     if (!c->args.ids)
         MOE4_TRY(read_routes(&c->output, c));
+    MOE4_TRY(read_calls(c));
     MOE4_TRY(find_profile(request, c));
     MOE4_TRY(find_layer(request, c));
     MOE4_TRY(read_token_ids(input, c));
@@ -275,6 +320,38 @@ moe4_status moe4_candidate_read(const moe4_judge_request *request, moe4_checkpoi
     if (request->check_routes)
         MOE4_TRY(moe4_checkpoint_require_router(checkpoint, c->args.layer));
     return fit_width(x, model, has_fused_shared, c);
+}
+
+/* ---- The experts' kernel alone ---- */
+
+/* One that pads x is no kernel of the checkpoint's experts. */
+bool moe4_candidate_has_kernel(const moe4_judge_request *request, const moe4_candidate *c) {
+    const moe4_tensor *y = moe4_tensor_file_find(&c->output, "kernel_y");
+    return y && !request->tensor && c->args.ids && width_of(y) == c->desc.up->columns;
+}
+
+moe4_status moe4_candidate_narrow_to_kernel(moe4_candidate *c) {
+    const moe4_tensor *x, *y, *weights, *ids;
+    MOE4_TRY(require(&c->output, "kernel_y", false, "", &y));
+    MOE4_TRY(require(&c->output, "kernel_x", false, "kernel_y needs it", &x));
+    MOE4_TRY(require(&c->output, "kernel_weights", false, "kernel_y needs it", &weights));
+    MOE4_TRY(require(&c->output, "ids", false, "kernel_y needs it", &ids));
+    MOE4_TRY(check_floats(x));
+    MOE4_TRY(check_like_x(y, x));
+    if (count_of(y) != c->args.tokens * width_of(y))
+        return MOE4_FAIL(MOE4_ERROR_FILE,
+                         "%s: tensor 'kernel_y' has shape %s, but x has %" PRId64 " tokens",
+                         y->file, shape_of(y).text, c->args.tokens);
+    MOE4_TRY(take_routes(ids, weights, c));
+    keep_routed_experts(&c->desc);
+    c->desc.output_norm = NULL;
+    c->tensor = y->name;
+    c->args.x = widened(x, &c->pool);
+    c->args.router_x = NULL;
+    c->args.y = y->data;
+    c->args.y_dtype = float_type(y);
+    c->args.trust_routes = 1;
+    return moe4_pool_check(&c->pool);
 }
 
 void moe4_candidate_free(moe4_candidate *c) {

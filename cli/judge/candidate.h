@@ -19,6 +19,12 @@ typedef struct moe4_candidate {
 moe4_status moe4_candidate_read(const moe4_judge_request *request, moe4_checkpoint *checkpoint,
                                 moe4_candidate *candidate);
 
+/* Whether the capture also has what the experts' kernel alone took and gave. */
+bool moe4_candidate_has_kernel(const moe4_judge_request *request, const moe4_candidate *candidate);
+
+/* Makes that the candidate. */
+moe4_status moe4_candidate_narrow_to_kernel(moe4_candidate *candidate);
+
 void moe4_candidate_free(moe4_candidate *candidate);
 
 #endif

@@ -15,24 +15,52 @@ typedef struct hearing {
     moe4_judge_results results;
 } hearing;
 
-static moe4_status judge_candidate(const moe4_candidate *candidate, moe4_judge_results *results) {
-    const char *path = candidate->output.path;
+static moe4_status judge_candidate(const moe4_candidate *candidate, moe4_judgement **judgement) {
     moe4_cpu_options options = {.size = sizeof options, .profile = candidate->profile};
     moe4_device *cpu;
-    moe4_judgement *judgement;
     MOE4_TRY(moe4_cpu_open(&options, &cpu));
-    moe4_status status = moe4_in_context(path, moe4_judge(cpu, &candidate->args, &judgement));
+    moe4_status status =
+        moe4_in_context(candidate->output.path, moe4_judge(cpu, &candidate->args, judgement));
     moe4_device_close(cpu);
-    MOE4_TRY(status);
-    return moe4_judge_results_add(results, judgement, candidate->args.layer, path,
-                                  candidate->tensor);
+    return status;
+}
+
+/* A block that passes is judged again by its experts' kernel alone, whose bits the other parts
+ * hide. The layer is left with the judgement that says more. */
+static moe4_status judge_with_kernel(moe4_candidate *candidate, moe4_judged_layer *layer) {
+    const char *expect = candidate->args.expect;
+    candidate->args.expect = NULL;
+    MOE4_TRY(judge_candidate(candidate, &layer->judgement));
+    moe4_ruling ruling = layer->judgement->ruling;
+    if (ruling == MOE4_RULING_WRONG || (ruling == MOE4_RULING_EXACT && !expect))
+        return MOE4_OK;
+    moe4_judgement *of_kernel = NULL;
+    candidate->args.expect = expect;
+    MOE4_TRY(moe4_candidate_narrow_to_kernel(candidate));
+    MOE4_TRY(judge_candidate(candidate, &of_kernel));
+    bool says_more = expect || of_kernel->ruling == MOE4_RULING_EXACT;
+    moe4_judgement_destroy(says_more ? layer->judgement : of_kernel);
+    if (says_more) {
+        layer->judgement = of_kernel;
+        layer->tensor = candidate->tensor;
+        layer->scope = "; that is the experts' kernel, and the whole block is within rounding";
+    }
+    return MOE4_OK;
 }
 
 static moe4_status judge_file(const moe4_judge_request *request, hearing *s) {
     moe4_candidate candidate;
     moe4_status status = moe4_candidate_read(request, s->checkpoint, &candidate);
+    moe4_judged_layer layer = {NULL, candidate.args.layer, candidate.output.path, candidate.tensor,
+                               ""};
     if (status == MOE4_OK)
-        status = judge_candidate(&candidate, &s->results);
+        status = moe4_candidate_has_kernel(request, &candidate)
+                     ? judge_with_kernel(&candidate, &layer)
+                     : judge_candidate(&candidate, &layer.judgement);
+    if (status == MOE4_OK)
+        status = moe4_judge_results_add(&s->results, layer);
+    else
+        moe4_judgement_destroy(layer.judgement);
     moe4_checkpoint_release_layer(s->checkpoint, candidate.args.layer);
     moe4_candidate_free(&candidate);
     return status;
@@ -90,6 +118,8 @@ static moe4_status judge_folder(const moe4_judge_request *request, hearing *s) {
 }
 
 static moe4_status judge_and_report(const moe4_judge_request *request, hearing *s) {
+    if (request->expect)
+        MOE4_TRY(moe4_in_context("--expect", moe4_check_recipe_name(request->expect)));
     MOE4_TRY(moe4_checkpoint_open_like(request->checkpoint, request->like, &s->checkpoint));
     moe4_output_note_checkpoint(s->checkpoint);
     moe4_output_note_input(request->candidate); /* a folder counts as well as its files */
@@ -110,10 +140,9 @@ static int judge_and_release(const moe4_judge_request *request) {
     if (request->activation_bits != 0 && request->activation_bits != 4 &&
         request->activation_bits != 8 && request->activation_bits != 16)
         return moe4_usage_error("judge", "--activation-bits must be 4, 8 or 16");
-    hearing s = {.results.files = 1};
-    int exit_code = moe4_exit_code(judge_and_report(request, &s));
-    if (exit_code == MOE4_EXIT_OK && s.results.ruling == MOE4_RULING_WRONG)
-        exit_code = MOE4_EXIT_FINDING;
+    hearing s = {.results = {.files = 1, .checks.command = "judge"}};
+    moe4_status status = judge_and_report(request, &s);
+    int exit_code = moe4_report_finish(&s.results.checks, status, false, request->junit);
     moe4_judge_results_free(&s.results);
     free(s.layers);
     moe4_checkpoint_close(s.checkpoint);
@@ -149,21 +178,28 @@ int moe4_judge_command(int argc, char **argv) {
          "4-bit activations need not be like those of a quantizer that moe4\n"
          "knows. The bound is then wide, and passes errors of 15% and more",
          .flag = &request.any_quantizer},
+        {"expect", "NAME",
+         "pass only the bits of this recipe, such as vllm_triton_bf16 or w4a16;\n"
+         "`moe4 variants` lists them",
+         .text = &request.expect},
         {"profile", "NAME", "whose bits are exact: sm90 (default), sm100 or sm80",
          .text = &request.profile},
         {"all", NULL, "in a folder, go on past the first wrong layer", .flag = &request.all},
         {"html", "FILE", "also write one self-contained page, with heat maps",
          .text = &request.html, .output = &moe4_page_kind},
-        {"json", NULL, "print the results as JSON", .flag = &request.json},
+        MOE4_REPORT_OPTIONS(&request.json, &request.junit),
     };
     const moe4_syntax syntax = {
         .name = "judge",
         .usage = "CHECKPOINT --candidate OUT [--input IN] [--layer N] [OPTIONS]",
-        .about = "Says whether anyone's output of an MoE layer is exact, within the rounding of a\n"
-                 "correct kernel, or wrong. If it is wrong, it says which tokens and experts are\n"
-                 "off, names the known fault that fits, and exits with 1. It needs no GPU.",
+        .about =
+            "Says whether anyone's output of an MoE layer has the bits of a known kernel, is\n"
+            "within the rounding of a correct one, or is wrong. If it is wrong, it says which\n"
+            "tokens and experts are off, names the known fault that fits, and exits with 1.\n"
+            "It needs no GPU.",
         .examples = "moe4 judge model --layer 12 --input in.safetensors --candidate y.npy\n"
-                    "moe4 judge model --candidate captured/ --html judge.html",
+                    "moe4 judge model --candidate captured/ --html judge.html\n"
+                    "moe4 judge model --candidate captured/ --expect vllm_triton_bf16",
         .options = options,
         .option_count = MOE4_COUNT_OF(options),
         .min_operands = 1,

@@ -23,6 +23,17 @@ static void write_report(moe4_page *page, const moe4_judgement *j) {
     moe4_page_table_end(page);
 }
 
+static double ulps_from_expected(const void *context, int64_t token, int64_t channel) {
+    const moe4_judgement *j = context;
+    int64_t i = token * j->width + channel;
+    if (moe4_have_same_bits(j->y[i], j->expected.y[i]))
+        return 0;
+    double expected = (double)moe4_bf16_to_f32(j->expected.y[i]);
+    return isfinite(j->y[i]) && isfinite(expected)
+               ? fmax(1, moe4_ulps_between(MOE4_BF16, expected, j->y[i]))
+               : (double)INFINITY;
+}
+
 static void draw_by_token(moe4_page *page, const moe4_judgement *j, double *shares) {
     moe4_page_heat_map(page, &(moe4_heat_map){"Error by token and channel", "token", "channel",
                                               "error, in deviations of the allowed rounding",
@@ -117,6 +128,11 @@ moe4_status moe4_judge_write_page(const moe4_judge_request *request,
                         moe4_entry_text(results->shown_entry, "tensor"),
                         moe4_entry_text(results->shown_entry, "file"), request->checkpoint);
     write_report(&page, j);
+    if (j->expected.differing)
+        moe4_page_heat_map(&page, &(moe4_heat_map){"Values that lack the expected bits", "token",
+                                                   "channel", "ulps of bf16", j->tokens, j->width,
+                                                   .value_at = ulps_from_expected, .context = j,
+                                                   .limit = 0.5});
     moe4_pool pool = {0};
     double *scratch = MOE4_TAKE(&pool, double, j->tokens + j->experts * j->width);
     page.incomplete |= !scratch;

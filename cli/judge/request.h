@@ -7,9 +7,9 @@
 
 typedef struct moe4_judge_request {
     const char *checkpoint, *candidate;
-    const char *input, *like, *tensor, *profile, *html; /* each may be NULL */
-    int64_t layer;                                      /* -1: as the files say */
-    int64_t activation_bits;                            /* 0: whichever y shows */
+    const char *input, *like, *tensor, *profile, *expect, *html, *junit; /* each may be NULL */
+    int64_t layer;                                                       /* -1: as the files say */
+    int64_t activation_bits;                                             /* 0: whichever y shows */
     bool with_shared, without_shared, check_routes, trust_routes;
     bool any_quantizer, all, json;
 } moe4_judge_request;

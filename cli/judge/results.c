@@ -1,7 +1,5 @@
 #include "cli/judge/results.h"
 
-#include "cli/io/report.h"
-
 #include <string.h>
 
 /* The flags that would put right a y that was only described wrongly. */
@@ -21,13 +19,20 @@ static bool is_more_telling(const moe4_judgement *judgement, const moe4_judgemen
             judgement->assessment.usage > shown->assessment.usage);
 }
 
-moe4_status moe4_judge_results_add(moe4_judge_results *results, moe4_judgement *judgement,
-                                   int32_t layer, const char *file, const char *tensor) {
+moe4_status moe4_judge_results_add(moe4_judge_results *results, moe4_judged_layer layer) {
+    moe4_judgement *judgement = layer.judgement;
+    char name[32];
+    (void)snprintf(name, sizeof name, "layer %d", layer.number);
+    moe4_report_add(&results->checks,
+                    moe4_check_of(name,
+                                  judgement->ruling == MOE4_RULING_WRONG ? judgement->text : NULL,
+                                  0, NULL));
     if (!results->layers)
         results->layers = json_array();
-    json_t *entry = json_pack("{si so so ss%}", "layer", layer, "file", moe4_json_text(file),
-                              "tensor", moe4_json_text(tensor), "summary", judgement->text,
-                              strcspn(judgement->text, "\n"));
+    json_t *entry =
+        json_pack("{si so so ss%+}", "layer", layer.number, "file", moe4_json_text(layer.file),
+                  "tensor", moe4_json_text(layer.tensor), "summary", judgement->text,
+                  strcspn(judgement->text, "\n"), layer.scope);
     bool is_whole = json_object_update_new(entry, moe4_judgement_json(judgement)) == 0;
     is_whole &= json_array_append_new(results->layers, entry) == 0;
     if (!results->shown || judgement->ruling < results->ruling)
@@ -77,8 +82,9 @@ moe4_judge_headline moe4_judge_headline_of(const moe4_judge_results *results) {
         (void)snprintf(line.text, sizeof line.text, "the first wrong layer is %d%s", layer,
                        strchr(summary, ':'));
     else
-        (void)snprintf(line.text, sizeof line.text, "no layer is wrong (%zu judged)",
-                       results->files);
+        (void)snprintf(line.text, sizeof line.text, "no layer is wrong (%zu judged)%s",
+                       results->files,
+                       results->ruling == MOE4_RULING_EXACT ? ", and each is exact" : "");
     add_missing_layers(results->missing, &line);
     return line;
 }

@@ -1,11 +1,12 @@
-/* What `moe4 judge` found in one layer or several, and its three reports. */
+/* What `moe4 judge` found in one layer or several, and its reports. */
 #ifndef MOE4_CLI_JUDGE_RESULTS_H
 #define MOE4_CLI_JUDGE_RESULTS_H
 
+#include "cli/io/report.h"
 #include "cli/judge/request.h"
 #include "judge/judgement.h"
 
-/* Starts zeroed. */
+/* Starts zeroed, but for the command of `checks`. */
 typedef struct moe4_judge_results {
     json_t *layers;     /* each judgement's JSON, with "layer", "file", "tensor" and "summary" */
     size_t files;       /* of which some may not have been judged */
@@ -14,11 +15,18 @@ typedef struct moe4_judge_results {
     /* The first that is wrong, or else the one nearest to its bounds, and its entry of `layers`. */
     moe4_judgement *shown;
     const json_t *shown_entry;
+    moe4_report checks; /* one for each layer, for JUnit */
 } moe4_judge_results;
 
+typedef struct moe4_judged_layer {
+    moe4_judgement *judgement;
+    int32_t number;
+    const char *file, *tensor;
+    const char *scope; /* the end of its summary */
+} moe4_judged_layer;
+
 /* The results take the judgement, after a failure too. */
-moe4_status moe4_judge_results_add(moe4_judge_results *results, moe4_judgement *judgement,
-                                   int32_t layer, const char *file, const char *tensor);
+moe4_status moe4_judge_results_add(moe4_judge_results *results, moe4_judged_layer layer);
 
 void moe4_judge_results_free(moe4_judge_results *results);
 

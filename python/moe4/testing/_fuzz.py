@@ -23,7 +23,7 @@ from moe4.testing._sample import Sample, load, save
 Kernel: TypeAlias = Callable[[Case], AnyArray]
 Sizes: TypeAlias = int | Iterable[int]
 
-_SETTINGS = ("activation_bits", "exact", "any_quantizer")  # what a saved case is judged by
+_SETTINGS = ("activation_bits", "exact", "any_quantizer", "expect")  # of a saved case's judge
 MOST_SHRINK_TRIALS = 300
 MOST_WEIGHTS = 1 << 23  # of a bank with more experts than usual, unless the caller asks for them
 
@@ -38,7 +38,7 @@ class _Failure:
     def kind(self) -> object:
         """What shrinking must keep, so that it does not wander to another fault."""
         judgement = getattr(self.cause, "judgement", None)
-        return type(self.cause), judgement and judgement.verdict
+        return type(self.cause), judgement and (judgement.verdict, judgement.fault == "other_bits")
 
 
 @dataclass(frozen=True)
@@ -48,14 +48,23 @@ class _Trial:
     activation_bits: Literal[4, 8, 16]
     exact: bool
     any_quantizer: bool
+    expect: str  # "" if any correct y passes
 
     def output(self, case: Case) -> Any:
         return floats_on_host("y", self.fn(case), (case.tokens, case.hidden))[0]
 
     def judge(self, sample: Sample, y: Any) -> Judgement:
         x, ids, weights = (sample.arrays[name] for name in ("x", "ids", "weights"))
-        bits, is_any = self.activation_bits, self.any_quantizer
-        return judge(y, sample.layer(), x, ids, weights, activation_bits=bits, any_quantizer=is_any)
+        return judge(
+            y,
+            sample.layer(),
+            x,
+            ids,
+            weights,
+            activation_bits=self.activation_bits,
+            any_quantizer=self.any_quantizer,
+            expect=self.expect or None,
+        )
 
     def run(self, sample: Sample) -> _Failure | None:
         case = Case(sample, self.device)
@@ -189,6 +198,7 @@ def fuzz(
     activation_bits: Literal[4, 8, 16] = 16,
     exact: bool = False,
     any_quantizer: bool = False,
+    expect: str | None = None,
     tokens: Sizes | None = None,
     top_k: Sizes = range(1, 9),
     experts: Sizes | None = None,
@@ -210,7 +220,7 @@ def fuzz(
     `input_scaling` is the banks', and "static" gives them input scales, as nvfp4 always has. With
     `fused_gate_up`, an expert's gate and up share their NVFP4 global scale. The activation's
     constants are a `Layer`'s, and tokens are large enough to pass the limits given.
-    `activation_bits`, `exact` and `any_quantizer` are as for `assert_matches`.
+    `activation_bits`, `exact`, `any_quantizer` and `expect` are as for `assert_matches`.
     """
     __tracebackhide__ = True  # for pytest
     choice("format", format, _abi.FORMATS)
@@ -223,6 +233,7 @@ def fuzz(
         ("cases", cases, int32("cases", cases) >= 1, "1 or more"),
         ("seed", seed, isinstance(seed, int) and seed >= 0, "an integer from 0"),
         ("activation_bits", activation_bits, activation_bits in (4, 8, 16), "4, 8 or 16"),
+        ("expect", expect, expect is None or (isinstance(expect, str) and expect), "a name"),
         ("group_size", group_size, group_size in (32, 64, 128), "32, 64 or 128"),
     ):
         if not is_valid:
@@ -239,7 +250,9 @@ def fuzz(
         if constant is not None
     }
     space = Space(format, activation, input_scaling, group_size, fused_gate_up, *ranges, constants)
-    trial = _Trial(fn, device, activation_bits, exact, flag("any_quantizer", any_quantizer))
+    trial = _Trial(
+        fn, device, activation_bits, exact, flag("any_quantizer", any_quantizer), expect or ""
+    )
     for number, sample in zip(range(cases), draw(space, seed), strict=False):
         if failure := trial.run(sample):
             raise _report(f"Case {number} of seed {seed}", failure, space, trial, Path(folder))

@@ -13,18 +13,30 @@ from moe4 import _abi
 from moe4._arrays import NUMPY, AnyArray, Shape, host_view, kind_of, spell
 from moe4._errors import ArgumentError
 from moe4._layer import Layer
-from moe4._library import Handle, call, flag, int32, struct
+from moe4._library import Handle, call, flag, int32, struct, text
 
 
 @dataclass(frozen=True)
 class Judgement:
     verdict: Literal["exact", "rounding", "wrong"]
-    recipe: str | None  # if exact: the first of moe4's recipes that gives these bits
+    recipe: str | None  # if exact: the first recipe that gives these bits, as a Layer's variant
     fault: str | None  # if wrong: the known fault that fits, if one does
     error: float  # relative L2, against float64
     activation_bits: int  # with which it was judged
     text: str = field(repr=False)  # the report, for people
     details: dict[str, Any] = field(repr=False)  # and for programs
+    setting: str | None = None  # of `recipe`, or of the expected one: "f32_scales+swap"
+
+    @property
+    def kernel(self) -> str | None:
+        """If exact: the recipe without its releases and setting, such as "vllm_marlin"."""
+        return self.recipe and self.recipe.partition("@")[0].partition("+")[0]
+
+    @property
+    def differing(self) -> list[tuple[int, int]]:
+        """The token and channel of the first 1,000 values that lack the bits of `expect`."""
+        elements = (self.details["expected"] or {}).get("elements", [])
+        return [(element["token"], element["channel"]) for element in elements]
 
     def __str__(self) -> str:
         return self.text
@@ -83,6 +95,7 @@ def _read(handle: Handle) -> Judgement:
         activation_bits=info.activation_bits,
         text=info.text.decode(errors="backslashreplace").rstrip(),
         details=json.loads(info.json),
+        setting=info.setting.decode() if info.setting else None,
     )
 
 
@@ -99,6 +112,7 @@ def judge(
     without_shared: bool = False,
     trust_routes: bool = False,
     any_quantizer: bool = False,
+    expect: str | None = None,
 ) -> Judgement:
     """Judges `y` as the output of `layer`'s block for `x`. The layer is on the CPU. The arrays
     may be on any device and of any float or integer type, and are copied as needed.
@@ -108,6 +122,7 @@ def judge(
     A layer with a `vocabulary` needs `token_ids`, unless its routes are given and trusted.
     Four bits must be those of a quantizer that the judge emulates. With `any_quantizer`, they
     need only be as noisy, which passes errors of 15% and more.
+    With `expect`, a recipe such as "vllm_triton_bf16", `y` is wrong unless it has those bits.
     """
     if not isinstance(layer, Layer):
         raise ArgumentError(f"layer is of type {type(layer).__name__}, but must be a moe4.Layer")
@@ -150,6 +165,7 @@ def judge(
         without_shared=flag("without_shared", without_shared),
         trust_routes=flag("trust_routes", trust_routes),
         any_quantizer=flag("any_quantizer", any_quantizer),
+        expect=None if expect is None else text("expect", expect),
         **{name: array.ctypes.data for name, array in arrays.items()},
     )
     with files.lock if files else contextlib.nullcontext():
@@ -180,6 +196,7 @@ def assert_matches(
     trust_routes: bool = False,
     any_quantizer: bool = False,
     exact: bool = False,
+    expect: str | None = None,
 ) -> Judgement:
     """Raises `Mismatch` with the report if `judge` finds `y` wrong, or with `exact`, not exact."""
     __tracebackhide__ = True  # for pytest
@@ -195,6 +212,7 @@ def assert_matches(
         without_shared=without_shared,
         trust_routes=trust_routes,
         any_quantizer=any_quantizer,
+        expect=expect,
     )
     if mismatch := objection(judgement, exact):
         raise mismatch

@@ -152,6 +152,7 @@ def load(path: str | os.PathLike[str]) -> tuple[Sample, dict[str, Any]]:
         stored["activation_bits"] = int(stored["activation_bits"])
         stored["exact"] = bool(stored["exact"])
         stored["any_quantizer"] = bool(stored.get("any_quantizer", False))
+        stored["expect"] = str(stored.get("expect", ""))
     except UnsupportedError:
         raise
     except KeyError as error:
