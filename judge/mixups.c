@@ -1,7 +1,5 @@
 #include "judge/mixups.h"
 
-#include "judge/kernel.h"
-
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,7 +13,10 @@ static const double LACKING = 0.8;
 
 /* The least cosine of another expert's output with what the token holds in the route's place: in
  * deviations of an unrelated one's, and at most. */
-static const double BEYOND_CHANCE = 3, SURE_COSINE = 0.5;
+static const double BEYOND_CHANCE = 2.5, SURE_COSINE = 0.5;
+
+/* Among many wrong routes the true source shows faintly, so the next best are tried too. */
+enum { RUNNERS_UP = 3 };
 
 /* ---- Tokens ---- */
 
@@ -77,6 +78,8 @@ moe4_status moe4_find_swapped_tokens(const moe4_subject *subject, const moe4_ass
 
 /* ---- Experts ---- */
 
+static const char NAME[] = "another_experts_weights";
+
 typedef struct mixup {
     const moe4_subject *subject;
     moe4_place place;
@@ -86,16 +89,19 @@ typedef struct mixup {
     int32_t *sources; /* [E] */
 } mixup;
 
-/* The token's heaviest route that lacks its own expert's output; -1 if there is none. */
-static int32_t lacking_slot(const moe4_subject *subject, const moe4_assessment *symptoms,
-                            int64_t token) {
-    const moe4_factor *routes = symptoms->routes + token * (subject->top_k + 1);
-    const float *weights = subject->weights + token * subject->top_k;
-    int32_t found = -1;
-    for (int32_t slot = 0; slot < subject->top_k; slot++)
-        if (routes[slot].is_off && routes[slot].factor < LACKING &&
-            (found < 0 || fabsf(weights[slot]) > fabsf(weights[found])))
-            found = slot;
+static bool is_lacking(moe4_factor route) {
+    return route.is_off && route.factor < LACKING;
+}
+
+/* The one that would show most clearly, as an index into [T, k + 1]; -1 if there is none. */
+static int64_t clearest_lacking_route(const moe4_subject *subject,
+                                      const moe4_assessment *symptoms) {
+    const moe4_factor *routes = symptoms->routes;
+    int64_t slots = subject->top_k + 1, found = -1;
+    for (int64_t route = 0; route < subject->tokens * slots; route++)
+        if (route % slots < subject->top_k && is_lacking(routes[route]) &&
+            (found < 0 || routes[route].limit < routes[found].limit))
+            found = route;
     return found;
 }
 
@@ -128,26 +134,42 @@ static double cosine(const double *a, const double *b, int64_t count) {
     return product / sqrt(moe4_energy(a, count) * moe4_energy(b, count));
 }
 
-/* `source` stays `own` if no other expert fits. */
-static moe4_status find_source(const mixup *m, const double *reference, int32_t own,
-                               int32_t *source) {
+/* Sets the likeness of each other expert that fits beyond chance. The rest stay 0. */
+static moe4_status compare_sources(const mixup *m, const moe4_assessment *symptoms, int32_t own,
+                                   double *likenesses) {
     int64_t width = m->subject->width, first = m->token * width;
     double *held = MOE4_TAKE(m->pool, double, width), *part = MOE4_TAKE(m->pool, double, width);
     MOE4_TRY(moe4_pool_check(m->pool));
-    MOE4_TRY(contribution(m, own, held));
     for (int64_t i = 0; i < width; i++)
-        held[i] += m->subject->y[first + i] - reference[first + i];
-    double best = fmin(SURE_COSINE, BEYOND_CHANCE / sqrt((double)width));
-    *source = own;
+        held[i] = m->subject->y[first + i] - symptoms->reference[first + i];
+    mixup each = *m;
+    for (each.slot = 0; each.slot < m->subject->top_k; each.slot++) {
+        int64_t route = m->token * (m->subject->top_k + 1) + each.slot;
+        if (!is_lacking(symptoms->routes[route]))
+            continue;
+        MOE4_TRY(contribution(&each, moe4_route_expert(m->subject, route), part));
+        for (int64_t i = 0; i < width; i++)
+            held[i] += part[i];
+    }
+    double least = fmin(SURE_COSINE, BEYOND_CHANCE / sqrt((double)width));
     for (int32_t other = 0; other < m->subject->layer->experts; other++) {
         if (other == own)
             continue;
         MOE4_TRY(contribution(m, other, part));
         double likeness = cosine(held, part, width);
-        *source = likeness > best ? other : *source;
-        best = fmax(best, likeness);
+        likenesses[other] = likeness > least ? likeness : 0;
     }
     return MOE4_OK;
+}
+
+/* -1 if none is left. */
+static int32_t take_likeliest(double *likenesses, int32_t experts) {
+    int32_t best = 0;
+    for (int32_t e = 1; e < experts; e++)
+        best = likenesses[e] > likenesses[best] ? e : best;
+    bool fits = likenesses[best] > 0;
+    likenesses[best] = 0;
+    return fits ? best : -1;
 }
 
 /* Expert e takes the weights of `offset + step * e`, modulo their number. NULL if memory runs out.
@@ -165,45 +187,52 @@ static moe4_change with_sources(const mixup *m, const int32_t *sources) {
         .kind = MOE4_CHANGE_EXPERTS, .projections = m->place.projections, .sources = sources};
 }
 
+/* All experts are shifted as far as `expert` is from `source`. */
+static moe4_fault shifted(const mixup *m, int32_t expert, int32_t source) {
+    int32_t experts = m->subject->layer->experts, shift = (source - expert + experts) % experts;
+    shift -= shift > experts / 2 ? experts : 0;
+    return moe4_make_fault(NAME, with_sources(m, new_sources(m, shift, 1)),
+                           "each expert e has the weights of expert e %c %d, modulo %d, in %s",
+                           shift < 0 ? '-' : '+', abs(shift), experts, m->place.name);
+}
+
 moe4_status moe4_list_mixed_experts(const moe4_subject *subject, const moe4_assessment *symptoms,
                                     moe4_place place, moe4_pool *pool,
                                     moe4_fault faults[MOE4_MOST_FAULTS], int *count) {
-    static const char name[] = "another_experts_weights";
-    int64_t tokens[MOE4_MOST_SAMPLES + 1] = {0};
-    moe4_pick_worst_tokens(subject, symptoms, tokens);
-    mixup m = {subject, place, pool, tokens[0], lacking_slot(subject, symptoms, tokens[0]), NULL};
+    int64_t route = clearest_lacking_route(subject, symptoms), slots = subject->top_k + 1;
     *count = 0;
-    if (m.slot < 0)
+    if (route < 0)
         return MOE4_OK;
+    mixup m = {subject, place, pool, route / slots, (int32_t)(route % slots), NULL};
     const int32_t *ids = subject->ids + m.token * subject->top_k;
-    int32_t own = moe4_slot_expert(subject, ids, m.slot), source;
+    int32_t own = moe4_slot_expert(subject, ids, m.slot);
     int32_t first = subject->layer->first_expert, experts = subject->layer->experts;
     int32_t *one = m.sources = new_sources(&m, 0, 1), *two = new_sources(&m, 0, 1);
+    double *likenesses = MOE4_TAKE(pool, double, experts);
     MOE4_TRY(moe4_pool_check(pool));
-    MOE4_TRY(find_source(&m, symptoms->reference, own, &source));
-    if (source == own)
+    MOE4_TRY(compare_sources(&m, symptoms, own, likenesses));
+    int32_t source = take_likeliest(likenesses, experts);
+    if (source < 0)
         return MOE4_OK;
     one[own] = two[own] = source;
     two[source] = own;
-    faults[(*count)++] = moe4_make_fault(name, with_sources(&m, one),
+    faults[(*count)++] = moe4_make_fault(NAME, with_sources(&m, one),
                                          "expert %d has the weights of expert %d, in %s",
                                          first + own, first + source, place.name);
-    faults[(*count)++] = moe4_make_fault(name, with_sources(&m, two),
+    faults[(*count)++] = moe4_make_fault(NAME, with_sources(&m, two),
                                          "experts %d and %d have each other's weights, in %s",
                                          first + own, first + source, place.name);
-    faults[(*count)++] = moe4_make_fault(name, with_sources(&m, new_sources(&m, source, 0)),
+    faults[(*count)++] = moe4_make_fault(NAME, with_sources(&m, new_sources(&m, source, 0)),
                                          "all experts have the weights of expert %d, in %s",
                                          first + source, place.name);
-    /* If all are shifted, the source that shows best may be that of any of the token's routes. */
-    for (int32_t slot = 0; slot < subject->top_k && *count < MOE4_MOST_FAULTS; slot++) {
+    /* The source that shows best may be that of any of the token's routes. */
+    for (int32_t slot = 0; slot < subject->top_k && *count < MOE4_MOST_FAULTS - RUNNERS_UP;
+         slot++) {
         int32_t e = moe4_slot_expert(subject, ids, slot);
-        int32_t shift = (source - e + experts) % experts;
-        shift -= shift > experts / 2 ? experts : 0;
-        if (e >= 0 && shift)
-            faults[(*count)++] =
-                moe4_make_fault(name, with_sources(&m, new_sources(&m, shift, 1)),
-                                "each expert e has the weights of expert e %c %d, modulo %d, in %s",
-                                shift < 0 ? '-' : '+', abs(shift), experts, place.name);
+        if (e >= 0 && e != source)
+            faults[(*count)++] = shifted(&m, e, source);
     }
+    for (int i = 0; i < RUNNERS_UP && (source = take_likeliest(likenesses, experts)) >= 0; i++)
+        faults[(*count)++] = shifted(&m, own, source);
     return moe4_pool_check(pool);
 }

@@ -10,7 +10,7 @@
 moe4_status moe4_find_swapped_tokens(const moe4_subject *subject, const moe4_assessment *symptoms,
                                      moe4_pool *pool, const double **y, moe4_fault *fault);
 
-/* Looks for the expert whose weights, in these projections, give what the worst token holds in
+/* Looks for the expert whose weights, in these projections, give what a token holds in
  * place of one of its routes. Lists the faults that would explain that, and sets how many. */
 moe4_status moe4_list_mixed_experts(const moe4_subject *subject, const moe4_assessment *symptoms,
                                     moe4_place place, moe4_pool *pool,

@@ -58,7 +58,8 @@ def test_the_errors_of_a_few_huge_h_are_rounding(name):
 def test_a_fault_gets_its_own_name_or_none(name, bits):
     case = (fp8_problem if bits == 8 else problem)(seed=7, tokens=48)
     candidate = FAULTS[name].plant({16: Kernel(), 8: TRITON, 4: OWN_SCALE}[bits], case)
-    judgement = judge(candidate.y, layer_of(case, candidate.routed_factor), case.x)
+    layer = layer_of(candidate.model or case, candidate.routed_factor)
+    judgement = judge(candidate.y, layer, case.x)
     assert (judgement.verdict, judgement.fault) == ("wrong", FAULTS[name].name), judgement.text
 
 

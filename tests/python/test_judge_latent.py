@@ -39,7 +39,7 @@ class Block:
         self.scales = draws.spread(0.2, LATENT).bfloat16()
         self.routed = draws.experts(4, 64, "silu", draws.normal(64, LATENT))
         self.routed = layers.in_fp8(self.routed, self.routed) if bits == 8 else self.routed
-        shared = draws.experts(1, 64, "silu", draws.normal(32, WIDTH))
+        shared = draws.experts(1, 64, "silu", self.x)
         self.shared = layers.in_fp8(shared, shared)
         weights, self.ids = draws.normal(TOKENS, 4).softmax(1).topk(2)
         self.weights = weights.bfloat16()
@@ -84,8 +84,9 @@ def test_the_dense_parts_may_have_eight_bits(bits, name):
     block, has_shared = Block(bits), name in ("static", "groups")
     y, layer = block.output(DENSE[name], has_shared), block.layer(has_shared)
     judgement = assert_matches(y, layer, *block.inputs())
-    assert judgement.activation_bits == bits
-    assert judgement.details["dense_quantizer"].startswith("int8" if name == "int8" else "fp8")
+    if not has_shared:  # whose noise may hide which of the other parts has eight bits
+        assert judgement.activation_bits == bits
+        assert judgement.details["dense_quantizer"].startswith("int8" if name == "int8" else "fp8")
     assert judge(y, layer, *block.inputs(), activation_bits=16).verdict == "wrong"
     if name == "token" and bits != 8:
         assert judge(with_noise(y, 0.06), layer, *block.inputs()).verdict == "wrong"

@@ -56,7 +56,7 @@ def test_fuzz_passes_a_kernel_that_rounds_every_step(name, tmp_path):
 
 def test_fuzz_reaches_a_models_limit_and_saves_it(tmp_path):
     options = SMALL | dict(activation="clamped_silu", activation_limit=10, device="cpu")
-    with pytest.raises(Mismatch, match="the activation is silu") as raised:
+    with pytest.raises(Mismatch, match="the activation lacks its limit") as raised:
         fuzz(kernel_of(lambda g, u: F.silu(g) * u), cases=4, folder=tmp_path, **options)
     assert Case.load(raised.value.path).constants == {"activation_limit": 10}
 
