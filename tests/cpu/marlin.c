@@ -148,6 +148,19 @@ TEST(marlin, any_order_of_the_atomics_is_found) {
     }
 }
 
+/* Two routes that are alike may change places, but not both take the same one. */
+TEST(marlin, a_tokens_routes_are_seated_together) {
+    trial t = open_skewed(65, 0x1p14f, 2);
+    int32_t *ids = t.call.tensors[MOE4_LAYER_IDS];
+    float *weights = t.call.tensors[MOE4_LAYER_WEIGHTS];
+    for (int64_t token = 0; token < t.call.dims[MOE4_DIM_TOKENS]; token++) {
+        int64_t first = token * t.call.dims[MOE4_DIM_TOP_K];
+        ids[first] = ids[first + 1] = (int32_t)(token % 3);
+        weights[first] = weights[first + 1];
+    }
+    CHECK_EQUAL(distance_to_nearest(&t, forward_in_order(&t, shuffle, 1)), 0);
+}
+
 TEST(marlin, no_order_overfills_a_row_block) {
     trial t = open_skewed(65, 0x1p14f, 2);
     CHECK(distance_to_nearest(&t, forward_in_order(&t, overfill, 0)) > 0);
