@@ -57,6 +57,7 @@ _ROW_BLOCKS = (4, 32, 64, 128, 256)  # of the shape `pair`: one batch for each o
 _ACTIVATIONS = "gelu tanh clamp oss oai step relu2 situ"
 _BLOCK_TILES = """16x128x128x4 16x64x64x4 16x128x32x4 64x128x128x4 64x128x64x4 64x64x32x4 8x32x128x4
     16x32x128x4 32x32x64x4 16x64x128x8 16x128x256x8 64x32x128x8 32x256x128x8 8x64x128x4"""
+_TELLING_TILES = "16x64x64x4 64x64x32x4 16x32x128x4"  # together, they have every setting
 _CHAIN_TILES = "16x32x128x4 16x64x128x4 64x64x32x4"
 
 
@@ -87,11 +88,12 @@ def _all() -> Iterator[list[Case]]:
     yield _varied("triton", "small-channel", "tanh")
     yield _cases("triton", "crooked-bf16 crooked-channel single-bf16-scaled", (32,))
     yield _cases("triton", "small-bf16", (64,), "16x32x64x4 128x256x64x8")
-    yield _cases("triton", "small-channel small-static", (64,), _CHAIN_TILES)
-    yield _cases("triton", "wide-block", (64,), "16x64x64x4 64x64x32x4 16x32x128x4")
+    yield _cases("triton", "small-channel small-static small-tensor", (64,), _CHAIN_TILES)
+    yield _cases("triton", "wide-channel", (4096,), "16x32x128x4")
     yield _cases("triton_exact", "pair-block", (64,), _BLOCK_TILES)
-    yield _cases("triton_exact", "wide-block", (600,), "16x64x64x4 64x64x32x4 16x32x128x4")
+    yield _cases("triton", "small-block", (64,), _TELLING_TILES)
     for kernel in ("triton", "triton_exact"):
+        yield _cases(kernel, "wide-block", (4096,), _TELLING_TILES)
         yield _varied(kernel, "small-block", "twos tanh clamp step")
         yield _cases(kernel, "single-block-scaled", (32,))
     yield _usual("triton_function", "block", "small wide")
