@@ -20,6 +20,9 @@ static moe4_status parse_names(const char *list, int rows, find_fn *find, uint64
 }
 
 static const moe4_shape large_shapes[] = {
+    {"qwen3.5", {.experts = 256, .hidden = 2048, .intermediate = 512, .top_k = 8}},
+    {"tp8", /* one of eight tensor-parallel slices of DeepSeek-V3 */
+     {.experts = 256, .hidden = 7168, .intermediate = 256, .top_k = 8}},
     {"mixtral", {.experts = 8, .hidden = 4096, .intermediate = 14336, .top_k = 2}},
     {"deepseek", /* one of eight ranks of DeepSeek-V3 */
      {.experts = 32, .first_expert = 224, .hidden = 7168, .intermediate = 2048, .top_k = 8}},
@@ -149,6 +152,36 @@ moe4_status moe4_choose_activations(moe4_layer_bench *bench, const char *names) 
             MOE4_TRY(add_contender(bench, contender));
     }
     return MOE4_OK;
+}
+
+static moe4_status choose_router(const moe4_block_options *options, moe4_block_spec *parts) {
+    static const struct {
+        const char *name;
+        moe4_format format;
+    } formats[] = {{"bf16", MOE4_FORMAT_BF16}, {"f32", MOE4_FORMAT_F32}};
+    int kind = MOE4_ROUTER_SOFTMAX_NORMALIZED, row = 0;
+    if (options->router_kind)
+        MOE4_TRY(
+            MOE4_FIND_ROW("kind of router", options->router_kind, moe4_router_kind_names, &kind));
+    if (options->router_format)
+        MOE4_TRY(MOE4_FIND_ROW("format of a router", options->router_format, formats, &row));
+    parts->router = (moe4_router_kind)kind;
+    parts->format = formats[row].format;
+    return MOE4_OK;
+}
+
+moe4_status moe4_choose_block(const moe4_block_options *options, moe4_bench_block *block) {
+    *block = (moe4_bench_block){.shared_intermediate = options->shared_intermediate};
+    MOE4_TRY(choose_router(options, &block->parts));
+    if (options->shared && strcmp(options->shared, "none") == 0)
+        return options->shared_gate || options->shared_intermediate
+                   ? MOE4_FAIL(MOE4_ERROR_ARGUMENT,
+                               "--shared-gate and --shared-intermediate need a shared expert, "
+                               "which --router and --shared none leave out")
+                   : MOE4_OK;
+    block->parts.shared = options->shared_gate ? MOE4_SHARED_GATED : MOE4_SHARED_PLAIN;
+    block->has_shared_format = options->shared != NULL;
+    return options->shared ? moe4_find_format(options->shared, &block->shared_format) : MOE4_OK;
 }
 
 static moe4_status find_routes(const char *name, int *row) {

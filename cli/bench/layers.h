@@ -20,9 +20,11 @@ typedef struct moe4_layer_bench {
     moe4_contender contenders[MOE4_MAX_CONTENDERS];
     int contender_count;
     moe4_integer_list tokens;
-    uint64_t routes; /* a bit for each moe4_bench_routes */
-    bool router;     /* the whole block is timed too, and its router chooses the routes */
-    bool burst;      /* as in moe4_graph_time */
+    uint64_t routes;              /* a bit for each moe4_bench_routes */
+    bool burst;                   /* as in moe4_graph_time */
+    const moe4_layer_desc *model; /* a checkpoint's layer, of the shape's sizes; NULL: generated */
+    bool whole_block;             /* it is timed too, and its router chooses the routes */
+    moe4_bench_block block;       /* of a generated layer */
     moe4_schedule schedule;
     moe4_format shape_format;
     moe4_fp8_scale_kind fp8_scales;   /* of the contenders in fp8 */
@@ -51,6 +53,15 @@ typedef struct moe4_shape_list {
 /* `names` is a list with commas, or "all", which is every model's. */
 moe4_status moe4_choose_shapes(const char *names, moe4_shape_list *chosen);
 
+/* The options that describe a generated block. NULL and 0 are the defaults. */
+typedef struct moe4_block_options {
+    const char *router_kind, *router_format, *shared;
+    int64_t shared_intermediate;
+    bool shared_gate;
+} moe4_block_options;
+
+moe4_status moe4_choose_block(const moe4_block_options *options, moe4_bench_block *block);
+
 /* Sets the bit of each kind in a list with commas. */
 moe4_status moe4_choose_routes(const char *names, uint64_t *kinds);
 
@@ -58,13 +69,9 @@ moe4_status moe4_choose_routes(const char *names, uint64_t *kinds);
  * power of two, the count after it, and the one halfway to the next. */
 moe4_integer_list moe4_sweep_tokens(void);
 
-/* The pair of batches in which the smaller is slowest beside the larger. */
-typedef struct moe4_inversion {
-    double ratio; /* of the smaller batch's time to the larger's; 0 if there is no pair */
-    int64_t smaller, larger;
-} moe4_inversion;
-
-moe4_inversion moe4_worst_inversion(const moe4_integer_list *tokens, const double *times);
+/* The routed experts that are generated for a contender. */
+moe4_case_spec moe4_contender_spec(const moe4_layer_bench *bench, const moe4_shape *shape,
+                                   const moe4_contender *contender);
 
 /* A floor is measured only for a lone contender, and only on a GPU. */
 moe4_status moe4_bench_shape(const moe4_layer_bench *bench, const moe4_shape *shape);

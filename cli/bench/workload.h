@@ -1,9 +1,10 @@
-/* What the benchmark times: calls of a seeded layer in a CUDA graph. The calls differ in their
+/* What the benchmark times: calls of a layer in a CUDA graph. The calls differ in their
  * tokens and routes and take turns among copies of the weights, so that L2 serves none of them. */
 #ifndef MOE4_CLI_BENCH_WORKLOAD_H
 #define MOE4_CLI_BENCH_WORKLOAD_H
 
 #include "cli/bench/timing.h"
+#include "cli/bench/weights.h"
 #include "golden/runner.h"
 
 /* ---- The experts that the tokens choose ---- */
@@ -38,29 +39,46 @@ moe4_load moe4_mean_load(const moe4_case_spec *spec, const int32_t *ids, int64_t
 
 enum { MOE4_BENCH_COPIES = 4, MOE4_BENCH_WITNESSES = 64 };
 
+typedef enum moe4_timed_call {
+    MOE4_TIMED_EXPERTS,     /* the routed ones and their combine */
+    MOE4_TIMED_WITH_SHARED, /* the block on given routes */
+    MOE4_TIMED_BLOCK,
+    MOE4_TIMED_CALL_COUNT
+} moe4_timed_call;
+
+/* Tokens that are planted in every batch. Their y does not depend on the batch, so the oracle
+ * computes it once. */
+typedef struct moe4_witnesses {
+    moe4_case inputs;
+    moe4_result expected;
+} moe4_witnesses;
+
 /* It starts zeroed, and may be closed after a failure. */
 typedef struct moe4_timed_layer {
     moe4_device *gpu;
-    moe4_case_spec spec; /* of a forward call, or of a block if the layer has a router */
-    moe4_case weights;
+    moe4_layer_desc desc; /* it has a router only if the block is timed */
+    moe4_case_spec spec;  /* its sizes and top_k */
     moe4_runner oracle;
+    moe4_staged_weights staged;
     moe4_layer *copies[MOE4_BENCH_COPIES];
     int copy_count;
     moe4_case noise; /* its x fills the batches */
     moe4_bench_routes routes;
-    /* Tokens that are planted in every batch. Their y does not depend on the batch, so the oracle
-     * computes it once. */
-    moe4_case witnesses;
-    moe4_result expected;
+    moe4_witnesses of_experts, of_block;
     double read_bytes[2], read_us[2]; /* one token's experts, and all; 0 until they are timed */
 } moe4_timed_layer;
 
-static inline bool moe4_timed_layer_has_router(const moe4_timed_layer *timed) {
-    return timed->spec.op == MOE4_OP_BLOCK;
+static inline bool moe4_timed_layer_takes(const moe4_timed_layer *timed, moe4_timed_call call) {
+    return call == MOE4_TIMED_EXPERTS ||
+           (timed->desc.router && (call == MOE4_TIMED_BLOCK || timed->desc.shared));
 }
 
+/* The sizes of a layer's routed experts, as a forward call of no tokens. */
+moe4_case_spec moe4_sizes_of(const moe4_layer_desc *desc, int32_t top_k);
+
+/* What `desc` points to must outlive the timed layer. For the `whole_block` it needs a router. */
 moe4_status moe4_timed_layer_open(moe4_timed_layer *timed, moe4_device *gpu,
-                                  const moe4_case_spec *spec);
+                                  const moe4_layer_desc *desc, int32_t top_k, bool whole_block);
 void moe4_timed_layer_close(moe4_timed_layer *timed);
 
 /* Draws the witnesses and predicts their y. A router chooses its own routes. */
@@ -84,8 +102,8 @@ typedef struct moe4_workload {
     int64_t tokens; /* of each call */
     int64_t calls;
     moe4_load load;
-    uint16_t *x, *y; /* on the GPU, like the next three: all the calls' tokens, one after another */
-    int32_t *ids;
+    uint16_t *x, *y; /* on the GPU, like the next four: all the calls' tokens, one after another */
+    int32_t *ids, *token_ids; /* the second only for a router that reads them */
     float *weights;
     void *workspace;
     size_t workspace_bytes;
@@ -96,9 +114,8 @@ typedef struct moe4_workload {
 /* With a router, the routes are those that it chooses. */
 moe4_status moe4_workload_open(moe4_workload *work, const moe4_timed_layer *timed, int64_t tokens);
 
-/* The layer on its given routes, or else the block that routes for itself. */
-moe4_status moe4_workload_time(const moe4_workload *work, moe4_schedule schedule, bool whole_block,
-                               moe4_timing *timing);
+moe4_status moe4_workload_time(const moe4_workload *work, moe4_schedule schedule,
+                               moe4_timed_call call, moe4_timing *timing);
 void moe4_workload_close(moe4_workload *work);
 
 #endif

@@ -22,10 +22,11 @@ static moe4_status allocate_noise(moe4_device *gpu, size_t bytes, void **memory)
         int bell = (int)(state >> 52) + (int)(state >> 40 & 0xfff) + (int)(state >> 28 & 0xfff);
         pattern[i] = moe4_f32_to_bf16((float)(bell - 6142) / 2048);
     }
-    moe4_status status = MOE4_OK;
-    for (size_t at = 0; at < bytes && status == MOE4_OK; at += pattern_bytes)
-        status = moe4_device_upload(gpu, (uint8_t *)*memory + at, pattern,
-                                    bytes - at < pattern_bytes ? bytes - at : pattern_bytes);
+    moe4_status status =
+        moe4_device_upload(gpu, *memory, pattern, bytes < pattern_bytes ? bytes : pattern_bytes);
+    for (size_t at = pattern_bytes; at < bytes && status == MOE4_OK; at *= 2)
+        status = gpu->table->copy(gpu, (uint8_t *)*memory + at, *memory,
+                                  bytes - at < at ? bytes - at : at);
     free(pattern);
     return status;
 }

@@ -1,7 +1,6 @@
 /* The benchmark's own logic, with the CPU device in the GPU's place. No test looks at a time. */
-#include "cli/bench/layers.h"
 #include "cli/bench/operators.h"
-#include "cli/bench/workload.h"
+#include "cli/bench/series.h"
 #include "tests/fuzz/faulty_device.h"
 #include "tests/support/test.h"
 
@@ -41,6 +40,28 @@ TEST(bench, names_a_wrong_option_before_it_looks_for_a_gpu) {
     check_refused(RUN_MOE4("bench", "--router", "--variant", "all"), "one variant");
     check_refused(RUN_MOE4("bench", "--activation", "silu,situ"), "soft_capped_silu");
     check_refused(RUN_MOE4("bench", "--shape", "all", "--variant", "fused"), "not mxfp4");
+}
+
+TEST(bench, names_wrong_sizes_blocks_and_checkpoints) {
+    const char *model = test_project_path("tests/data/granite/checkpoint");
+    check_refused(RUN_MOE4("bench", "--experts", "4"), "top-k is 8");
+    check_refused(RUN_MOE4("bench", "--hidden", "100"), "is 100");
+    check_refused(RUN_MOE4("bench", "--shape", "all", "--top-k", "2"), "one --shape");
+    check_refused(RUN_MOE4("bench", "--shared", "f8"), "f8");
+    check_refused(RUN_MOE4("bench", "--shared-intermediate", "24"), "the shared expert");
+    check_refused(RUN_MOE4("bench", "--router", "--shared-gate"), "need a shared expert");
+    check_refused(RUN_MOE4("bench", "--router", "--block"), "no --block");
+    check_refused(RUN_MOE4("bench", "--router-kind", "deepseek"), "sigmoid_grouped");
+    check_refused(RUN_MOE4("bench", "--router-format", "f16"), "f32");
+    check_refused(RUN_MOE4("bench", "--layer", "1"), "need a CHECKPOINT");
+    check_refused(RUN_MOE4("bench", "no-such-model"), "no-such-model");
+    check_refused(RUN_MOE4("bench", model, "--shared", "bf16"), "has its own");
+    check_refused(RUN_MOE4("bench", model, "--layer", "99"), "99");
+    check_refused(RUN_MOE4("bench", model, "--block", "--top-k", "1"), "own top-k");
+    check_refused(RUN_MOE4("bench", model, "--block"), "gate.weight' is missing");
+    test_hide_gpu();
+    CHECK_EXIT(RUN_MOE4("bench", model), MOE4_EXIT_NO_GPU);
+    CHECK_EXIT(RUN_MOE4("bench", "--experts", "512", "--shared", "bf16"), MOE4_EXIT_NO_GPU);
 }
 
 TEST(bench, combines_the_formats_groups_and_variants_that_exist) {
@@ -142,7 +163,7 @@ TEST(bench, shows_one_layer_by_tokens) {
     CHECK_CONTAINS(out->text, "nvfp4/w4a16, routes: uniform");
     CHECK_CONTAINS(out->text, "0 of 4096 differ");
     CHECK_TEXT(json_string_value(detail(out, 1, "name")), "small/nvfp4/w4a16/uniform/T5");
-    CHECK_CONTAINS(out->text, "(1 and 5 tokens)");
+    CHECK_CONTAINS(out->text, "over a larger one's: at most");
 }
 
 /* Each model's shape at a size that the CPU takes. */
@@ -153,7 +174,7 @@ static sink *bench_every_shape(moe4_layer_bench bench) {
     bench.table = out->table;
     bench.report = &out->report;
     CHECK_OK(moe4_choose_shapes("all", &all));
-    CHECK_EQUAL(all.count, 5);
+    CHECK_EQUAL(all.count, 7);
     for (moe4_shape *shape = all.shapes; shape < all.shapes + all.count; shape++) {
         shape->spec.hidden = 64;
         shape->spec.intermediate = 32;
@@ -169,23 +190,90 @@ TEST(bench, counts_only_the_routes_that_a_rank_holds) {
     uint64_t both = 0;
     CHECK_OK(moe4_choose_routes("uniform,skewed", &both));
     sink *out = bench_every_shape((moe4_layer_bench){.tokens = {1, {130}}, .routes = both});
-    CHECK_EQUAL(out->report.counts[MOE4_PASSED], 10);
+    CHECK_EQUAL(out->report.counts[MOE4_PASSED], 14);
     CHECK_EQUAL(json_real_value(detail(out, 1, "routes_held")), 130 * 8);
-    CHECK_TEXT(json_string_value(detail(out, 7, "name")), "deepseek/nvfp4/w4a16/skewed/T130");
-    for (size_t check = 6; check < 8; check++) {
+    CHECK_TEXT(json_string_value(detail(out, 11, "name")), "deepseek/nvfp4/w4a16/skewed/T130");
+    for (size_t check = 10; check < 12; check++) {
         double held = json_real_value(detail(out, check, "routes_held"));
         CHECK_THAT(110 < held && held < 150, "an eighth of 1,040 routes is not %g", held);
     }
-    CHECK_TEXT(json_string_value(detail(out, 8, "format")), "mxfp4");
+    CHECK_TEXT(json_string_value(detail(out, 12, "format")), "mxfp4");
 }
 
-TEST(bench, checks_the_block_and_the_layer_on_the_routers_routes) {
-    sink *out = bench_every_shape((moe4_layer_bench){
-        .tokens = {2, {1, 7}}, .routes = 1 << MOE4_BENCH_UNIFORM, .router = true});
-    CHECK_EQUAL(out->report.counts[MOE4_PASSED], 10);
-    CHECK_CONTAINS(out->text, "router adds");
+static moe4_layer_bench with_block(moe4_block_options options) {
+    moe4_layer_bench bench = {test_cpu(), .tokens = {1, {7}}, .routes = 1 << MOE4_BENCH_UNIFORM,
+                              .whole_block = true};
+    CHECK_OK(moe4_choose_block(&options, &bench.block));
+    return bench;
+}
+
+TEST(bench, checks_the_experts_the_shared_one_and_the_block_on_the_routers_routes) {
+    sink *out = bench_every_shape(with_block((moe4_block_options){0}));
+    CHECK_EQUAL(out->report.counts[MOE4_PASSED], 7);
+    CHECK_CONTAINS(out->text, "with shared block, us router adds");
+    CHECK_CONTAINS(out->text, "0 of 12288 differ");
+    CHECK_TEXT(json_string_value(detail(out, 6, "block")),
+               "softmax router in bf16, shared expert in mxfp4 of I 32");
+    CHECK(json_is_real(detail(out, 6, "shared_microseconds")));
+    CHECK(json_is_real(detail(out, 6, "block_microseconds")));
+}
+
+TEST(bench, builds_the_block_that_the_options_describe) {
+    moe4_block_options options = {"sigmoid_grouped", "f32", "bf16", 64, true};
+    CHECK_CONTAINS(bench_small(with_block(options), "fp8", "w8a8")->text,
+                   "biased grouped sigmoid router in f32, gated shared expert in bf16 of I 64\n");
+    options = (moe4_block_options){"token_table", .shared = "none"};
+    sink *out = bench_small(with_block(options), "nvfp4", "w4a16");
     CHECK_CONTAINS(out->text, "0 of 8192 differ");
-    CHECK(json_is_real(detail(out, 9, "block_microseconds")));
+    CHECK(json_is_null(detail(out, 0, "shared_microseconds")));
+}
+
+TEST(bench, keeps_a_biased_routers_loads_even) {
+    const moe4_shape shape = {"small",
+                              {.experts = 256, .hidden = 256, .intermediate = 16, .top_k = 8}};
+    moe4_layer_bench bench = with_block((moe4_block_options){.router_kind = "sigmoid_grouped"});
+    sink *out = open_sink();
+    bench.tokens.values[0] = 16;
+    bench.report = &out->report;
+    CHECK_OK(moe4_choose_contenders(&bench, "nvfp4", &(moe4_integer_list){0}, "w4a16"));
+    CHECK_OK(moe4_bench_shape(&bench, &shape));
+    double used = json_real_value(detail(out, 0, "experts_used"));
+    CHECK_THAT(used > 95, "16 tokens use %g experts, where uniform routes use 102", used);
+}
+
+static const char *const checkpoints[] = {"deepseek_v3", "gemma4", "gpt_oss", "llama4",
+                                          "nemotron_h_latent"};
+
+static const char *checkpoint_name(int row) {
+    return checkpoints[row];
+}
+
+static void close_checkpoint(void *checkpoint) {
+    moe4_checkpoint_close(checkpoint);
+}
+
+TEST_ROWS(bench, times_a_checkpoints_block, MOE4_COUNT_OF(checkpoints), checkpoint_name) {
+    const char *folder = test_format("tests/data/families/%s/checkpoint", checkpoints[row]);
+    moe4_checkpoint *checkpoint = NULL;
+    moe4_checkpoint_info info = {.size = sizeof info};
+    moe4_layer_desc desc = {.size = sizeof desc};
+    CHECK_OK(moe4_checkpoint_open(test_project_path(folder), &checkpoint));
+    test_defer(close_checkpoint, checkpoint);
+    CHECK_OK(moe4_checkpoint_describe(checkpoint, &info));
+    CHECK_OK(moe4_checkpoint_layer(checkpoint, info.layers[0], &desc));
+    sink *out = open_sink();
+    moe4_layer_bench bench = with_block((moe4_block_options){0});
+    bench.model = &desc;
+    bench.report = &out->report;
+    CHECK_OK(moe4_choose_contenders(&bench, moe4_formats[desc.down->format].name,
+                                    &(moe4_integer_list){0}, "w4a16"));
+    const moe4_shape shape = {"checkpoint", moe4_sizes_of(&desc, info.top_k)};
+    CHECK_OK(moe4_bench_shape(&bench, &shape));
+    bench.whole_block = false;
+    CHECK_OK(moe4_bench_shape(&bench, &shape));
+    CHECK_EQUAL(out->report.counts[MOE4_PASSED], 2);
+    CHECK_EQUAL(json_integer_value(detail(out, 0, "compared")),
+                MOE4_BENCH_WITNESSES * (desc.down->rows + (desc.shared ? 2 : 1) * info.hidden));
 }
 
 /* The busiest expert's load over the mean, among 32 of which a token takes 8. */
@@ -212,19 +300,29 @@ TEST(bench, skews_routes_as_granites_routers_do) {
     CHECK_THAT(uniform < 1.1 && fabs(skewed - granite) < 0.3, "%g and %g", uniform, skewed);
 }
 
-TEST(bench, finds_a_wrong_witness) {
+TEST(bench, finds_a_wrong_witness_in_each_call) {
+    moe4_bench_weights weights = {0};
     moe4_timed_layer timed = {0};
     moe4_workload work = {0};
-    moe4_timing timing;
+    moe4_timing timings[MOE4_TIMED_CALL_COUNT];
     const moe4_case_spec spec = {.experts = 4, .hidden = 64, .intermediate = 32, .top_k = 2};
-    CHECK_OK(moe4_timed_layer_open(&timed, test_cpu(), &spec));
-    CHECK_OK(moe4_timed_layer_set_routes(&timed, MOE4_BENCH_SKEWED));
-    ((uint16_t *)timed.expected.outputs[MOE4_LAYER_Y])[MOE4_BENCH_WITNESSES * 64 - 1] ^= 1;
+    const moe4_layer_bench bench = with_block((moe4_block_options){0});
+    CHECK_OK(moe4_bench_weights_generate(&weights, &spec, &bench.block));
+    CHECK_OK(moe4_timed_layer_open(&timed, test_cpu(), &weights.desc, spec.top_k, true));
+    CHECK_OK(moe4_timed_layer_set_routes(&timed, MOE4_BENCH_UNIFORM));
+    const int last = MOE4_BENCH_WITNESSES * 64 - 1;
+    ((uint16_t *)timed.of_experts.expected.outputs[MOE4_LAYER_Y])[last] ^= 1;
+    ((uint16_t *)timed.of_block.expected.outputs[MOE4_BLOCK_Y])[0] ^= 1;
+    ((uint16_t *)timed.of_block.expected.outputs[MOE4_BLOCK_Y])[last] ^= 1;
     CHECK_OK(moe4_workload_open(&work, &timed, 300));
-    CHECK_OK(moe4_workload_time(&work, MOE4_SCHEDULE_AUTO, false, &timing));
+    for (moe4_timed_call call = 0; call < MOE4_TIMED_CALL_COUNT; call++)
+        CHECK_OK(moe4_workload_time(&work, MOE4_SCHEDULE_AUTO, call, &timings[call]));
     moe4_workload_close(&work);
     moe4_timed_layer_close(&timed);
-    CHECK_EQUAL(timing.differing, 1);
+    moe4_bench_weights_free(&weights);
+    CHECK_EQUAL(timings[MOE4_TIMED_EXPERTS].differing, 1);
+    CHECK_EQUAL(timings[MOE4_TIMED_WITH_SHARED].differing, 2);
+    CHECK_EQUAL(timings[MOE4_TIMED_BLOCK].differing, 2);
 }
 
 TEST(bench, sweeps_both_sides_of_each_power_of_two) {
@@ -235,12 +333,24 @@ TEST(bench, sweeps_both_sides_of_each_power_of_two) {
     CHECK_EQUAL(tokens.values[36], 8192);
 }
 
-TEST(bench, finds_the_worst_pair_of_batches_in_any_order) {
-    moe4_inversion worst =
-        moe4_worst_inversion(&(moe4_integer_list){4, {9, 1, 8, 16}}, (double[]){25, 10, 30, 20});
-    CHECK(worst.ratio == 1.5);
-    CHECK_EQUAL(worst.smaller, 8);
-    CHECK_EQUAL(worst.larger, 16);
+TEST(bench, lists_the_batches_that_are_a_tenth_slower_than_larger_or_uniform_ones) {
+    const moe4_bench_result uniform[] = {{9, {20}, .read_us = 10},
+                                         {1, {10}, .read_us = 5},
+                                         {8, {30}, .read_us = 10},
+                                         {16, {21}, .multiply_us = 10}};
+    moe4_bench_result skewed[] = {{9, {25, 0, 30}, .read_us = 10},
+                                  {1, {10, 0, 15}, .read_us = 5},
+                                  {8, {30, 0, 31.5}, .read_us = 10},
+                                  {16, {20, 0, 30}, .multiply_us = 10}};
+    sink *out = open_sink();
+    moe4_compare_results(skewed, uniform, 4);
+    moe4_print_comparisons(skewed, 4, out->table);
+    fflush(out->table);
+    CHECK_TEXT(out->text,
+               "a batch's time over a larger one's: at most 1.500 (T8); over 1.1: T9 (1.250) T8 "
+               "(1.500)\n"
+               "the block's time over a larger batch's: at most 1.050 (T8); over 1.1: none\n"
+               "x floor over that of uniform routes: at most 1.250 (T9); over 1.1: T9 (1.250)\n");
 }
 
 TEST(bench, shows_variants_side_by_side_with_their_errors) {
