@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Usage: bundle.sh PROGRAMS BUNDLE NOTES... Makes the folder BUNDLE from the programs in the folder
-# PROGRAMS, their gcov NOTES, and the files that they read.
+# Usage: bundle.sh PROGRAMS BUNDLE NOTES... Makes the folder BUNDLE from the programs and loops.txt
+# in the folder PROGRAMS, their gcov NOTES, and the files that they read.
 set -euo pipefail
 programs=$1 bundle=$2 notes=("${@:3}")
 
@@ -8,7 +8,7 @@ rm -rf "$bundle"
 mkdir -p "$bundle"/{coverage,golden/data}
 strip -o "$bundle/moe4" "$programs/moe4"
 strip -o "$bundle/moe4-tests" "$programs/moe4-tests"
-cp scripts/gate/check.sh "$bundle/"
+cp scripts/gate/{check.sh,speed.sh,ratios.txt} "$programs/loops.txt" "$bundle/"
 cp "${notes[@]}" "$bundle/coverage/"
 find fuzz/cases golden/data tests/data -type f -exec cp --parents -t "$bundle" {} +
 # So that the import can tell whether the goldens were changed meanwhile.

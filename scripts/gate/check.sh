@@ -2,11 +2,12 @@
 # Checks moe4 on this machine's GPU. It lives in the bundle, and needs no make, git or network.
 set -uo pipefail
 
-readonly REQUIRED=(memcheck racecheck initcheck verify tests goldens alone fuzz coverage)
+readonly REQUIRED=(loops memcheck racecheck initcheck verify tests goldens alone fuzz coverage speed)
 # The steps of a wave run at the same time. Processes take turns on a GPU, so the steps that make
 # the most calls run alone.
-readonly WAVES=(record goldens 'memcheck racecheck initcheck verify' tests 'alone coverage' fuzz)
-readonly ARCHIVE=moe4-results.tar.gz REAL=tests/data/granite
+readonly WAVES=('record loops' goldens 'memcheck racecheck initcheck verify' tests 'alone coverage'
+    fuzz speed)
+readonly ARCHIVE=moe4-results.tar.gz REAL=tests/data/granite NO_RECORD=77
 
 : "${STEP_SECONDS:=300}" "${FUZZ_EACH:=1000}" "${TEST_SHARDS:=4}"
 : "${FUZZ_OPTIONS:=}" "${BENCH_OPTIONS:=}"
@@ -16,7 +17,8 @@ usage() {
 Usage: $0 [--out FOLDER] [STEP...]
 
 Runs the steps, and leaves FOLDER/$ARCHIVE for 'make gpu-import', also after a
-failure or an interrupt. The archive has a stamp if every required step ran and passed.
+failure or an interrupt. The archive has a stamp if every required step ran and passed,
+though 'speed' is skipped on a GPU that has no recorded ratios.
 
 Required steps, the default, also called 'all':
   ${REQUIRED[*]}
@@ -126,6 +128,15 @@ step_fuzz() {
         --device gpu --save "$RESULTS/fuzz"
 }
 
+# They were read when the bundle was made, since this machine may lack cuobjdump.
+step_loops() {
+    cat loops.txt && grep -q '^OK' loops.txt
+}
+
+step_speed() {
+    OMP_NUM_THREADS=$CORES bash ./speed.sh ratios.txt "$RESULTS/ratios.txt"
+}
+
 step_bench() {
     local options
     read -ra options <<<"$BENCH_OPTIONS"
@@ -147,8 +158,12 @@ start_step() {
 }
 
 finish_step() {
-    local step=$1 verdict=passed seconds=$STEP_SECONDS
-    wait "${running[$step]}" || verdict=FAILED
+    local step=$1 verdict=FAILED seconds=$STEP_SECONDS
+    wait "${running[$step]}"
+    case $step:$? in
+    *:0) verdict=passed ;;
+    "speed:$NO_RECORD") verdict="skipped ($(tail -n 1 "$RESULTS/logs/speed.log"))" ;;
+    esac
     unset "running[$step]"
     if [[ -f $SCRATCH/$step.seconds ]]; then
         seconds=$(<"$SCRATCH/$step.seconds")
@@ -159,6 +174,8 @@ finish_step() {
     if [[ $verdict == passed ]]; then
         passed+=("$step")
         [[ $step != bench ]] || cat "$RESULTS/logs/bench.log"
+    elif [[ $verdict == skipped* ]]; then
+        skipped+=("$step")
     else
         failed+=("$step")
         tail -n 20 "$RESULTS/logs/$step.log" | cut -c 1-200 | sed 's/^/    /'
@@ -181,16 +198,19 @@ run_wave() {
 }
 
 write_stamp() {
-    local step cases
+    local step cases ran=()
     for step in "${REQUIRED[@]}"; do
+        has "$step" "${skipped[@]}" && continue
         has "$step" "${passed[@]}" || { echo "No stamp: '$step' has not passed."; return; }
+        ran+=("$step")
     done
     # FUZZ_OPTIONS may have ended it short of the budget.
     cases=$(sed -nE 's/^([0-9]+) cases? in .*/\1/p' "$RESULTS/logs/fuzz.log")
     printf '%s\n' 'moe4-stamp 1' "digest $digest" "gpu $gpu" "date $(date -u +%F)" \
-        "steps ${REQUIRED[*]}" "fuzz_cases ${cases:-unknown}" \
+        "steps ${ran[*]}" ${skipped:+"skipped ${skipped[*]}"} "fuzz_cases ${cases:-unknown}" \
         ${FUZZ_OPTIONS:+"fuzz_options $FUZZ_OPTIONS"} >"$RESULTS/gpu.stamp"
-    write_archive && echo 'Every required step passed: the archive has the stamp.'
+    write_archive &&
+        echo "Every required step passed${skipped:+" but '${skipped[*]}'"}: the archive has the stamp."
 }
 
 write_archive() {
@@ -245,7 +265,7 @@ share_the_machine() {
 }
 
 main() {
-    local out=. steps=() passed=() failed=() digest gpu wave
+    local out=. steps=() passed=() skipped=() failed=() digest gpu wave
     local -A running=()
     parse_arguments "$@"
     mkdir -p "$out" && out=$(cd "$out" && pwd) && cd "$(dirname "$0")" || exit 2

@@ -15,6 +15,8 @@ static const char stand_in[] =
     "*--gpu) echo 'a stand-in' ;;\n"
     "*--kernels*) echo 'kernel 2 one'; echo \"kernel ${LAUNCHES:-1} two\" ;;\n"
     "*fuzz*) echo \"$line\"; echo '77 cases in 1.0 s: no difference.' ;;\n"
+    "*bench*--json) set -- $line; printf '  \"%s\": %s,\\n' device \"\\\"${GPU:-A GPU}\\\"\" \\\n"
+    "  name \"\\\"$4$5\\\"\" over_floor 1.5 block_over_floor \"${BLOCK:-2.0}\" ;;\n"
     "*record*) echo recorded >>golden/data/goldens.json ;;\n"
     "esac\n";
 
@@ -24,6 +26,7 @@ static const char set_up[] =
     "mkdir -p checkpoint/io kernels/layer golden/data fuzz/cases tests/data bin && "
     "echo '// a kernel' >kernels/layer/any.cu && "
     "echo old >golden/data/goldens.json && chmod +x stand-in && echo >any.gcno && "
+    "echo OK >bin/loops.txt && echo 'moe4-ratios 1' >scripts/gate/ratios.txt && "
     "for name in moe4 moe4-tests compute-sanitizer; do cp stand-in bin/$name; done && "
     "STRIP=bin/strip && printf '#!/bin/sh\\ncp \"$3\" \"$2\"' >$STRIP && chmod +x $STRIP && "
     "PATH=$PWD/bin:$PATH scripts/gate/bundle.sh bin bundle any.gcno && "
@@ -178,6 +181,7 @@ TEST(gate, any_failed_step_withholds_the_stamp) {
         {"BREAK='moe4-tests gpu_alone/'", "alone"},
         {"BREAK='check --device gpu'", "goldens"},
         {"BREAK='moe4 fuzz'", "fuzz"},
+        {"BREAK='--block'", "speed"},
         {"LAUNCHES=0", "memcheck"},
         {"HANG='moe4 fuzz' STEP_SECONDS=3", "fuzz"},
     };
@@ -193,6 +197,59 @@ TEST(gate, any_failed_step_withholds_the_stamp) {
     check_says("bundle/check.sh tests fuzz", 0, "No stamp");
     check_says("BREAK=--gpu bundle/check.sh", MOE4_EXIT_NO_GPU, "moe4-results.tar.gz");
     check_says("bundle/check.sh test", MOE4_EXIT_BAD_INPUT, "no step 'test'");
+}
+
+TEST(gate, a_gpu_is_held_to_its_own_recorded_ratios) {
+    copy_project();
+    check_says("bundle/check.sh", 0, "skipped (no ratios are recorded for A GPU)");
+    check_says("make gpu-import gpu-ratios stamp && cat gpu.stamp", 0, "coverage\nskipped speed\n");
+    check_says("GPU=Another BLOCK=9 bundle/check.sh speed && make gpu-ratios gpu-ratios && "
+               "cp scripts/gate/ratios.txt bundle && grep -c . bundle/ratios.txt",
+               0, "\n13\n");
+    check_says("BLOCK=2.19 bundle/check.sh speed", 0, "s  passed");
+    check_says("BLOCK=2.21 bundle/check.sh", 1, "2.210, recorded  2.000  FAILED: slower");
+    check_says("make gpu-ratios && grep -c '2.210 A GPU' scripts/gate/ratios.txt", 0, "\n3\n");
+    check_says("sed -i 2d bundle/ratios.txt && bundle/check.sh speed", 1, "not recorded");
+    check_says("echo >>gpu/plan.c && make gpu-ratios", MAKE_FAILED, "other sources");
+}
+
+/* A loop over jobs round a mainloop, whose wait is out of line. Each %s is an instruction. */
+static const char listing[] = "Function : prefill_gemms\n"
+                              "/*0000*/ NOP ;\n"
+                              "/*0010*/ %s ;\n"
+                              "/*0020*/ @!P0 BRA 0x90 ;\n"
+                              "/*0030*/ %s ;\n"
+                              "/*0040*/ %s ;\n"
+                              "/*0050*/ CALL.REL.NOINC 0xc0 ;\n"
+                              "/*0060*/ @P1 BRA 0x20 ;\n"
+                              "/*0070*/ @P2 BRA 0x10 ;\n"
+                              "/*0080*/ EXIT ;\n"
+                              "/*0090*/ %s ;\n"
+                              "/*00a0*/ @!P0 BRA 0x90 ;\n"
+                              "/*00b0*/ BRA 0x30 ;\n"
+                              "/*00c0*/ %s ;\n"
+                              "/*00d0*/ RET.REL.NODEC R2 0x0 ;\n";
+
+TEST(gate, a_wide_multiplication_in_a_loop_over_units_fails_the_check) {
+    static const char wide[] = "IMAD.WIDE R2, R4, R5, R6", mma[] = "HGMMA.64x16x16.F32.BF16 R24";
+    static const char *const cases[][6] = {
+        {wide, mma, "UIMAD.WIDE UR4", "IMAD R1", "NOP", "OK: no wide multiplication in 1 loops"},
+        {"NOP", mma, "@P3 IMAD.HI.U32 R1", "NOP", "NOP", "has IMAD.HI.U32 R1 at 0x40"},
+        {"NOP", mma, "NOP", wide, "NOP", "at 0x90"},
+        {"NOP", mma, "NOP", "NOP", wide, "at 0xc0"},
+        {mma, "NOP", "NOP", "NOP", "NOP", "no loop of wgmma"},
+    };
+    if (RUN("sh", "-c", "command -v python3").out[0] == 0)
+        test_skip("python3 is not installed");
+    copy_project();
+    for (size_t i = 0; i < MOE4_COUNT_OF(cases); i++) {
+        const char *const *c = cases[i];
+        const char *sass = test_format(listing, c[0], c[1], c[2], c[3], c[4]);
+        test_write_file(test_format("%s/any.sass", project), sass, strlen(sass));
+        check_says("scripts/gate/loops.py any.sass | tee bundle/loops.txt && bundle/check.sh loops",
+                   i > 0, c[5]);
+    }
+    check_says("scripts/gate/loops.py /dev/null", MOE4_EXIT_BAD_INPUT, "FAILED: cuobjdump");
 }
 
 TEST(gate, an_interrupt_leaves_what_was_done) {
