@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
+import moe4
 import plain_glue
 from support import ROOT
 
@@ -18,7 +19,7 @@ pytest.importorskip("matplotlib")
 pytest.importorskip("triton")
 from scripts.bench.peers import contenders, plot, run, work, worker  # noqa: E402
 
-NVFP4 = "gemma4,qwen3"
+NVFP4 = "gemma4 qwen3"
 
 
 def run_untimed(calls, y=None):
@@ -39,13 +40,13 @@ def small_shapes_on_the_cpu(monkeypatch):
 
 
 def benchmark(path, who, shapes=NVFP4):
-    options = ["--tokens", "70", "5", "--contender", *who.split(","), "--shape", *shapes.split(",")]
+    options = ["--tokens", "70", "5", "--contender", *who.split(","), "--shape", *shapes.split()]
     code = run.main([str(path), *options], "cpu")
     return code, json.loads(path.read_text())
 
 
-def plotted_texts(path):
-    assert plot.main([str(path), str(path.with_suffix(".svg"))]) == 0
+def plotted_texts(path, *more):
+    assert plot.main([str(path), *map(str, more), str(path.with_suffix(".svg"))]) == 0
     return " ".join(ElementTree.parse(path.with_suffix(".svg")).getroot().itertext())
 
 
@@ -61,18 +62,49 @@ def test_checked_results_are_written_and_plotted(tmp_path):
     assert [r["differing"] for r in data["results"] if r["contender"] == "moe4"] == [0] * 4
     assert all(result["error"] < 0.01 for result in data["results"])
     texts = plotted_texts(tmp_path / "out.json")
-    assert "PyTorch _grouped_mm" in texts and "Qwen3-30B-A3B, NVFP4: 4 experts" in texts
+    assert (
+        "PyTorch _grouped_mm" in texts and "Qwen3-30B-A3B, NVFP4" in texts and "4 experts" in texts
+    )
 
 
 def test_each_shape_is_timed_under_its_variant(tmp_path):
-    code, data = benchmark(tmp_path / "out.json", "moe4,moe4_w4a16", ",".join(work.SHAPES))
+    shapes = f"{NVFP4} tp8-fp8 qwen3.5-mxfp4"
+    code, data = benchmark(tmp_path / "out.json", "moe4,moe4_w4a16", shapes)
     assert (code, len(data["results"]), data["stopped"]) == (0, 12, [])
     for result in data["results"]:
-        quantizes = result["contender"] == "moe4" and result["shape"] not in NVFP4
+        quantizes = result["contender"] == "moe4" and result["shape"] not in NVFP4.split()
         assert result["differing"] == 0 and (result["error"] > 0.02) == quantizes
         assert result["error"] < 0.1
     texts = plotted_texts(tmp_path / "out.json")
     assert "FP8 W8A8" in texts and "moe4, bf16 activations" in texts
+
+
+def test_sizes_and_checkpoints_are_shapes_and_the_plot_joins_runs(tmp_path):
+    model = str(ROOT / "tests/data/families/mixtral/checkpoint")
+    code, data = benchmark(tmp_path / "a.json", "moe4", f"E6,k3,H128,I256-fp8 {model}")
+    sizes = [tuple(shape.values()) for shape in data["shapes"].values()]
+    with moe4.Checkpoint(model) as opened:
+        its = (opened.experts, opened.top_k, opened.hidden, opened.intermediate)
+    assert sizes == [(6, 3, 128, 256, "silu", "fp8", "w8a8"), (*its, "silu", "nvfp4", "w4a16")]
+    assert code == 0 and [result["differing"] for result in data["results"]] == [0] * 4
+    benchmark(tmp_path / "b.json", "moe4", "qwen3 qwen3.5 tp8")
+    texts = plotted_texts(tmp_path / "a.json", tmp_path / "b.json")
+    assert "E6,k3,H128,I256, FP8 W8A8" in texts and "DeepSeek-V3" in texts
+
+
+@pytest.mark.parametrize(
+    "shape, cause",
+    [
+        ("tp4", "tp8"),
+        ("E2,k3,H64,I64", "top-k is 3"),
+        ("E8,k2,H128,I704-fp8", "704"),
+        (".", "config"),
+    ],
+)
+def test_a_wrong_shape_is_named(tmp_path, capsys, shape, cause):
+    with pytest.raises(SystemExit):
+        benchmark(tmp_path / "out.json", "moe4", shape)
+    assert cause in capsys.readouterr().err.partition(f"--shape {shape}:")[2]
 
 
 @pytest.mark.parametrize(

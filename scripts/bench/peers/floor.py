@@ -3,18 +3,19 @@
 import json
 import subprocess
 import sys
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 from ..timing import microseconds
-from .work import SHAPES
+from .work import Shape
 
 INCLUDES = "reading the experts used, or their products at cuBLAS's dense rate"
 SIDE = 8192
 
 
+@cache
 def dense_fp8_teraflops() -> float:
     a, b = (torch.randn(2, SIDE, SIDE, device="cuda") * 64).to(torch.float8_e4m3fn)
     one = torch.ones((), device="cuda")
@@ -23,9 +24,9 @@ def dense_fp8_teraflops() -> float:
     return 2 * SIDE**3 / microseconds([product] * 2) / 1e6
 
 
-def bench_report(name: str, token_counts: list[int]) -> dict[str, Any]:
-    shape, sizes = SHAPES[name], name.partition("-")[0]
-    options = ["--shape", sizes, "--format", shape.format]
+def bench_report(shape: Shape, token_counts: list[int]) -> dict[str, Any]:
+    options = [f"--experts={shape.experts}", f"--top-k={shape.top_k}", f"--format={shape.format}"]
+    options += [f"--hidden={shape.hidden}", f"--intermediate={shape.intermediate}"]
     options += ["--tokens", ",".join(map(str, token_counts))]
     if shape.has_fp8_inputs:
         options += ["--dense-rate", f"{dense_fp8_teraflops():.0f}"]

@@ -1,8 +1,10 @@
 """The weights, tokens and routes that every contender is given. Each process draws the same."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal, TypeAlias
 
 import torch
 
@@ -14,6 +16,8 @@ COPIES = 4  # calls take turns among copies of the weights, so that L2 serves no
 CHECKED_TOKENS = 32
 FP8_BLOCK = 128
 
+Format: TypeAlias = Literal["nvfp4", "fp8", "mxfp4"]
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -22,7 +26,7 @@ class Shape:
     hidden: int
     intermediate: int
     activation: Literal["silu", "gelu_tanh"]
-    format: Literal["nvfp4", "fp8", "mxfp4"] = "nvfp4"
+    format: Format = "nvfp4"
     variant: str = "w4a16"
 
     @property
@@ -33,9 +37,43 @@ class Shape:
 SHAPES = {
     "gemma4": Shape(128, 8, 2816, 704, "gelu_tanh"),
     "qwen3": Shape(128, 8, 2048, 768, "silu"),
-    "qwen3-fp8": Shape(128, 8, 2048, 768, "silu", "fp8", "w8a8"),
-    "qwen3-mxfp4": Shape(128, 8, 2048, 768, "silu", "mxfp4", "w4a8"),
+    "qwen3.5": Shape(256, 8, 2048, 512, "silu"),
+    "tp8": Shape(256, 8, 7168, 256, "silu"),  # one of eight tensor-parallel slices of DeepSeek-V3
 }
+SIZES = re.compile(r"E(\d+),k(\d+),H(\d+),I(\d+)")
+# By the suffix of a shape's name: the format, the variant, and the columns that share a scale.
+STORAGE: dict[str, tuple[Format, str, int]] = {
+    "-fp8": ("fp8", "w8a8", FP8_BLOCK),
+    "-mxfp4": ("mxfp4", "w4a8", 32),
+    "": ("nvfp4", "w4a16", 16),
+}
+
+
+def _find_sizes(name: str) -> Shape:
+    if name in SHAPES:
+        return SHAPES[name]
+    if sizes := SIZES.fullmatch(name):
+        experts, top_k, hidden, intermediate = map(int, sizes.groups())
+        return Shape(experts, top_k, hidden, intermediate, "silu")
+    if not Path(name).is_dir():
+        known = ", ".join(SHAPES)
+        raise ValueError(f"it is not one of {known}, sizes like E512,k10,H2048,I512, or a folder")
+    with moe4.Checkpoint(name) as model, model.layer(model.layers[0]) as layer:
+        top_k = layer.top_k or model.top_k
+        return Shape(len(layer.expert_ids), top_k, layer.hidden, layer.intermediate, "silu")
+
+
+def find_shape(name: str) -> Shape:
+    """A checkpoint gives only its first layer's sizes, since every peer must take the weights."""
+    suffix = "" if Path(name).is_dir() else next(end for end in STORAGE if name.endswith(end))
+    stored_as, variant, multiple = STORAGE[suffix]
+    shape = replace(_find_sizes(name.removesuffix(suffix)), format=stored_as, variant=variant)
+    if not 1 <= shape.top_k <= shape.experts:
+        raise ValueError(f"its top-k is {shape.top_k}, but must be from 1 to {shape.experts}")
+    for width in (shape.hidden, shape.intermediate):
+        if width % multiple or not width:
+            raise ValueError(f"its width of {width} is not a positive multiple of {multiple}")
+    return shape
 
 
 def _bytes(low: int, high: int, device: str, *sizes: int) -> torch.Tensor:
@@ -45,7 +83,7 @@ def _bytes(low: int, high: int, device: str, *sizes: int) -> torch.Tensor:
 class Matrices:
     """One matrix an expert, whose products are about as large as their inputs."""
 
-    format: Literal["nvfp4", "fp8", "mxfp4"]
+    format: Format
     codes: torch.Tensor
     scales: torch.Tensor
     global_scales: torch.Tensor | None = None

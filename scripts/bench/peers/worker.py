@@ -11,6 +11,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
+from multiprocessing.synchronize import Semaphore
 from typing import Any
 
 import torch
@@ -19,28 +20,42 @@ from .contenders import Contender
 from .work import Batches, Shape, Work
 
 RESULT_SECONDS = 40
+LARGE_D_BYTES = 400e6
 
 
 class Stopped(Exception):
     pass
 
 
-def _rehearse(kind: type[Contender], work: Work, token_counts: list[int]) -> None:
+def room_for_large_batches() -> Semaphore:
+    """All workers rehearse at once, and the GPU's memory holds only a few of these."""
+    return multiprocessing.get_context("fork").Semaphore(3)
+
+
+def _rehearse(kind: type[Contender], work: Work, token_counts: list[int], room: Semaphore) -> None:
     contender = kind(work)
     contender.compile(token_counts)
     for tokens in token_counts:
-        contender.measure(Batches(work, tokens))
+        is_large = 2 * tokens * work.shape.top_k * work.shape.hidden > LARGE_D_BYTES
+        with room if is_large else contextlib.nullcontext():
+            contender.measure(Batches(work, tokens))
+            torch.cuda.empty_cache()
 
 
 def _serve(
-    pipe: Connection, kind: type[Contender], shape: Shape, token_counts: list[int], device: str
+    pipe: Connection,
+    kind: type[Contender],
+    shape: Shape,
+    token_counts: list[int],
+    device: str,
+    room: Semaphore,
 ) -> None:
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     kind.load()
     torch.zeros(1, device=device)
     if kind.compiles:
         with contextlib.suppress(Exception):  # its turn meets the error again, after what works
-            _rehearse(kind, Work(shape, device, copies=1), token_counts)
+            _rehearse(kind, Work(shape, device, copies=1), token_counts, room)
         gc.collect()
         torch.cuda.empty_cache()
     pipe.send("ready")
@@ -69,13 +84,18 @@ class Worker:
     """It forks, so it must be made before this process opens the GPU."""
 
     def __init__(
-        self, kind: type[Contender], shape: Shape, token_counts: list[int], device: str
+        self,
+        kind: type[Contender],
+        shape: Shape,
+        token_counts: list[int],
+        device: str,
+        room: Semaphore,
     ) -> None:
         self.kind, self._count = kind, len(token_counts)
         self._failure: Stopped | None = None
         context = multiprocessing.get_context("fork")
         self._pipe, theirs = context.Pipe()
-        arguments = (self._pipe, theirs, kind, shape, token_counts, device)
+        arguments = (self._pipe, theirs, kind, shape, token_counts, device, room)
         self._process = context.Process(target=_main, args=arguments)
         self._process.start()
         theirs.close()
