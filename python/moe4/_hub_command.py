@@ -57,6 +57,7 @@ def _of_goldens(options: Options, layers: Sequence[int]) -> Sequence[int]:
 
 # The commands whose first operand is a checkpoint, and the layers that each reads.
 _LAYERS: dict[str, Callable[[Options, Sequence[int]], Sequence[int]]] = {
+    "bench": _chosen,
     "explain": _chosen,
     "golden check": _of_goldens,
     "golden record": _chosen,

@@ -178,6 +178,11 @@ def test_verify_and_explain_download_their_layer(hub):
     assert hub.take_shards() == shards_of(1)
 
 
+def test_bench_downloads_its_layer(hub):
+    words = with_folder(["bench", "--tokens", "1", MODEL, "--layer=1"])
+    assert words[3] != MODEL and hub.take_shards() == shards_of(1)
+
+
 def digest_of(goldens):
     class Halves(ctypes.Structure):
         _fields_ = (("low", ctypes.c_uint64), ("high", ctypes.c_uint64))

@@ -246,9 +246,11 @@ TEST(gate, a_wide_multiplication_in_a_loop_over_units_fails_the_check) {
         const char *const *c = cases[i];
         const char *sass = test_format(listing, c[0], c[1], c[2], c[3], c[4]);
         test_write_file(test_format("%s/any.sass", project), sass, strlen(sass));
-        check_says("scripts/gate/loops.py any.sass | tee bundle/loops.txt && bundle/check.sh loops",
+        check_says("scripts/gate/loops.py any.sass >bundle/loops.txt; status=$?; "
+                   "cat bundle/loops.txt; exit $status",
                    i > 0, c[5]);
     }
+    check_says("bundle/check.sh loops", 1, "s  FAILED");
     check_says("scripts/gate/loops.py /dev/null", MOE4_EXIT_BAD_INPUT, "FAILED: cuobjdump");
 }
 
