@@ -1,7 +1,7 @@
-"""Times an engine on a model of Qwen3-30B-A3B's sizes.
+"""Times an engine on a model of Qwen3-30B-A3B's sizes, or on one with Qwen3.5's MoE blocks.
 
-A job's subject is the back end, `moe4` or one of vLLM's, and then perhaps `-audit`, `-invariant`
-or `-fp8`.
+A job's subject is the back end, `moe4` or one of vLLM's, and then perhaps `-audit`, `-invariant`,
+`-fp8`, or `-shared` for the second model. `moe4-experts` leaves the rest of a block to vLLM.
 """
 
 import collections
@@ -31,6 +31,9 @@ _request_ids = itertools.count()
 
 def _start(job: Job, cache_bytes: int) -> Any:
     backend, _, mode = job.subject.partition("-")
+    settings: dict[str, Any] = {"moe4_block": not mode.startswith("experts")}
+    if mode == "audit":
+        settings["moe4_audit"] = str(job.folder)
     options = job.engine_options(
         BATCHES,
         skip_tokenizer_init=True,
@@ -40,7 +43,7 @@ def _start(job: Job, cache_bytes: int) -> Any:
         max_num_batched_tokens=8192,
         kv_cache_memory_bytes=cache_bytes,
         **{"quantization" if backend == "moe4" else "moe_backend": backend},
-        additional_config={"moe4_audit": str(job.folder)} if mode == "audit" else {},
+        additional_config=settings if backend == "moe4" else {},
     )
     return LLM(str(job.model(model_of(job.name))), **options)
 
@@ -156,6 +159,12 @@ def time_job(job: Job) -> None:
                 "allocated": torch.cuda.memory_allocated() / 2**20,
                 "reserved": torch.cuda.memory_reserved() / 2**20,
             }
+        if job.subject.startswith("moe4"):
+            with job.check("blocks") as result:
+                methods = [module.quant_method for module in llm.apply_model(routed_experts)[0]]
+                taken = sum(method.block is not None for method in methods)
+                result["text"] = f"moe4 computes {taken} of {len(methods)} whole"
+                assert taken == (0 if "experts" in job.subject else len(methods)), result["text"]
         if job.subject == "moe4-audit":
             with job.check("audit") as result:
                 audit = llm.apply_model(routed_experts)[0][0].quant_method._audit

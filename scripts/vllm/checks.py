@@ -11,11 +11,12 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from scripts.vllm.job import Job
-from scripts.vllm.models import COMPARED, MODELS, named
+from scripts.vllm.models import COMPARED, MODELS, for_moe4, named
 
 _GRAPHS = [1, 4]
 _STOCK = {"0.36.0/stock/gpt-oss": "humming"}  # its default needs the Triton that it pins
@@ -42,9 +43,10 @@ def _has_graphs(options: dict[str, Any]) -> bool:
 
 
 def _same_as_oracle(counts: dict[str, int], has_graphs: bool) -> str:
-    text = "{rows} rows of {layers} layers, {replayed} from graphs: {differing} differ".format(
+    text = "{rows} rows of {layers} layers, {blocks} blocks, {replayed} from graphs: ".format(
         **counts
     )
+    text += f"{counts['differing']} differ"
     assert counts["rows"] and not counts["differing"], text
     assert counts["replayed"] or not has_graphs, text
     return text
@@ -143,6 +145,47 @@ def _generate(llm: Any, prompts: Any, **options: Any) -> Any:
     return llm.generate(prompts, sampling, use_tqdm=False)
 
 
+def _log_probabilities(llm: Any) -> list[float]:
+    (output,) = _generate(llm, [_TOKENS], max_tokens=1, prompt_logprobs=1)
+    pairs = zip(_TOKENS[1:], output.prompt_logprobs[1:], strict=True)
+    return [entry[token].logprob for token, entry in pairs]
+
+
+def _recorded_engine(job: Job, **options: Any) -> Any:
+    options |= dict(quantization="moe4", worker_extension_cls="scripts.vllm.recorder.Recorder")
+    return _engine(job, job.subject, _GRAPHS, **options)
+
+
+def _compare_calls(job: Job, llm: Any, model: str, blocks: int | None = None) -> str:
+    llm.collective_rpc("forget_calls")
+    _generate(llm, _PROMPTS)
+    (counts,) = llm.collective_rpc("compare_calls", args=(str(job.model(model)), _size(job)))
+    assert blocks in (None, counts["blocks"]), f"moe4 has taken {counts['blocks']} blocks"
+    return _same_as_oracle(counts, _has_graphs(job.engine_options(_GRAPHS)))
+
+
+def block_job(job: Job) -> None:
+    """Whole blocks under torch.compile, even where the other jobs go without it."""
+    from safetensors.torch import load_file
+
+    llm = _recorded_engine(replace(job, uncompiled=False), additional_config={"moe4_block": True})
+    updated, layers = f"{job.subject}-updated", MODELS[job.subject].layers
+    with job.check("bits") as result:
+        result["text"] = _compare_calls(job, llm, job.subject, layers)
+    with job.check("logits") as result:
+        result["logits"] = _log_probabilities(llm)
+    with job.check("reload") as result:
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(job.model(updated))})
+        result["logits"] = _log_probabilities(llm)
+        result["text"] = _compare_calls(job, llm, updated, layers)
+    with job.check("reload with all the experts first") as result:
+        shards = sorted(job.model(job.subject).glob("*.safetensors"))
+        weights = [pair for shard in shards for pair in load_file(shard).items()]
+        weights.sort(key=lambda pair: ".experts." not in pair[0])
+        llm.collective_rpc("reload_weights", kwargs={"weights_iterator": iter(weights)})
+        result["text"] = _compare_calls(job, llm, job.subject, layers)
+
+
 def stock_job(job: Job) -> None:
     """vLLM's own back end gives the logits to compare with, and runs the manual's capture."""
     from safetensors import safe_open
@@ -151,16 +194,14 @@ def stock_job(job: Job) -> None:
 
     llm = _engine(job, job.subject, [], moe_backend=_STOCK.get(job.name, "auto"))
     with job.check("logits") as result:
-        (output,) = _generate(llm, [_TOKENS], max_tokens=1, prompt_logprobs=1)
-        pairs = zip(_TOKENS[1:], output.prompt_logprobs[1:], strict=True)
-        result["logits"] = [entry[token].logprob for token, entry in pairs]
+        result["logits"] = _log_probabilities(llm)
     with job.check("capture") as result:
         (recording,) = llm.apply_model(lambda model: moe4.capture(model, job.folder))
         with recording:
             _generate(llm, _PROMPTS[0], max_tokens=16)
         with safe_open(job.folder / "layer_0.safetensors", "pt") as captured:
             assert {"ids", "weights"} <= set(captured.keys()), "the capture has no routes"
-        verdict = _moe4("judge", job.model(job.subject), "--candidate", job.folder)
+        verdict = _moe4("judge", for_moe4(job.model(job.subject)), "--candidate", job.folder)
         result["text"] = verdict.strip().splitlines()[-1]
 
 
@@ -176,9 +217,7 @@ def ranks_job(job: Job) -> None:
 
 def sleep_job(job: Job) -> None:
     """Reinforcement learning lends the engine's memory to the trainer, and then reloads."""
-    extension = "scripts.vllm.recorder.Recorder"
-    options = dict(quantization="moe4", enable_sleep_mode=True, worker_extension_cls=extension)
-    llm = _engine(job, job.subject, _GRAPHS, **options)
+    llm = _recorded_engine(job, enable_sleep_mode=True)
     for level, name in ((1, job.subject), (2, f"{job.subject}-updated")):
         with job.check(f"level {level}") as result:
             try:
@@ -191,11 +230,7 @@ def sleep_job(job: Job) -> None:
             llm.wake_up()
             if level == 2:
                 llm.collective_rpc("reload_weights", kwargs={"weights_path": str(job.model(name))})
-            llm.collective_rpc("forget_calls")
-            _generate(llm, _PROMPTS)
-            oracle = (str(job.model(name)), _size(job))
-            (counts,) = llm.collective_rpc("compare_calls", args=oracle)
-            result["text"] = _same_as_oracle(counts, _has_graphs(job.engine_options(_GRAPHS)))
+            result["text"] = _compare_calls(job, llm, name)
 
 
 def audit_job(job: Job) -> None:
@@ -236,7 +271,7 @@ def audit_job(job: Job) -> None:
         # From here on only graphs deliver tokens. The fault clears one bit in every 64 KiB: setting
         # one could make a scale infinite, and the next layer's x NaN.
         for method in methods:
-            method._probe.offer = lambda *call: None
+            method.probe.offer = lambda *call: None
             method.layer.packed[:: 2**16 + 1] &= 0xFE
         serve_until(lambda: audit.differing)
         case = next(cases.glob("case-*"))

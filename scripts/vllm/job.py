@@ -16,6 +16,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+# By a subject's last word: the timed model, and its rehearsal's.
+_TIMED = {
+    "fp8": ("qwen3-30b-fp8", "qwen3-30b-fp8-short"),
+    "shared": ("qwen3-shared-large", "qwen3-shared"),
+}
+
 
 def file_name(job: str) -> str:
     return job.replace("/", "_")
@@ -23,11 +29,10 @@ def file_name(job: str) -> str:
 
 def model_of(job: str) -> str:
     _, kind, subject = job.split("/")
-    if kind == "time":
-        return "qwen3-30b-fp8" if subject.endswith("-fp8") else "qwen3-30b"
-    if kind == "rehearse":
-        return "qwen3-30b-fp8-short" if subject.endswith("-fp8") else "qwen3-modelopt"
-    return subject
+    if kind not in ("time", "rehearse"):
+        return subject
+    large, short = _TIMED.get(subject.rpartition("-")[2], ("qwen3-30b", "qwen3-modelopt"))
+    return large if kind == "time" else short
 
 
 def wait_for(path: Path) -> Path:
@@ -101,6 +106,9 @@ def main() -> None:
     if module == "checks":
         os.nice(10)  # the timed engines wait for their rehearsals
     with job.check("ran"):
+        if kind != "serve":  # vLLM would import itself again in a subprocess, to inspect the model
+            registry: Any = importlib.import_module("vllm.model_executor.models.registry")
+            registry._run_in_subprocess = lambda function: function()
         getattr(importlib.import_module(f"scripts.vllm.{module}"), f"{kind}_job")(job)
     sys.stdout.flush()
     os._exit(0)  # an engine's own shutdown takes seconds

@@ -9,6 +9,7 @@ from torch import Tensor
 
 _E2M1_RMS, _E4M3_RMS = 2.9, 112
 _AWQ_OUTPUTS = [0, 2, 4, 6, 1, 3, 5, 7]  # in a word's nibbles
+_PROJECTIONS = [f"{name}_proj" for name in ("gate", "up", "gate_up", "down")]
 _DENSE = [f"self_attn.{name}_proj" for name in "qkvo"] + ["mlp.gate"]
 
 
@@ -59,7 +60,7 @@ LAYOUTS = {
 }
 
 
-def _compressed(layout: Layout) -> dict[str, Any]:
+def _compressed(layout: Layout, ignored: list[str]) -> dict[str, Any]:
     rows, columns = layout.block or (0, 0)
     is_integer = "affine" in layout.format
     weights: dict[str, Any] = dict(
@@ -85,19 +86,24 @@ def _compressed(layout: Layout) -> dict[str, Any]:
         quant_method="compressed-tensors",
         format=f"{names.get(layout.format, 'pack')}-quantized",
         config_groups={"group_0": group},
-        ignore=["lm_head", "re:.*self_attn.*", "re:.*mlp.gate$"],
+        ignore=["lm_head", "re:.*self_attn.*", "re:.*mlp.gate$", *ignored],
     )
 
 
-def quantization_config(layout: Layout, layers: int) -> dict[str, Any] | None:
-    """Only the routed experts are quantized."""
+def quantization_config(
+    layout: Layout, layers: int, shared_in_bf16: str = ""
+) -> dict[str, Any] | None:
+    """Only the experts are quantized, and not a shared one that is named."""
     stated: dict[str, Any] = {"quant_method": layout.tool}
-    dense = [f"model.layers.{layer}.{name}" for layer in range(layers) for name in _DENSE]
+    shared = [f"mlp.{shared_in_bf16}.{name}" for name in _PROJECTIONS if shared_in_bf16]
+    dense = [f"model.layers.{layer}.{name}" for layer in range(layers) for name in _DENSE + shared]
     group = layout.block[1] if layout.block else None
     if layout.tool == "compressed":
-        return _compressed(layout)
+        return _compressed(layout, [f"re:.*{name}" for name in shared])
     if layout.tool == "modelopt":
-        ignore = ["lm_head", "*.self_attn.*", "*.router.*", "*.mlp.gate", "*.mlp.*_proj"]
+        ignore = ["lm_head", "*.self_attn.*", "*.router.*", "*.mlp.gate"]
+        ignore += [f"*.mlp.{name}" for name in _PROJECTIONS]
+        ignore += [f"*.{name}" for name in shared]
         stated |= dict(quant_algo=layout.format.upper(), ignore=ignore)
         stated |= {"group_size": group} if group else {}
     if layout.tool == "fp8":
@@ -112,7 +118,7 @@ def quantization_config(layout: Layout, layers: int) -> dict[str, Any] | None:
         stated["dynamic"] = {"-:.*self_attn.*": {}, "-:.*mlp.gate$": {}}
     if layout.tool == "awq":
         stated |= dict(bits=4, group_size=group, zero_point=True, version="gemm")
-        stated["modules_to_not_convert"] = ["self_attn", "mlp.gate"]
+        stated["modules_to_not_convert"] = ["self_attn", "mlp.gate", *shared]
     return None if layout.tool == "none" else stated
 
 

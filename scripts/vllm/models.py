@@ -32,9 +32,10 @@ class Model:
     vocabulary: int = 1024
     # The smaller it is, the more the logits depend on the experts.
     embedding_size: float = 0.05
-    # Only the experts depend on it. From 1 on, up has other global scales than gate.
+    # Only the MoE blocks depend on it. From 1 on, up has other global scales than gate.
     update: int = 0
     activation: str = ""  # one of ACTIVATIONS, in place of Qwen3's
+    shared: str = ""  # the layout of a shared expert as wide as the others: bf16 or `layout`
 
     @property
     def variant(self) -> str:
@@ -49,14 +50,18 @@ class Model:
 
 
 _QWEN = Model("qwen3_moe", "modelopt", 2048, 768, 128, 8, heads=32, key_heads=4)
-# The experts have the sizes of Qwen3-30B-A3B, Gemma 4 26B-A4B, gpt-oss and GLM-4.5-Air.
+# Qwen3.5's block, with Qwen3's attention, which needs no kernels of its own.
+_SHARED = replace(_QWEN, intermediate=512, experts=256, shared="modelopt")
+# The experts have the sizes of Qwen3-30B-A3B, Gemma 4 26B-A4B, gpt-oss, GLM-4.5-Air and
+# Qwen3.5-35B-A3B.
 COMPARED = {  # with a stock back end
     "qwen3-modelopt": _QWEN,
     "qwen3-compressed": replace(_QWEN, layout="compressed", experts=32),
     "gemma4": Model("gemma4_text", "modelopt", 2816, 704, 16, 8),
     "gpt-oss": Model("gpt_oss", "mxfp4", 2880, 2880, 8, 4),
-    "glm4-bf16": Model("glm4_moe", "bf16", 4096, 1408, 8, 2),
+    "glm4-bf16": Model("glm4_moe", "bf16", 4096, 1408, 8, 2, shared="bf16"),
     "qwen3-fp8": replace(_QWEN, layout="fp8_block", experts=32),
+    "qwen3-shared": _SHARED,
 }
 _OTHER_LAYOUTS = {
     "qwen3-fp8-static": "modelopt_fp8",
@@ -76,6 +81,9 @@ _OTHER_ACTIVATIONS = {  # each in a layout that its family is released in
 }
 CHECKED = {
     **COMPARED,
+    "qwen3-shared-compressed": replace(
+        _SHARED, layout="compressed", shared="compressed", experts=32
+    ),
     **{name: replace(_QWEN, layout=layout, experts=16) for name, layout in _OTHER_LAYOUTS.items()},
     **{
         f"activation-{name}": replace(_QWEN, layout=layout, experts=16, activation=name)
@@ -94,6 +102,7 @@ MODELS = {
     "qwen3-30b": _LARGE,
     # With half of its layers, the GPU holds three engines.
     "qwen3-30b-fp8": replace(_LARGE, layout="fp8_block", layers=24),
+    "qwen3-shared-large": replace(_SHARED, layers=24, vocabulary=151936, embedding_size=1),
     "qwen3-30b-fp8-short": replace(_QWEN, layout="fp8_block"),
 }
 
@@ -141,6 +150,8 @@ _COUNT_KEYS = {
     "gpt_oss": ("num_local_experts", "num_experts_per_tok"),
     "glm4_moe": ("n_routed_experts", "num_experts_per_tok"),
 }
+_SHARED_NAMES = {"qwen3_moe": "shared_expert", "glm4_moe": "shared_experts"}
+_AS_QWEN3_NEXT = "as_qwen3_next"
 
 
 def config(model: Model) -> dict[str, Any]:
@@ -162,7 +173,10 @@ def config(model: Model) -> dict[str, Any]:
         pad_token_id=0,
     )
     stated |= zip(_COUNT_KEYS[model.family], (model.experts, model.top_k), strict=True)
-    if quantization := quantization_config(LAYOUTS[model.layout], model.layers):
+    if model.shared and model.family == "qwen3_moe":
+        stated["shared_expert_intermediate_size"] = model.intermediate
+    in_bf16 = _SHARED_NAMES[model.family] if model.shared == "bf16" else ""
+    if quantization := quantization_config(LAYOUTS[model.layout], model.layers, in_bf16):
         stated["quantization_config"] = quantization
     if model.activation:
         stated[KEY] = ACTIVATIONS[model.activation].vllm
@@ -200,14 +214,52 @@ def _experts(model: Model, drawn: dict[str, Drawn]) -> dict[str, Tensor]:
     }
 
 
-def _dense(model: Model, random: Random) -> dict[str, Tensor]:
+def shared_banks(model: Model, layer: int) -> dict[str, Drawn]:
+    random = Random(1000 * (1 + model.update) + 500 + layer)
+    alone = replace(model, layout=model.shared, experts=1)
+    return {name: _bank(alone, random, name) for name in ("gate", "up", "down")}
+
+
+def _rest_of_block(model: Model, layer: int) -> dict[str, Tensor]:
+    """Of Qwen3 and GLM: the router and the shared expert."""
+    random = Random(1000 * (1 + model.update) + 750 + layer)
+    tensors = {"mlp.gate.weight": random.linear(model.experts, model.hidden)}
+    if model.family == "glm4_moe":
+        tensors["mlp.gate.e_score_correction_bias"] = random.normal(0.05, model.experts).float()
+    if model.shared:
+        drawn = _experts(model, shared_banks(model, layer))
+        tensors |= {f"mlp.{_SHARED_NAMES[model.family]}{name[1:]}": t for name, t in drawn.items()}
+    if model.shared and model.family == "qwen3_moe":
+        tensors["mlp.shared_expert_gate.weight"] = random.linear(1, model.hidden)
+    return tensors
+
+
+def router(model: Model, layer: int) -> moe4.Router:
+    tensors, stated = _rest_of_block(model, layer), _FAMILIES[model.family]
+    bias = tensors.get("mlp.gate.e_score_correction_bias")
+    return moe4.Router(
+        tensors["mlp.gate.weight"],
+        model.top_k,
+        scoring="softmax" if bias is None else "sigmoid",
+        normalize=True,
+        scale=stated.get("routed_scaling_factor", 1),
+        selection_bias=bias,
+    )
+
+
+def shared_logit(model: Model, layer: int) -> moe4.Bank | None:
+    weights = _rest_of_block(model, layer).get("mlp.shared_expert_gate.weight")
+    return None if weights is None else moe4.Bank("bf16", weights)
+
+
+def _dense(model: Model, random: Random, layer: int) -> dict[str, Tensor]:
     """A layer's tensors, but for its routed experts."""
     hidden, experts, head = model.hidden, model.experts, _FAMILIES[model.family]["head_dim"]
     queries, keys = model.heads * head, model.key_heads * head
     shapes = dict(q=(queries, hidden), k=(keys, hidden), v=(keys, hidden), o=(hidden, queries))
     tensors = {f"self_attn.{n}_proj.weight": random.linear(*s) / 4 for n, s in shapes.items()}
     norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
-    router = random.linear(experts, hidden)
+    logits = random.linear(experts, hidden)
 
     def mlp(prefix: str) -> dict[str, Tensor]:
         inward = (model.intermediate, hidden)
@@ -216,20 +268,17 @@ def _dense(model: Model, random: Random) -> dict[str, Tensor]:
 
     if model.family in ("qwen3_moe", "gemma4_text"):
         norms |= {"self_attn.q_norm": head, "self_attn.k_norm": head}
-    if model.family in ("qwen3_moe", "glm4_moe"):
-        tensors["mlp.gate.weight"] = router
-    if model.family == "glm4_moe":
-        tensors |= mlp("mlp.shared_experts")
-        tensors["mlp.gate.e_score_correction_bias"] = random.normal(0.05, experts).float()
+    if model.family in _SHARED_NAMES:
+        tensors |= _rest_of_block(model, layer)
     if model.family == "gpt_oss":
         tensors |= {
             f"self_attn.{n}_proj.bias": random.normal(0.01, s[0]) for n, s in shapes.items()
         }
         tensors["self_attn.sinks"] = random.normal(1, model.heads)
-        tensors |= {"mlp.router.weight": router, "mlp.router.bias": random.normal(0.1, experts)}
+        tensors |= {"mlp.router.weight": logits, "mlp.router.bias": random.normal(0.1, experts)}
     if model.family == "gemma4_text":
         tensors |= mlp("mlp") | {
-            "router.proj.weight": router,
+            "router.proj.weight": logits,
             "router.scale": torch.full((hidden,), hidden**0.5).bfloat16(),
             "router.per_expert_scale": 1 + random.normal(0.1, experts),
             "layer_scalar": torch.ones(1).bfloat16(),
@@ -253,12 +302,19 @@ def _banks(model: Model, layer: int) -> dict[str, Drawn]:
     return {name: _bank(model, random, name) for name in ("gate", "up", "down")}
 
 
+def for_moe4(folder: str | Path) -> Path:
+    """Only vLLM gives Qwen3 a shared expert, so moe4 reads such a model under another type."""
+    other = Path(folder, _AS_QWEN3_NEXT)
+    return other if other.exists() else Path(folder)
+
+
 def oracle(model: Model, folder: str | Path, layer: int) -> moe4.Layer:
     """By moe4's own loader, unless the model has an activation that its family lacks."""
     if not model.activation:
-        return moe4.Checkpoint(folder).layer(layer, variant=model.variant)
+        return moe4.Checkpoint(for_moe4(folder)).layer(layer, variant=model.variant)
     gate, up, down = (moe4.Bank(**bank) for bank, _ in _banks(model, layer).values())
-    return moe4.Layer(gate, up, down, variant=model.variant, **ACTIVATIONS[model.activation].moe4)
+    options = ACTIVATIONS[model.activation].moe4
+    return moe4.Layer(gate, up, down, router=router(model, layer), variant=model.variant, **options)
 
 
 def write(model: Model, folder: Path) -> Path:
@@ -284,7 +340,8 @@ def write(model: Model, folder: Path) -> Path:
     scope = "experts" if model.family == "gemma4_text" else "mlp.experts"
     for layer in range(model.layers):
         experts = _experts(model, _banks(model, layer))
-        tensors = _dense(model, random) | {f"{scope}.{name}": t for name, t in experts.items()}
+        tensors = {f"{scope}.{name}": tensor for name, tensor in experts.items()}
+        tensors |= _dense(model, random, layer)
         add_shard({f"model.layers.{layer}.{name}": tensor for name, tensor in tensors.items()})
 
     words = {f"w{token}": token for token in range(model.vocabulary)}
@@ -301,6 +358,12 @@ def write(model: Model, folder: Path) -> Path:
     }
     for name, document in documents.items():
         (partial / name).write_text(json.dumps(document))
+    if model.shared and model.family == "qwen3_moe":
+        (other := partial / _AS_QWEN3_NEXT).mkdir()
+        for name in {*files.values(), "model.safetensors.index.json"}:
+            (other / name).symlink_to(Path("..", name))
+        stated = config(model) | dict(model_type="qwen3_next", architectures=[])
+        (other / "config.json").write_text(json.dumps(stated))
     return partial.rename(folder)
 
 

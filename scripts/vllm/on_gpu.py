@@ -30,6 +30,9 @@ _CHECKS = [
     *(f"ranks/{model}" for model in _MODELS[1:]),  # Gemma 4 has ModelOpt's layout too
     *(f"serve/qwen3-{layout}" for layout in _LAYOUTS),
     *(f"serve/activation-{name}" for name in ("clamp", "step", "oai", "gelu", "situ")),
+    *(f"block/{model}" for model in ("qwen3-shared", "glm4-bf16", "qwen3-modelopt")),
+    "stock/qwen3-shared",
+    *(f"{kind}/qwen3-shared-compressed" for kind in ("ranks", "audit", "sleep")),
     "ranks/qwen3-int4-awq",
     "audit/qwen3-compressed",
     "audit/qwen3-fp8",
@@ -37,9 +40,11 @@ _CHECKS = [
     "rehearse/moe4-invariant",
 ]
 _LACKING = ("0.26.0/serve/activation-situ",)
-# The GPU's memory holds three large engines. Those that are compared share a wave, if they can.
+# The GPU's memory holds three engines of 48 layers. Those that are compared share a wave, if they
+# can.
 _WAVES = [
     ["0.26.0/time/moe4", "0.26.0/time/marlin", "0.26.0/time/humming"],
+    [f"0.26.0/time/{backend}-shared" for backend in ("moe4", "moe4-experts", "marlin", "humming")],
     ["0.36.0/time/moe4", "0.36.0/time/humming", "0.36.0/time/moe4-audit"],
     ["0.36.0/time/moe4-invariant", "0.36.0/time/humming-invariant"],
     ["0.26.0/time/moe4-fp8", "0.26.0/time/triton-fp8", "0.26.0/time/deep_gemm-fp8"],
@@ -60,7 +65,7 @@ SETTINGS = {
 
 
 def _rehearsal(job: str) -> str:
-    return job.replace("/time/", "/rehearse/").removesuffix("-audit")
+    return job.replace("/time/", "/rehearse/").replace("-experts", "").removesuffix("-audit")
 
 
 def _arguments() -> argparse.Namespace:
@@ -119,7 +124,7 @@ class _Driver:
         rehearsals = [_rehearsal(job) for wave in _WAVES for job in wave]
         first = self.chosen(list(dict.fromkeys(rehearsals + checks)))
         timed = [wave for wave in map(self.chosen, _WAVES) if wave]
-        order = ("rehearse", "serve", "audit", "sleep", "stock", "ranks")
+        order = ("rehearse", "block", "serve", "audit", "sleep", "stock", "ranks")
         return [sorted(first, key=lambda job: order.index(job.split("/")[1])), *timed]
 
     def _launch(self, name: str, module: str, *arguments: object) -> None:
@@ -156,7 +161,8 @@ class _Driver:
         with open(self._scratch / "logs" / "times.log", "a") as log:
             print(f"{time.monotonic() - self._start:4.0f} s: {name}, {process.wait()}", file=log)
 
-    def _run_wave(self, jobs: list[str]) -> None:
+    def _run_wave(self, jobs: list[str], later: list[str]) -> None:
+        """As each job ends, one of `later` imports vLLM. It takes no memory of the GPU yet."""
         limits = self._arguments
         deadline = min(self._start + limits.limit, time.monotonic() + limits.wave_limit)
         waiting, active = list(jobs), list[str]()
@@ -175,6 +181,8 @@ class _Driver:
                 if name in active and process.poll() is not None:
                     self._end(name)
                     active.remove(name)
+                    if idle := [job for job in later if job not in self._running]:
+                        self._launch(idle[0], "job", self._scratch, idle[0])
         for name in active:
             self._end(name)
         print(f"{time.monotonic() - self._start:.0f} s: {len(jobs)} jobs have ended", flush=True)
@@ -192,14 +200,13 @@ class _Driver:
             for batch in batches.values():
                 if missing := [n for n in batch if not (self._scratch / "models" / n).exists()]:
                     self._launch(f"models/{batch[0]}", "models", self._scratch / "models", *missing)
-            self._run_wave(waves[0])
+            self._run_wave(waves[0], [job for wave in waves[1:] for job in wave])
             failed = [job for job in waves[0] if not self._has_run(job)]
             timed = [[job for job in wave if _rehearsal(job) not in failed] for wave in waves[1:]]
-            # They import vLLM now, and take no memory of the GPU until their wave.
-            for job in (job for wave in timed for job in wave):
+            for job in (job for wave in timed for job in wave if job not in self._running):
                 self._launch(job, "job", self._scratch, job)
             for wave in filter(None, timed):
-                self._run_wave(wave)
+                self._run_wave(wave, [])
         finally:
             for name in list(self._running):
                 self._end(name)

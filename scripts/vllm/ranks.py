@@ -4,6 +4,7 @@ import contextlib
 import functools
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -13,10 +14,12 @@ from torch import Tensor
 from vllm import distributed
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
+from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.model_loader import get_model
 
 import moe4
+from scripts.vllm import models
 from scripts.vllm.layouts import LAYOUTS
 from scripts.vllm.models import Model, first_banks
 
@@ -72,12 +75,20 @@ def call(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     return module.forward_modular(x.to(device), weights.to(device), ids.to(device)).cpu()
 
 
+def call_block(block: Any, config: Any, x: Tensor) -> Tensor:
+    """One of the model's own MoE blocks, up to the sum over the ranks."""
+    device = str(block.experts.routed_experts.quant_method.layer.device)
+    no_sum = mock.patch.object(distributed.get_tp_group(), "all_reduce", lambda part: part)
+    with set_forward_context(None, config), torch.no_grad(), no_sum:
+        return block(x.to(device)).cpu()
+
+
 def same_bits(first: Tensor, second: Tensor) -> bool:
     return torch.equal(first.view(torch.int16), second.view(torch.int16))
 
 
-def _part(model: Model, banks: Any, kind: str, ranks: int, rank: int) -> moe4.Layer:
-    """The oracle of a rank's share, cut from the weights as they were before any file held them."""
+def _share(model: Model, banks: Any, kind: str, ranks: int, rank: int) -> list[moe4.Bank]:
+    """A rank's, cut from the weights as they were before any file held them."""
     layout = LAYOUTS[model.layout]
     rows, columns = layout.block or (1, 1)
     is_integer = "affine" in layout.format
@@ -107,36 +118,67 @@ def _part(model: Model, banks: Any, kind: str, ranks: int, rank: int) -> moe4.La
         stacks = {key: value for key, value in bank.items() if isinstance(value, Tensor)}
         return moe4.Bank(**bank | {k: cut(v, k, bank is banks[2]) for k, v in stacks.items()})
 
+    return list(map(part, banks))
+
+
+def _rest_of_block(model: Model, ranks: int, rank: int) -> dict[str, Any]:
+    """The ranks share a shared expert's columns, however they share the routed ones."""
+    if not model.shared:
+        return {"router": models.router(model, 0)}
+    banks = [bank for bank, _ in models.shared_banks(model, 0).values()]
+    gate, up, down = _share(replace(model, layout=model.shared), banks, "tensors", ranks, rank)
+    shared = moe4.SharedExpert(gate, up, down, logit=models.shared_logit(model, 0))
+    return {"router": models.router(model, 0), "shared": shared}
+
+
+def _part(model: Model, banks: Any, kind: str, ranks: int, rank: int, **rest: Any) -> moe4.Layer:
     activation: Any = {"gpt_oss": "clamped_swiglu", "gemma4_text": "gelu_tanh"}
     return moe4.Layer(
-        *map(part, banks),
+        *_share(model, banks, kind, ranks, rank),
         activation=activation.get(model.family, "silu"),
         variant=model.variant,
-        first_expert=first if kind == "experts" else 0,
+        first_expert=rank * model.experts // ranks if kind == "experts" else 0,
+        **rest,
     )
 
 
 def check_ranks(model: Model, folder: Path, kind: str, counts: tuple[int, ...] = (2, 4, 8)) -> str:
     """`kind` is what the ranks share: "tensors" or "experts"."""
     x, ids, weights = random_call(model)
-    whole = (
-        moe4.Checkpoint(folder).layer(0, variant=model.variant).forward(x, ids, weights).double()
-    )
+    whole = models.oracle(model, folder, 0)
     # Part and whole each round d and y to bf16, by at most 2^-8 of themselves. Where ranks cut the
     # columns of h that share a scale, they also round h to E4M3 differently, by at most 2^-4.
     layout = LAYOUTS[model.layout]
     is_cut = layout.scaling not in (None, "static") and layout.block != (128, 128)
     bound = 2**-4 if kind == "tensors" and is_cut else 2**-7
     banks = first_banks(model)
-    config = configure(folder, enable_expert_parallel=kind == "experts")
-    errors = []
+    settings = {"moe4_block": True}
+    config = configure(folder, enable_expert_parallel=kind == "experts", additional_config=settings)
+    errors, blocks = [], 0
+
+    def check_sum(parts: list[Tensor], total: Tensor) -> None:
+        difference = torch.stack(parts).double().sum(0) - total
+        errors.append(float(difference.norm() / total.double().norm()))
+        assert errors[-1] < bound, f"{len(parts)} ranks' parts are {errors[-1]:.2g} from the whole"
+
     for ranks in counts:
-        parts = []
+        parts, of_blocks = [], []
         for rank in range(ranks):
             with loaded(config, ranks, rank) as built:
-                parts.append(call(routed_experts(built)[0], x, ids, weights))
-            expected = _part(model, banks, kind, ranks, rank).forward(x, ids, weights)
-            assert same_bits(parts[-1], expected), f"rank {rank} of {ranks} differs from the oracle"
-        errors.append(float((torch.stack(parts).double().sum(0) - whole).norm() / whole.norm()))
-        assert errors[-1] < bound, f"the parts of {ranks} ranks are {errors[-1]:.2g} from the whole"
-    return f"{sum(counts)} ranks have the oracle's bits; sums within {max(errors):.4f} of the whole"
+                module, rest = routed_experts(built)[0], {}
+                parts.append(call(module, x, ids, weights))
+                if module.quant_method.block:
+                    of_blocks.append(call_block(built.model.layers[0].mlp, config, x))
+                    rest = _rest_of_block(model, ranks, rank)
+            oracle = _part(model, banks, kind, ranks, rank, **rest)
+            is_same = same_bits(parts[-1], oracle.forward(x, ids, weights))
+            is_same = is_same and (not rest or same_bits(of_blocks[-1], oracle.block(x)))
+            assert is_same, f"rank {rank} of {ranks} differs from the oracle"
+        check_sum(parts, whole.forward(x, ids, weights))
+        if of_blocks:
+            check_sum(of_blocks, whole.block(x))
+        blocks += len(of_blocks)
+    return (
+        f"{sum(counts)} ranks have the oracle's bits, {blocks} as blocks; sums within "
+        f"{max(errors):.4f}"
+    )

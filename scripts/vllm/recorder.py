@@ -1,6 +1,7 @@
 """A worker extension that keeps every MoE call of an engine, those of replayed graphs included.
 
-Importing it changes vLLM's `RoutedExperts`, so that graphs are captured with the copying in them.
+Importing it changes vLLM's `RoutedExperts` and the plugin's `Block`, so that graphs are captured
+with the copying in them.
 """
 
 from pathlib import Path
@@ -11,6 +12,7 @@ from torch import Tensor
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.models.utils import extract_layer_index
 
+from moe4.vllm._block import Block
 from scripts.vllm import activations, models
 
 _ROWS = 1024
@@ -32,19 +34,27 @@ class _Log:
 
 
 _logs: dict[str, _Log] = {}
-_forward = RoutedExperts.forward_modular
+_forward, _block = RoutedExperts.forward_modular, Block.__call__
+
+
+def _record(name: str, *call: Tensor) -> Tensor:
+    if name not in _logs:
+        _logs[name] = _Log(call)
+    _logs[name].append(call)
+    return call[-1]
 
 
 def _recording(self: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **rest: Any) -> Tensor:
     y = _forward(self, x, topk_weights, topk_ids, **rest)
-    call = (x, topk_ids, topk_weights.float(), y)
-    if self.layer_name not in _logs:
-        _logs[self.layer_name] = _Log(call)
-    _logs[self.layer_name].append(call)
-    return y
+    return _record(self.layer_name, x, topk_ids, topk_weights.float(), y)
+
+
+def _recording_block(self: Block, x: Tensor, *unused: Any) -> Tensor:
+    return _record(self._name, x, _block(self, x))
 
 
 RoutedExperts.forward_modular = _recording
+Block.__call__ = _recording_block  # type: ignore[method-assign]
 activations.let_qwen_read_them()
 
 
@@ -59,13 +69,14 @@ class Recorder:
     def compare_calls(self, folder: str, size: str) -> dict[str, int]:
         """With the oracle. `size` is "tiny" or "full"."""
         model = models.named(Path(folder).name, size == "tiny")
-        counts = dict(layers=len(_logs), rows=0, replayed=0, differing=0)
+        counts = dict(layers=len(_logs), blocks=0, rows=0, replayed=0, differing=0)
         for name, log in _logs.items():
             rows = int(log.rows)
             assert rows <= _ROWS, f"{rows} rows have overrun the log"
-            x, ids, weights, y = (tensor[:rows].cpu() for tensor in log.tensors)
+            x, *routes, y = (tensor[:rows].cpu() for tensor in log.tensors)
             oracle = models.oracle(model, folder, extract_layer_index(name))
-            expected = oracle.forward(x, ids, weights)
+            expected = oracle.forward(x, *routes) if routes else oracle.block(x)
+            counts["blocks"] += not routes
             counts["rows"] += rows
             counts["replayed"] += rows - log.rows_seen_by_python
             counts["differing"] += int(

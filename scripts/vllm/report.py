@@ -8,7 +8,7 @@ Result = dict[str, Any]
 
 # What moe4 must gain over the fastest of vLLM's back ends, by batch.
 _TARGETS = {"1": 1.2, "16": 1.15, "64": 1.1, "256": 1.15, "prefill": 1.25}
-_FP8_TARGETS = dict.fromkeys(_TARGETS, 1.0)
+_AHEAD = dict.fromkeys(_TARGETS, 1.0)
 _STOCKS = ("marlin", "humming", "triton", "deep_gemm")
 _COLUMNS = [*_TARGETS, "start", "allocated", "reserved"]
 
@@ -24,7 +24,7 @@ def _logits(results: list[Result]) -> Iterator[Result]:
     found = {(r["job"], r["check"]): r for r in results if "logits" in r}
     for (job, check), served in found.items():
         release, kind, model = job.split("/")
-        if (kind, check) != ("serve", "logits"):
+        if kind == "stock" or check != "logits":
             continue
         # Either release's back end will do, if this one's does not run.
         stocks = [r for (name, _), r in found.items() if name.endswith(f"/stock/{model}")]
@@ -52,16 +52,20 @@ def _speeds(figures: dict[str, Result]) -> Iterator[Result]:
         def listed(gains: dict[str, float]) -> str:
             return ", ".join(f"{name}: {gain:.3f}x" for name, gain in gains.items())
 
-        suffix, targets = ("-fp8", _FP8_TARGETS) if "fp8" in subject else ("", _TARGETS)
+        suffix = next(filter(subject.endswith, ("-fp8", "-shared")), "")
+        targets = _AHEAD if suffix else _TARGETS
         names = (f"{folder}/{backend}{suffix}" for backend in _STOCKS)
         stocks = [figures[name] for name in names if name in figures]
         if subject == f"moe4{suffix}" and stocks:
             gains = {name: min(_gains(ours, s)[name] for s in stocks) for name in _TARGETS}
             is_met = all(gains[name] >= target for name, target in targets.items())
             yield verdict("over the fastest", is_met, listed(gains))
-            for name in ("reserved",) if suffix else ("start", "reserved"):  # FP8 has two waves
+            for name in ("start", "reserved")[suffix == "-fp8" :]:  # FP8 has two waves
                 ratio = ours[name] / min(stock[name] for stock in stocks)
                 yield verdict(name, ratio <= 1.05, f"{ratio:.3f} of the best stock back end's")
+        if subject == f"moe4{suffix}" and (alone := figures.get(f"{folder}/moe4-experts{suffix}")):
+            gains = _gains(ours, alone)
+            yield verdict("over its experts alone", min(gains.values()) >= 1, listed(gains))
         if subject == "moe4-audit" and (plain := figures.get(f"{folder}/moe4")):
             gains = _gains(ours, plain)
             cost = 1 - statistics.geometric_mean(gains.values())
@@ -78,9 +82,9 @@ def report(results: list[Result]) -> tuple[str, bool]:
         lines.append(f"ok     {line[:110]}" if result["passed"] else f"FAILED {line[:300]}")
     if figures:
         lines.append("Decode steps in µs by batch, prefill in tokens/s, start in s, memory in MiB:")
-        lines.append(" " * 30 + "".join(f"{name:>10}" for name in _COLUMNS))
+        lines.append(" " * 32 + "".join(f"{name:>10}" for name in _COLUMNS))
         for job, row in figures.items():
-            lines.append(f"{job:30}" + "".join(f"{row[name]:10,.0f}" for name in _COLUMNS))
+            lines.append(f"{job:32}" + "".join(f"{row[name]:10,.0f}" for name in _COLUMNS))
     failed = sum(not result["passed"] for result in shown)
     lines.append(f"{len(shown) - failed} passed, {failed} failed")
     return "\n".join(lines), bool(shown) and not failed

@@ -6,7 +6,6 @@ import importlib.metadata
 import inspect
 import json
 import pickle
-import shutil
 import subprocess
 from dataclasses import replace
 
@@ -17,13 +16,15 @@ from safetensors.torch import load_file, save_file
 import moe4
 from moe4._library import FOLDER
 from support import same_bits
-from vllm_support import activations, layouts, models, ranks
+from vllm_support import activations, edited, layouts, models, ranks, reload_weights
 
 MODELS = {name: replace(model.tiny(), update=1) for name, model in models.COMPARED.items()}
+del MODELS["qwen3-shared"]  # test_vllm_block.py has it
 MODELS["gpt-oss-bf16"] = replace(MODELS["gpt-oss"], layout="bf16")
 for layout in layouts.LAYOUTS.keys() - {model.layout for model in MODELS.values()}:
     MODELS[layout] = replace(MODELS["qwen3-modelopt"], layout=layout).tiny()
 NARROW = "fp8_narrow"
+EXPERTS_ONLY = {"additional_config": {"moe4_block": False}}
 QWEN = "qwen3-modelopt"
 
 
@@ -37,13 +38,6 @@ def folder(tmp_path_factory):
     return write
 
 
-def edited(source, target, **changes):
-    shutil.copytree(source, target)
-    config = json.loads((source / "config.json").read_text())
-    (target / "config.json").write_text(json.dumps(config | changes))
-    return target
-
-
 def load(path, **options):
     with ranks.loaded(ranks.configure(path, **options)) as model:
         return model
@@ -52,20 +46,9 @@ def load(path, **options):
 def assert_computes(model, name, path):
     call = ranks.random_call(MODELS[name])
     for number, module in enumerate(ranks.routed_experts(model)):
-        expected = moe4.Checkpoint(path).layer(number, variant=MODELS[name].variant).forward(*call)
+        expected = models.oracle(MODELS[name], path, number).forward(*call)
         assert same_bits(ranks.call(module, *call), expected)
     assert number == 1
-
-
-def reload_weights(model, config, path):
-    from vllm.model_executor.model_loader import get_model_loader, reload
-
-    config.model_config.model = str(path)
-    weights = get_model_loader(config.load_config).get_all_weights(config.model_config, model)
-    assert not hasattr(model, "_ckpt_param_names")  # the mark of a direct reload
-    reload.initialize_layerwise_reload(model)
-    model.load_weights(weights)
-    reload.finalize_layerwise_reload(model, config.model_config)
 
 
 def test_vllm_finds_the_plugin():
@@ -75,7 +58,7 @@ def test_vllm_finds_the_plugin():
     assert entry.load() is moe4.vllm.register
 
 
-@pytest.mark.parametrize("name", [*models.COMPARED, "gptq", "awq"])
+@pytest.mark.parametrize("name", [*sorted(MODELS.keys() & models.COMPARED), "gptq", "awq"])
 def test_the_checkpoint_keeps_its_own_config_but_not_its_compiled_code(folder, name):
     from vllm.compilation.caching import aot_compile_hash_factors
 
@@ -239,6 +222,7 @@ def test_batch_invariant_mode_needs_no_stock_kernel(folder, monkeypatch):
         (dict(enable_lora=True), "LoRA"),
         (dict(cpu_offload_gb=1), "--cpu-offload-gb"),
         (dict(additional_config={"moe4_adit": "x"}), "has moe4_adit"),
+        (dict(additional_config={"moe4_block": "no"}), "moe4_block is 'no'"),
         (dict(additional_config={"moe4_audit_rate": 1}), "moe4_audit is None"),
         (dict(additional_config={"moe4_audit": "x", "moe4_audit_rate": 0}), "rate is 0"),
         (dict(additional_config={"moe4_audit": "/dev/null/x"}), "/dev/null/x: Not a directory"),
@@ -393,7 +377,7 @@ def test_an_untested_release_is_named(folder, monkeypatch):
 def test_compiled_code_calls_the_layer_and_the_shared_expert(folder):
     from vllm.forward_context import set_forward_context
 
-    config = ranks.configure(folder("glm4-bf16"))
+    config = ranks.configure(folder("glm4-bf16"), **EXPERTS_ONLY)
     with ranks.loaded(config) as model, set_forward_context(None, config), torch.no_grad():
         block = model.model.layers[0].mlp
         block.experts._forward_entry = torch.ops.vllm.moe_forward_shared  # as on a GPU
@@ -412,7 +396,7 @@ def test_capture_has_the_routes(folder, tmp_path, monkeypatch, is_monolithic):
 
     from moe4.testing import assert_matches
 
-    config = ranks.configure(folder("glm4-bf16"))
+    config = ranks.configure(folder("glm4-bf16"), **EXPERTS_ONLY)
     x, _, _ = ranks.random_call(MODELS["glm4-bf16"], 32)
     with ranks.loaded(config) as model, set_forward_context(None, config), torch.no_grad():
         for runner in (layer.mlp.experts for layer in model.model.layers if is_monolithic):
@@ -438,7 +422,7 @@ def test_capture_has_the_routes(folder, tmp_path, monkeypatch, is_monolithic):
 def test_the_judge_passes_a_capture_of_fp8_experts(folder, tmp_path):
     from vllm.forward_context import set_forward_context
 
-    config = ranks.configure(folder("qwen3-fp8"))
+    config = ranks.configure(folder("qwen3-fp8"), **EXPERTS_ONLY)
     x, ids, weights = ranks.random_call(MODELS["qwen3-fp8"], 32)
     with (
         ranks.loaded(config) as model,

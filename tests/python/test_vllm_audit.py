@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from vllm_support import activations, models, ranks  # it skips this file without vLLM
 
@@ -34,7 +35,7 @@ def test_it_is_off_unless_asked_for():
 def test_it_passes_a_clean_run_and_catches_a_fault(tmp_path, monkeypatch):
     errors, cases = [], tmp_path / "cases"
     monkeypatch.setattr(_audit.logger, "error", lambda text, *words: errors.append(text % words))
-    settings = {"moe4_audit": str(cases), "moe4_audit_rate": 1000}
+    settings = {"moe4_audit": str(cases), "moe4_audit_rate": 1000, "moe4_block": False}
     config = ranks.configure(
         models.write(QWEN, tmp_path / "model"),
         additional_config=settings,
@@ -65,7 +66,8 @@ def test_it_passes_a_clean_run_and_catches_a_fault(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("layout", ["fp8_block", "modelopt_fp8", "gptq", "compressed_int4"])
 def test_it_recomputes_other_layouts_as_vllm_loaded_them(tmp_path, layout):
-    model, settings = replace(QWEN, layout=layout).tiny(), {"moe4_audit": str(tmp_path / "cases")}
+    model = replace(QWEN, layout=layout).tiny()
+    settings = {"moe4_audit": str(tmp_path / "cases"), "moe4_block": False}
     config = ranks.configure(models.write(model, tmp_path / "model"), additional_config=settings)
     with ranks.loaded(config) as built:
         module = ranks.routed_experts(built)[0]
@@ -75,7 +77,7 @@ def test_it_recomputes_other_layouts_as_vllm_loaded_them(tmp_path, layout):
     audit.check_next()
     assert (audit.checked, audit.differing) == (1, 0)
 
-    module.quant_method._probe.offer(x, ids, weights, -y)
+    module.quant_method.probe.offer(x, ids, weights, -y)
     audit.check_next()
     (case,) = (tmp_path / "cases").iterdir()
     source = (case / "checkpoint", "--layer", 0, "--input", case / "input.safetensors")
@@ -165,6 +167,22 @@ def test_the_commands_open_a_case_of_one_wrong_bit(tmp_path, family, layout, opt
     assert (
         command("diff", tmp_path / "again.safetensors", case / "oracle.safetensors").returncode == 0
     )
+
+
+@pytest.mark.parametrize("layout", ["modelopt", "bf16", "fp8_static", "fp8_mxfp4"])
+def test_a_case_holds_a_shared_expert_in_fp8_beside_other_experts(tmp_path, layout):
+    model = replace(QWEN, layout=layout, shared="fp8_block", intermediate=256)
+    _, audit, probe, banks = audited(tmp_path, model)
+    drawn = (bank for bank, _ in models.shared_banks(model, 0).values())
+    shared = moe4.SharedExpert(*(moe4.Bank("fp8", b["weights"][0], b["scales"][0]) for b in drawn))
+    probe.set_weights(banks, models.router(model, 0), shared)
+    x = ranks.random_call(model)[0]
+    probe.offer(x, None, None, x)
+    audit.check_next()
+    (case,) = tmp_path.iterdir()
+    saved = moe4.Checkpoint(case / "checkpoint").layer(0, variant=model.variant)
+    again = saved.block(**load_file(case / "input.safetensors"))
+    assert same_bits(again, load_file(case / "oracle.safetensors")["y"])
 
 
 def test_experts_that_no_case_can_hold_are_refused(tmp_path):

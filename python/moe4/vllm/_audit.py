@@ -1,13 +1,12 @@
 """Recomputes a sample of the served tokens on the oracle, in a thread of its own."""
 
 import atexit
-import dataclasses
 import functools
 import math
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +17,12 @@ from torch import Tensor
 from moe4._device import Device
 from moe4._errors import ArgumentError, FileAccessError
 from moe4._layer import Layer
-from moe4._weights import Bank
+from moe4._weights import Router, SharedExpert
 from moe4.vllm._case import family_for, save_case
 from moe4.vllm._mailbox import Mailbox, Token
-from moe4.vllm._support import logger
+from moe4.vllm._support import AUDIT_KEY, RATE_KEY, logger, settings_in
+from moe4.vllm._weights import each_array
 
-_FOLDER, _RATE = "moe4_audit", "moe4_audit_rate"
 _DEFAULT_RATE = 2  # tokens a second, on each rank
 _MAX_CASES = 8  # a fault tends to repeat, and a case holds whole experts
 _LOG_SECONDS = 10
@@ -33,29 +32,15 @@ _GRAPH_STRIDE = 16
 
 def asked_for(settings: Any) -> "Audit | None":
     """By vLLM's --additional-config."""
-    keys = settings if isinstance(settings, dict) else ()
-    ours = {key: settings[key] for key in keys if key.startswith("moe4")}
-    if not ours:
+    ours = settings_in(settings)
+    if not ours.keys() & {AUDIT_KEY, RATE_KEY}:
         return None
-    folder, rate = ours.pop(_FOLDER, None), ours.pop(_RATE, _DEFAULT_RATE)
-    if ours:
-        raise ArgumentError(f"--additional-config has {min(ours)}; moe4 knows {_FOLDER}, {_RATE}")
+    folder, rate = ours.get(AUDIT_KEY), ours.get(RATE_KEY, _DEFAULT_RATE)
     if not (folder and isinstance(folder, str)):
-        raise ArgumentError(f"{_FOLDER} is {folder!r}, but must name the folder for its cases")
+        raise ArgumentError(f"{AUDIT_KEY} is {folder!r}, but must name the folder for its cases")
     if type(rate) not in (int, float) or not 0 < rate < math.inf:
-        raise ArgumentError(f"{_RATE} is {rate!r}, but must be a positive number")
+        raise ArgumentError(f"{RATE_KEY} is {rate!r}, but must be a positive number")
     return _audit_of(Path(folder).absolute(), rate)
-
-
-def _each_array(banks: Any, change: Callable[[Any], Any]) -> list[Any]:
-    def changed(bank: Bank) -> Bank:
-        names = ("weights", "scales", "offsets", "global_scales", "input_scales", "biases")
-        arrays = {name: getattr(bank, name) for name in names}
-        return dataclasses.replace(
-            bank, **{name: change(array) for name, array in arrays.items() if array is not None}
-        )
-
-    return [bank and changed(bank) for bank in banks]
 
 
 def _on_host(tensor: Tensor) -> Any:
@@ -77,34 +62,51 @@ class Probe:
         self._mailbox = Mailbox(layer.hidden, pinned=layer.device.is_gpu)
         self._lock = threading.Lock()
         self._banks: list[Any] = []
+        self._router: Router | None = None
+        self._shared: SharedExpert | None = None
         self._turn = len(audit.probes)
 
-    def set_weights(self, banks: Any) -> None:
-        family_for(banks, self.options)  # raises now, and not at the first difference
-        copies = _each_array(banks, _on_host)
+    def set_weights(
+        self, banks: Any, router: Router | None = None, shared: SharedExpert | None = None
+    ) -> None:
+        family_for(banks, self.options, shared)  # raises now, and not at the first difference
+        copies = each_array(banks, _on_host)
+        if shared:
+            parts = (shared.gate, shared.up, shared.down, shared.logit)
+            gate, up, down, logit = each_array(parts, lambda tensor: _on_host(tensor[None]))
+            shared = replace(shared, gate=gate, up=up, down=down, logit=logit)
         with self._lock:
             if self._layer.device.is_gpu:
                 torch.cuda.synchronize()
-            self._banks = copies
+            self._banks, self._router, self._shared = copies, router, shared
             self._mailbox.request()  # which drops a token that the old weights computed
 
-    def offer(self, x: Tensor, ids: Tensor, weights: Tensor, y: Tensor) -> None:
+    def offer(self, x: Tensor, ids: Tensor | None, weights: Tensor | None, y: Tensor) -> None:
+        """A block gives no routes: the oracle chooses them itself."""
         is_wanted = self._mailbox.is_waiting
         if x.is_cuda and torch.cuda.is_current_stream_capturing():
             self._turn += 1  # each graph takes other layers
             is_wanted = self._turn % min(_GRAPH_STRIDE, len(self._audit.probes)) == 0
         if is_wanted and len(x):
+            if ids is None or weights is None:
+                ids = weights = x.view(torch.int32)[:, :1]  # fills their place at no cost
             self._mailbox.deliver(x, ids, weights, y)
 
-    def take(self) -> tuple[Token, list[Any], list[int]] | None:
-        """A token, its experts alone as banks, and their ids in the model."""
+    def take(self) -> tuple[Token, list[Any], list[int], SharedExpert | None] | None:
+        """A token, its experts alone as banks, their ids in the model, and the shared expert."""
         with self._lock:
             if not self._banks or self._mailbox.is_waiting:
                 return None
             token, banks = self._mailbox.read(), self._banks
+            router, shared = self._router, self._shared
             self._mailbox.request()
         if (token.x & 0x7F80 == 0x7F80).any():
             return None  # an infinity or NaN makes all of y NaN, so agreeing would show nothing
+        if router:
+            any_expert = each_array(banks, lambda array: array[:1])
+            with Layer(*any_expert, router=router, device=self.oracle, **self.options) as oracle:
+                chosen, weights = oracle.route(token.x)
+            token = token._replace(ids=chosen, weights=weights)
         held = self._layer.expert_ids
         routes = token.ids[0].tolist()
         if not (experts := sorted({route for route in routes if route in held})):
@@ -113,8 +115,8 @@ class Probe:
             experts = [held.start]
         ids = [[experts.index(route) if route in held else -1 for route in routes]]
         local = [expert - held.start for expert in experts]
-        banks = _each_array(banks, lambda array: array.take(local, 0))
-        return token._replace(ids=np.array(ids, np.int32)), banks, experts
+        banks = each_array(banks, lambda array: array.take(local, 0))
+        return token._replace(ids=np.array(ids, np.int32)), banks, experts, shared
 
 
 class Audit:
@@ -122,7 +124,7 @@ class Audit:
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
-            raise FileAccessError(f"{_FOLDER}: {folder}: {error.strerror}") from None
+            raise FileAccessError(f"{AUDIT_KEY}: {folder}: {error.strerror}") from None
         self.probes: list[weakref.ref[Probe]] = []
         self.checked = self.differing = 0
         self._folder, self._pause = folder, 1 / rate
@@ -160,14 +162,21 @@ class Audit:
             if (probe := self.probes[self._next]()) and (taken := probe.take()):
                 return self._check(probe, *taken)
 
-    def _check(self, probe: Probe, token: Token, banks: list[Any], experts: list[int]) -> None:
-        with Layer(*banks, device=probe.oracle, **probe.options) as oracle:
-            y = oracle.forward(token.x, token.ids, token.weights)
+    def _check(
+        self,
+        probe: Probe,
+        token: Token,
+        banks: list[Any],
+        experts: list[int],
+        shared: SharedExpert | None,
+    ) -> None:
+        with Layer(*banks, shared=shared, device=probe.oracle, **probe.options) as oracle:
+            y = oracle.block(token.x, token.ids, token.weights)
         channels = np.flatnonzero(y != token.y)
         if len(channels) and self.differing < _MAX_CASES:
             try:
                 origin = {"module": probe.name, "experts": str(experts)}
-                case = save_case(self._folder, token, y, banks, probe.options, origin)
+                case = save_case(self._folder, token, y, banks, shared, probe.options, origin)
                 advice = (
                     f"In {case}, run `moe4 diff served.safetensors oracle.safetensors` and `moe4 "
                     "explain checkpoint --layer 0 --input input.safetensors --token 0 --channel "

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import save
 
 from moe4._errors import UnsupportedError
-from moe4._weights import Bank, block_side
+from moe4._weights import Bank, SharedExpert, block_side
 from moe4.vllm._mailbox import Token
 
 _BLOCKS = {"nemotron_h": "mixer", "llama4_text": "feed_forward"}
@@ -50,7 +50,7 @@ def _activation(options: dict[str, Any]) -> dict[str, Any] | None:
     return dict.fromkeys(("hidden_act", "mlp_hidden_act"), name.replace("_tanh", "_pytorch_tanh"))
 
 
-def family_for(banks: Any, options: dict[str, Any]) -> dict[str, Any]:
+def family_for(banks: Any, options: dict[str, Any], shared: SharedExpert | None) -> dict[str, Any]:
     """The keys of a config under which moe4 reads such experts, whatever their model."""
     gate, up, _ = banks
     stated = _activation(options)
@@ -58,6 +58,7 @@ def family_for(banks: Any, options: dict[str, Any]) -> dict[str, Any]:
         (stated or {}).get("model_type"): True,
         "nemotron_h": gate is None,
         "llama4_text": options["weights_scale_input"],
+        "qwen3_next" if shared and shared.logit else "lara_mini": shared,
     }
     families = [family for family, is_needed in traits.items() if family and is_needed]
     if not stated or len(families) > 1 or (up.biases is not None and families != ["gpt_oss"]):
@@ -135,8 +136,10 @@ def _matrix(bank: Bank, expert: int, biased: bool) -> dict[str, torch.Tensor]:
     return tensors
 
 
-def _checkpoint(token: Token, banks: Any, options: dict[str, Any]) -> dict[str, bytes]:
-    family = family_for(banks, options)
+def _checkpoint(
+    token: Token, banks: Any, shared: SharedExpert | None, options: dict[str, Any]
+) -> dict[str, bytes]:
+    family = family_for(banks, options, shared)
     block = _BLOCKS.get(family["model_type"], "mlp")
     experts, intermediate, _ = banks[1].weights.shape
     config = {
@@ -155,6 +158,17 @@ def _checkpoint(token: Token, banks: Any, options: dict[str, Any]) -> dict[str, 
         for expert in range(experts if bank else 0)
         for name, tensor in _matrix(bank, expert, biased=family["model_type"] == "gpt_oss").items()
     }
+    if shared:
+        config["shared_expert_intermediate_size"] = shared.up.weights.shape[1]
+        if shared.up.format == "fp8":  # which the routed experts need not be
+            stated = config.setdefault("quantization_config", {"quant_method": "fp8"})
+            stated["weight_block_size"] = _fp8_weights([shared.up])["block_structure"]
+        modules = {f"shared_expert.{p}_proj": getattr(shared, p) for p in ("gate", "up", "down")}
+        tensors |= {
+            f"model.layers.0.{block}.{module}.{name}": tensor
+            for module, bank in (modules | {"shared_expert_gate": shared.logit}).items()
+            for name, tensor in (_matrix(bank, 0, biased=False) if bank else {}).items()
+        }
     return {
         "checkpoint/config.json": json.dumps(config, indent=1).encode(),
         "checkpoint/model.safetensors": save(tensors),
@@ -166,12 +180,13 @@ def save_case(
     token: Token,
     oracle_y: Any,
     banks: Any,
+    shared: SharedExpert | None,
     options: dict[str, Any],
     origin: dict[str, str],
 ) -> Path:
     """In a new folder that only its owner can read, since x comes from a user's prompt."""
     routed = {name: _tensor(getattr(token, name)) for name in ("x", "ids", "weights")}
-    files = _checkpoint(token, banks, options) | {
+    files = _checkpoint(token, banks, shared, options) | {
         "input.safetensors": save(routed, origin),
         "served.safetensors": save({"y": _tensor(token.y)}),
         "oracle.safetensors": save({"y": _tensor(oracle_y)}),

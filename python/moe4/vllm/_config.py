@@ -1,4 +1,4 @@
-"""What `--quantization moe4` selects: the checkpoint's own config, but for its routed experts.
+"""What `--quantization moe4` selects: the checkpoint's own config, but for its MoE blocks.
 
 Every process of vLLM imports this file, so it uses only vLLM's documented hooks. The code that
 knows vLLM's insides is imported once moe4 has been asked for.

@@ -1,8 +1,9 @@
-"""The method of a `RoutedExperts`: vLLM loads the weights and chooses routes, and moe4 computes."""
+"""The method of a `RoutedExperts`: vLLM loads the weights, and moe4 computes with them."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,10 +15,19 @@ from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExper
 from moe4._errors import Error, UnsupportedError
 from moe4._layer import Layer
 from moe4.vllm import _audit
+from moe4.vllm._block import Block, watch_for_blocks
 from moe4.vllm._layouts import layout_of
 from moe4.vllm._stock import stock_method
-from moe4.vllm._support import check_options, layer_options, logger, refuse, warn_if_untested
-from moe4.vllm._weights import Shard
+from moe4.vllm._support import (
+    BLOCK_KEY,
+    check_options,
+    layer_options,
+    logger,
+    refuse,
+    wants_blocks,
+    warn_if_untested,
+)
+from moe4.vllm._weights import Shard, aligned, free_parameters
 
 
 def choose(module: nn.Module, ask_config: Callable[[], Any]) -> Any:
@@ -30,6 +40,8 @@ def choose(module: nn.Module, ask_config: Callable[[], Any]) -> Any:
     if hasattr(envs, "VLLM_RELOAD_MODE"):
         # The other mode reloads into the checkpoint's parameters, which packing has freed.
         os.environ["VLLM_RELOAD_MODE"] = "layerwise"
+    if wants_blocks(config.additional_config):
+        watch_for_blocks()
     return _named(type(stock).__name__)(stock, module, config)
 
 
@@ -54,13 +66,6 @@ def _named(name: str) -> type:
     return type(name, (Method,), {})
 
 
-def _refuse_to_load(*arguments: Any, **named: Any) -> None:
-    raise UnsupportedError(
-        "moe4 has packed these experts, so load_weights alone cannot change them: call vLLM's "
-        "reload_weights, or its weight transfer"
-    )
-
-
 class Method(FusedMoEMethodBase):
     topk_indices_dtype = torch.int32
 
@@ -76,8 +81,13 @@ class Method(FusedMoEMethodBase):
             raise refuse(module, "blocks of scales over alternating rows of gate and up")
         self._shard = Shard(layout, self.moe, interleaved)
         self._audit = _audit.asked_for(config.additional_config)
-        self._probe: _audit.Probe | None = None
+        self._name = module.layer_name
+        self._device = torch.device("cpu")  # until its weights show which
+        self.probe: _audit.Probe | None = None
         self.layer: Layer | None = None
+        self.block: Block | None = None
+        self.seeks_block = wants_blocks(config.additional_config)
+        self.why_no_block = "it finds no block" if self.seeks_block else f"{BLOCK_KEY} is false"
 
     def maybe_roundup_sizes(self, hidden_size: int, *rest: Any) -> tuple[int, int]:
         return hidden_size, self._shard.allocated
@@ -99,12 +109,15 @@ class Method(FusedMoEMethodBase):
         """A reload puts new parameters in the checkpoint's layout here, and calls this again."""
         if not (device := self._device_of_sources(layer)):
             return
-        is_first = self.layer is None
-        self._pack(layer, device)
-        for name in self._sources:
-            emptied = nn.Parameter(torch.empty(0, device=device), requires_grad=False)
-            emptied.weight_loader = _refuse_to_load
-            setattr(layer, name, emptied)
+        self._device, is_first = device, self.layer is None
+        with self._named_in_errors():
+            banks = self._shard.banks(layer)
+        if self.block:
+            self.block.receive_experts(banks)
+        else:
+            self.pack(banks)
+        del banks
+        free_parameters(layer, self._sources)
         assert self.layer is not None
         if self.layer.packed is not None:
             layer.moe4_packed = nn.Parameter(self.layer.packed, requires_grad=False)
@@ -117,33 +130,42 @@ class Method(FusedMoEMethodBase):
         source = getattr(module, self._sources[0])
         return source.device if source.numel() else None
 
-    def _pack(self, module: Any, device: torch.device) -> None:
+    @contextlib.contextmanager
+    def _named_in_errors(self) -> Iterator[None]:
         try:
-            banks = self._shard.banks(module)
-            if self.layer is None:
-                self.layer = self._create(banks, device)
-            else:
-                self.layer.replace(*banks)
-            if self._audit:
-                self._probe = self._probe or self._audit.probe(
-                    module.layer_name, self.layer, self._options
-                )
-                self._probe.set_weights(banks)
+            yield
         except Error as error:
-            raise type(error)(f"{module.layer_name}: {error}") from None
+            raise type(error)(f"{self._name}: {error}") from None
+
+    def pack(self, banks: Any, **parts: Any) -> None:
+        """`parts` are the rest of the block, as `Layer` names them."""
+        with self._named_in_errors():
+            if self.layer is None:
+                self.layer = self._create(banks, parts)
+            else:
+                self.layer.replace(*banks, **parts)
+            if self._audit:
+                self.probe = self.probe or self._audit.probe(self._name, self.layer, self._options)
+                self.probe.set_weights(banks, **parts)
         recipe = (self._shard.layout.format, self.layer.variant)
         logger.info_once("moe4 computes the routed experts, in %s under %s.", *recipe)
+        if self.block:
+            others = "router and the shared expert" if parts["shared"] else "router"
+            logger.info_once("moe4 computes the %s too.", others)
+        else:
+            message = "moe4 leaves the router and any shared expert to vLLM, since %s."
+            logger.info_once(message, self.why_no_block)
 
-    def _create(self, banks: Any, device: torch.device) -> Layer:
+    def _create(self, banks: Any, parts: dict[str, Any]) -> Layer:
         """Like vLLM on a GPU without FP8, it keeps the activations in bf16 where it must."""
         try:
-            return Layer(*banks, device=device, **self._options)
+            return Layer(*banks, device=self._device, **self._options | parts)
         except UnsupportedError as error:
             if self._options["variant"] == "w4a16":
                 raise
             cause = str(error)
         self._options["variant"] = "w4a16"
-        layer = Layer(*banks, device=device, **self._options)
+        layer = Layer(*banks, device=self._device, **self._options | parts)
         logger.warning_once("moe4 keeps these experts' activations in bf16, since %s", cause)
         return layer
 
@@ -159,10 +181,8 @@ class Method(FusedMoEMethodBase):
         """vLLM's runner calls the shared experts, and hides this call from torch.compile. The
         workspace is the call's own, so other streams and graphs never share it."""
         assert self.layer is not None
-        if not x.is_contiguous() or x.data_ptr() % 16:
-            x = x.clone(memory_format=torch.contiguous_format)
-        ids, weights = topk_ids.int().contiguous(), topk_weights.float().contiguous()
+        x, ids, weights = aligned(x), topk_ids.int().contiguous(), topk_weights.float().contiguous()
         y = self.layer.forward(x, ids, weights)
-        if self._probe:
-            self._probe.offer(x, ids, weights, y)
+        if self.probe:
+            self.probe.offer(x, ids, weights, y)
         return y

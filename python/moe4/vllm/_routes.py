@@ -40,6 +40,10 @@ class RouteHook:
 
         experts.forward_modular, experts.forward_monolithic = with_routes, with_logits
 
+        self._report = report
+        self._watchers = getattr(getattr(experts.quant_method, "block", None), "watchers", [])
+        self._watchers.append(report)
+
         def with_token_ids(module: Any, given: Any, named: dict[str, Any]) -> None:
             if getattr(runner.router, "_hash_indices_table", None) is not None:
                 keep("token_ids", named["input_ids"].int())
@@ -48,4 +52,5 @@ class RouteHook:
 
     def remove(self) -> None:
         self._hook.remove()
+        self._watchers.remove(self._report)
         del self._experts.forward_modular, self._experts.forward_monolithic

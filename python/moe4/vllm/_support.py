@@ -9,10 +9,11 @@ import vllm
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 
-from moe4._errors import UnsupportedError
+from moe4._errors import ArgumentError, UnsupportedError
 from moe4._weights import CONSTANTS
 
 TESTED = ("0.26.0", "0.36.0")
+BLOCK_KEY, AUDIT_KEY, RATE_KEY = _KEYS = ("moe4_block", "moe4_audit", "moe4_audit_rate")
 
 logger = init_logger("vllm.moe4")  # vLLM prints only the loggers under its own
 
@@ -35,8 +36,27 @@ def refuse(module: Any, what: str) -> UnsupportedError:
     return UnsupportedError(f"{module.layer_name}: --quantization moe4 does not support {what}")
 
 
+def settings_in(additional_config: Any) -> dict[str, Any]:
+    keys = additional_config if isinstance(additional_config, dict) else ()
+    ours = {key: additional_config[key] for key in keys if key.startswith("moe4")}
+    if unknown := ours.keys() - set(_KEYS):
+        known = ", ".join(_KEYS)
+        raise ArgumentError(f"--additional-config has {min(unknown)}; moe4 knows {known}")
+    return ours
+
+
+def wants_blocks(additional_config: Any) -> bool:
+    if type(wanted := settings_in(additional_config).get(BLOCK_KEY, False)) is not bool:
+        raise ArgumentError(f"{BLOCK_KEY} is {wanted!r}, but must be true or false")
+    return wanted
+
+
+def is_tested() -> bool:
+    return vllm.__version__.partition("+")[0] in TESTED
+
+
 def warn_if_untested() -> None:
-    if vllm.__version__.partition("+")[0] not in TESTED:
+    if not is_tested():
         message = "moe4 is tested with vLLM %s, but this is %s."
         logger.warning_once(message, " and ".join(TESTED), vllm.__version__)
 

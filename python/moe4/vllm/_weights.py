@@ -1,5 +1,6 @@
 """Reads the parameters that vLLM has loaded as moe4's banks."""
 
+import dataclasses
 import functools
 import types
 from collections.abc import Callable
@@ -26,6 +27,37 @@ class _CopiedParameter(torch.nn.Parameter):
     def copy_(self, source: Tensor) -> Tensor:
         self.weight_loader(self, source, "", _WHOLE, None)
         return self
+
+
+def each_array(banks: Any, change: Callable[[Any], Any]) -> list[Any]:
+    def changed(bank: Bank) -> Bank:
+        names = ("weights", "scales", "offsets", "global_scales", "input_scales", "biases")
+        arrays = {name: getattr(bank, name) for name in names}
+        return dataclasses.replace(
+            bank, **{name: change(array) for name, array in arrays.items() if array is not None}
+        )
+
+    return [bank and changed(bank) for bank in banks]
+
+
+def aligned(x: Tensor) -> Tensor:
+    is_fit = x.is_contiguous() and x.data_ptr() % 16 == 0
+    return x if is_fit else x.clone(memory_format=torch.contiguous_format)
+
+
+def refuse_to_load(*arguments: Any, **named: Any) -> None:
+    raise UnsupportedError(
+        "moe4 has packed these weights, so load_weights alone cannot change them: call vLLM's "
+        "reload_weights, or its weight transfer"
+    )
+
+
+def free_parameters(module: torch.nn.Module, names: list[str]) -> None:
+    for name in names:
+        nothing = torch.empty(0, device=getattr(module, name).device)
+        emptied = torch.nn.Parameter(nothing, requires_grad=False)
+        emptied.weight_loader = refuse_to_load
+        setattr(module, name, emptied)
 
 
 def _padded(tensor: Tensor, axis: int, size: int) -> Tensor:
