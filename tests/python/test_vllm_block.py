@@ -95,6 +95,12 @@ def test_a_block_has_the_oracles_bits_also_after_a_reload(folder, log, name):
     assert_computes(model, config, name, folder(name, update=2))
 
 
+def test_a_block_is_taken_by_default(folder):
+    config = ranks.configure(folder("modelopt"))
+    with ranks.loaded(config) as model:
+        assert_computes(model, config, "modelopt", folder("modelopt"))
+
+
 def vllms_definitions_in_pytorch(monkeypatch):
     """vLLM's routers without groups have only CUDA kernels, but one group gives the same."""
     routers = "vllm.model_executor.layers.fused_moe.router"

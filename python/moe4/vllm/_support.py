@@ -46,7 +46,7 @@ def settings_in(additional_config: Any) -> dict[str, Any]:
 
 
 def wants_blocks(additional_config: Any) -> bool:
-    if type(wanted := settings_in(additional_config).get(BLOCK_KEY, False)) is not bool:
+    if type(wanted := settings_in(additional_config).get(BLOCK_KEY, True)) is not bool:
         raise ArgumentError(f"{BLOCK_KEY} is {wanted!r}, but must be true or false")
     return wanted
 
