@@ -75,7 +75,8 @@ static moe4_status run_as_current(moe4_operator_fn *run, moe4_device *device,
 }
 
 static size_t gpu_workspace_size(const moe4_call *call) {
-    return call->layer ? moe4_lay_out_workspace(call->dims, moe4_scratch_of(call->layer)).bytes : 0;
+    moe4_call widened = moe4_with_shared_route(call);
+    return call->layer ? moe4_lay_out_workspace(&widened).bytes : 0;
 }
 
 static void gpu_close(moe4_device *device) {
@@ -122,7 +123,8 @@ static const moe4_device_table gpu_table = {
                             [MOE4_OP_PERMUTE] = moe4_gpu_permute_workspace,
                             [MOE4_OP_UNPERMUTE] = moe4_gpu_permute_workspace},
     .workspace_size = gpu_workspace_size,
-    .logits_and_top_k = moe4_gpu_logits_and_top_k,
+    .run_together = moe4_gpu_run_together,
+    .runs_as_route = moe4_gpu_runs_as_route,
     .measure_layer = moe4_gpu_measure_layer,
     .prepare_layer = moe4_gpu_prepare_layer,
     .release_layer = moe4_gpu_release_layer,

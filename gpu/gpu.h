@@ -83,10 +83,8 @@ moe4_status moe4_launch(const moe4_device *gpu, const moe4_kernel *kernel, int64
 moe4_status moe4_launch_threads(const moe4_device *gpu, const moe4_kernel *kernel, int64_t threads,
                                 void *params, void *stream);
 
-/* For a kernel that takes less than its most shared memory, or runs in clusters. */
 typedef struct moe4_grid {
     int64_t ctas;
-    int32_t smem_bytes;
     int32_t cluster_ctas; /* 0: no cluster */
 } moe4_grid;
 
@@ -111,10 +109,11 @@ moe4_status moe4_gpu_measure_layer(moe4_layer *layer);
 moe4_status moe4_gpu_prepare_layer(moe4_layer *layer);
 void moe4_gpu_release_layer(moe4_layer *layer);
 
-/* routing.c */
+/* linears.c */
 int moe4_find_router_cluster_ctas(void); /* of the current GPU, once its kernels are loaded */
-moe4_status moe4_gpu_logits_and_top_k(moe4_device *device, const moe4_call *logits,
-                                      const moe4_call *top_k);
+bool moe4_is_bf16_linear(const moe4_call *call); /* and one that the next function takes */
+moe4_status moe4_gpu_run_together(moe4_device *device, const moe4_call *steps, int count,
+                                  int *taken);
 
 /* f32_router.c */
 size_t moe4_f32_router_bytes(const moe4_layer *layer);

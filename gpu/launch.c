@@ -1,5 +1,6 @@
 /* Loads and launches kernels, and counts the launches so that a check can tell what never ran. */
 #include "gpu/gpu.h"
+#include "kernels/linear/linear.h"
 #include "kernels/operators/dense.h"
 #include "kernels/operators/matrix.h"
 #include "kernels/router/route.h"
@@ -60,7 +61,8 @@ enum { TWINNED(ENUMERATOR) TWINS };
 /* Hopper's kernels and then the portable ones. Both parts begin with the twinned, in one order. */
 /* clang-format off */
 static const moe4_kernel *const kernels[] = {
-    TWINNED(ADDRESS) &moe4_logits_kernel, &moe4_step_wgmma_kernel, &moe4_gemm_wgmma_bf16_kernel,
+    TWINNED(ADDRESS) &moe4_linear_kernels[0], &moe4_linear_kernels[1], &moe4_linear_kernels[2],
+    &moe4_linear_kernels[3], &moe4_step_wgmma_kernel, &moe4_gemm_wgmma_bf16_kernel,
     &moe4_gemm_wgmma_f16_kernel, &moe4_step_e4m3_kernel, &moe4_quantize_e4m3_kernel,
     MOE4_CODECS(ADDRESSES_OF_GEMMS) MOE4_BF16_CODECS(ADDRESSES_OF_DECODE_GEMMS)
     TWINNED(ADDRESS_OF_TWIN) MOE4_BF16_CODECS(ADDRESSES_OF_PORTABLE_GEMMS)};
@@ -71,7 +73,7 @@ enum {
     FIRST_PORTABLE = KERNELS - TWINS - MOE4_BF16_CODEC_COUNT * MOE4_PORTABLE_KINDS
 };
 
-_Static_assert(MOE4_GEMM_KINDS == 5 && MOE4_PORTABLE_KINDS == 2, "list each kind of GEMM above");
+_Static_assert(MOE4_GEMM_KINDS == 5 && MOE4_PORTABLE_KINDS == 2 && MOE4_LINEAR_KERNELS == 4, "list each kind of GEMM above");
 
 static atomic_uint_least64_t launches[KERNELS];
 
@@ -148,7 +150,7 @@ moe4_status moe4_load_kernels(const moe4_device *gpu) {
 
 moe4_status moe4_launch(const moe4_device *gpu, const moe4_kernel *kernel, int64_t ctas,
                         void *params, void *stream) {
-    return moe4_launch_grid(gpu, kernel, (moe4_grid){ctas, kernel->smem_bytes, 0}, params, stream);
+    return moe4_launch_grid(gpu, kernel, (moe4_grid){ctas, 0}, params, stream);
 }
 
 moe4_status moe4_launch_grid(const moe4_device *gpu, const moe4_kernel *kernel, moe4_grid grid,
@@ -170,7 +172,7 @@ moe4_status moe4_launch_grid(const moe4_device *gpu, const moe4_kernel *kernel, 
     cudaLaunchConfig_t config = {
         .gridDim = {(unsigned)grid.ctas, 1, 1},
         .blockDim = {(unsigned)kernel->threads, 1, 1},
-        .dynamicSmemBytes = (size_t)grid.smem_bytes,
+        .dynamicSmemBytes = (size_t)kernel->smem_bytes,
         .stream = stream,
         .attrs = attributes,
         .numAttrs = moe4_is_portable(gpu) ? 0

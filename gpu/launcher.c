@@ -1,6 +1,9 @@
 #include "gpu/launcher.h"
 
+#include "common/base/parallel.h"
 #include "kernels/formats/segment_packing.h"
+
+enum { RUN_COLUMNS = 1024, LEAST_SM_TICKETS = 8 };
 
 _Static_assert(sizeof((moe4_counters){0}).tickets == MOE4_PROJECTION_COUNT * sizeof(uint32_t),
                "each projection may be a launch of its own");
@@ -12,7 +15,8 @@ moe4_launcher moe4_launcher_for(const moe4_call *call, uint8_t *workspace,
         .ids = call->tensors[MOE4_LAYER_IDS],
         .count = (int32_t)(call->dims[MOE4_DIM_TOKENS] * call->dims[MOE4_DIM_TOP_K]),
         .first_expert = call->layer->first_expert,
-        .experts = call->layer->experts,
+        .experts = (int32_t)call->dims[MOE4_DIM_EXPERTS],
+        .slots_with_shared = call->shared_expert ? (int32_t)call->dims[MOE4_DIM_TOP_K] : 0,
     };
     launcher.routes_are_final = !launcher.routes.ids && !launcher.plan.bucketed;
     if (launcher.plan.bucketed) {
@@ -93,6 +97,16 @@ static bool can_tile_h(const moe4_launcher *launcher, const moe4_gemm *up) {
            !launcher->call->tensors[MOE4_LAYER_H];
 }
 
+/* Looking up a ticket takes longer than a job of few columns does, so it then stands for several,
+ * as long as each SM has a few tickets. */
+static uint32_t run_jobs(const moe4_launcher *launcher, const moe4_kernel *kernel,
+                         const moe4_gemm *gemm) {
+    int64_t sm_count = moe4_as_gpu(launcher->call->layer->device)->sm_count;
+    int64_t jobs = moe4_min(moe4_knob("RUN", RUN_COLUMNS) / gemm->packed.columns,
+                            job_count(launcher, kernel, gemm) / (moe4_knob("LEAST", LEAST_SM_TICKETS) * sm_count));
+    return jobs > 1 ? (uint32_t)jobs : 1;
+}
+
 /* Launches one GEMM, or two of which the second reads the first's output. `second` may be NULL. */
 static moe4_status launch_prefill(moe4_launcher *launcher, moe4_projection projection,
                                   const moe4_gemm *first, const moe4_gemm *second) {
@@ -106,8 +120,14 @@ static moe4_status launch_prefill(moe4_launcher *launcher, moe4_projection proje
         .most_experts_used = launcher->plan.most_experts_used,
         .tiles_h = second && can_tile_h(launcher, first),
     };
-    int64_t jobs =
-        job_count(launcher, kernel, first) + (second ? job_count(launcher, kernel, second) : 0);
+    int64_t jobs = 0;
+    for (int i = 0; i < params.gemm_count; i++) {
+        const moe4_gemm *gemm = &params.gemms[i];
+        params.run_jobs[i] = run_jobs(launcher, kernel, gemm);
+        params.chunk_tickets[i] = (uint32_t)moe4_divide_up(
+            gemm->packed.rows, (int64_t)kernel->cta_rows * params.run_jobs[i]);
+        jobs += job_count(launcher, kernel, gemm);
+    }
     return launch_persistent(launcher, kernel, jobs, &params);
 }
 

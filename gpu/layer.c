@@ -5,7 +5,7 @@
 
 /* One call of a layer, and where its scratch lies. */
 typedef struct layer_run {
-    const moe4_call *call;
+    const moe4_call *call; /* with its shared expert counted in */
     const moe4_layer *layer;
     const moe4_gpu_weights *weights;
     moe4_launcher launcher;
@@ -22,9 +22,20 @@ static bool quantizes(const layer_run *run, moe4_projection projection) {
     return moe4_layer_recipe(run->layer, projection)->input == MOE4_INPUT_NVFP4;
 }
 
+static moe4_packed packed_of(const layer_run *run, moe4_projection projection) {
+    moe4_packed packed = run->weights->gemms[projection];
+    if (!run->call->shared_expert)
+        return packed;
+    const moe4_gpu_weights *shared = run->call->shared_expert->packed;
+    packed.shared_weights = shared->gemms[projection].weights;
+    packed.shared_alphas = shared->gemms[projection].alphas;
+    packed.shared_biases = shared->gemms[projection].biases;
+    return packed;
+}
+
 static moe4_gemm gemm_of(const layer_run *run, moe4_projection projection, const void *in) {
     return (moe4_gemm){
-        .packed = run->weights->gemms[projection],
+        .packed = packed_of(run, projection),
         .in = in,
         .routes_per_input = 1,
         .rounds_acc = moe4_layer_traits(run->layer, projection).rounds_sum,
@@ -209,8 +220,7 @@ static moe4_status run_experts(layer_run *run, const moe4_gemm *down) {
     return moe4_launch_gemm(&run->launcher, MOE4_DOWN, down);
 }
 
-static moe4_status run_combine(const layer_run *run, const moe4_gemm *down) {
-    const moe4_call *call = run->call;
+static moe4_status run_combine(const layer_run *run, const moe4_call *call, const moe4_gemm *down) {
     return moe4_launch_combine(
         run->layer->device, call,
         (moe4_combine_params){
@@ -246,15 +256,15 @@ static moe4_e4m3_rows e4m3_rows_of(const layer_run *run, moe4_projection project
 
 moe4_status moe4_gpu_layer(moe4_device *device, const moe4_call *call) {
     (void)device;
-    MOE4_TRY(moe4_check_call_size(call));
-    moe4_workspace_layout layout = moe4_lay_out_workspace(call->dims, moe4_scratch_of(call->layer));
-    uint8_t *workspace =
-        (uint8_t *)call->workspace + -(uintptr_t)call->workspace % MOE4_WORKSPACE_ALIGNMENT;
+    moe4_call widened = moe4_with_shared_route(call);
+    MOE4_TRY(moe4_check_call_size(&widened));
+    moe4_workspace_layout layout = moe4_lay_out_workspace(&widened);
+    uint8_t *workspace = moe4_aligned_workspace(call);
     layer_run run = {
-        .call = call,
+        .call = &widened,
         .layer = call->layer,
         .weights = call->layer->packed,
-        .launcher = moe4_launcher_for(call, workspace, &layout),
+        .launcher = moe4_launcher_for(&widened, workspace, &layout),
         .g = workspace + layout.g,
         .h = workspace + layout.h,
         .d = workspace + layout.d,
@@ -271,5 +281,5 @@ moe4_status moe4_gpu_layer(moe4_device *device, const moe4_call *call) {
     MOE4_TRY(clear_taps(&run));
     MOE4_TRY(moe4_launch_buckets(&run.launcher));
     MOE4_TRY(run_experts(&run, &down));
-    return call->op == MOE4_OP_FORWARD ? run_combine(&run, &down) : MOE4_OK;
+    return call->op == MOE4_OP_FORWARD ? run_combine(&run, call, &down) : MOE4_OK;
 }

@@ -115,10 +115,21 @@ static const moe4_kernel *chain_kernel(const moe4_call *call, const moe4_launch_
                                                     : MOE4_DECODE_32);
 }
 
+/* Without ids all chunks read the same weights, so smaller ones cost little and fill more SMs. */
+static int64_t dense_chunk_routes(const moe4_call *call) {
+    const moe4_layer *layer = call->layer;
+    int64_t rows = layer->is_linear ? layer->hidden : (1 + layer->has_gate) * layer->intermediate;
+    int64_t jobs = route_count(call->dims) * moe4_divide_up(rows, 2L * MOE4_PANEL_ROWS);
+    int64_t granules = moe4_divide_up(jobs, (int64_t)moe4_as_gpu(layer->device)->sm_count * MOE4_PREFILL_GRANULE);
+    return granules * MOE4_PREFILL_GRANULE;
+}
+
 /* A chunk has room for more routes than the mean, but not many more: shared memory that the largest
  * chunk leaves deepens prefill's pipeline. A large expert costs more to read and decode a second
  * time, and so gets more room. */
 static int64_t wanted_chunk_routes(const moe4_call *call, int64_t mean) {
+    if (!has_ids(call))
+        return dense_chunk_routes(call);
     int64_t room = has_large_experts(call) ? 5 * mean / 2 : 3 * mean / 2;
     int64_t wanted = moe4_divide_up(room, MOE4_PREFILL_GRANULE) * MOE4_PREFILL_GRANULE;
     return wanted < LEAST_PREFILL_ROUTES ? LEAST_PREFILL_ROUTES : wanted;
@@ -149,7 +160,7 @@ moe4_launch_plan moe4_plan_call(const moe4_call *call) {
             break;
         case MOE4_SUM_WARPS:
         case MOE4_SUM_FP4_UNIT:     /* only the oracle has these */
-        case MOE4_SUM_SPLIT_CHAINS: /* only a router has it: see moe4_plan_router */
+        case MOE4_SUM_SPLIT_CHAINS: /* only a router has it: see moe4_plan_f32_router */
             break;
         }
     }
@@ -172,23 +183,49 @@ int64_t moe4_f32_logits_ctas(const moe4_kernel *kernel, const moe4_call *call) {
            moe4_divide_up(call->layer->hidden, kernel->cta_rows);
 }
 
-const moe4_kernel *moe4_plan_router(const moe4_call *call) {
-    const moe4_layer *router = call->layer;
-    int64_t tokens = call->dims[MOE4_DIM_TOKENS];
-    if (router->variant == &moe4_f32_router_variant) {
-        /* Split-K is taken while whole rows would leave most of the SMs idle. */
-        bool splits_k = call->schedule == MOE4_SCHEDULE_AUTO
-                            ? 2 * moe4_f32_logits_ctas(&moe4_f32_logits_kernel, call) <
-                                  moe4_as_gpu(router->device)->sm_count
-                            : call->schedule == MOE4_SCHEDULE_DECODE;
-        return splits_k ? &moe4_f32_logits_split_k_kernel : &moe4_f32_logits_kernel;
-    }
-    int64_t units = moe4_divide_up(router->intermediate, MOE4_UNIT_COLUMNS);
-    bool fits = !moe4_is_portable(router->device) &&
-                router->banks[MOE4_DOWN].format == MOE4_FORMAT_BF16 &&
-                tokens <= MOE4_LOGITS_TOKENS &&
-                moe4_logits_smem_bytes(units, tokens) <= moe4_logits_kernel.smem_bytes;
-    return fits ? &moe4_logits_kernel : NULL;
+/* Split-K is taken while whole rows would leave most of the SMs idle. */
+const moe4_kernel *moe4_plan_f32_router(const moe4_call *call) {
+    bool splits_k = call->schedule == MOE4_SCHEDULE_AUTO
+                        ? 2 * moe4_f32_logits_ctas(&moe4_f32_logits_kernel, call) <
+                              moe4_as_gpu(call->layer->device)->sm_count
+                        : call->schedule == MOE4_SCHEDULE_DECODE;
+    return splits_k ? &moe4_f32_logits_split_k_kernel : &moe4_f32_logits_kernel;
+}
+
+static bool are_packed_alike(const moe4_packed *a, const moe4_packed *b) {
+    return a->codec == b->codec && a->unit_bytes == b->unit_bytes && a->rows == b->rows &&
+           a->columns == b->columns && !a->biases == !b->biases;
+}
+
+static bool have_one_gating(const moe4_gating *a, const moe4_gating *b) {
+    return a->activation == b->activation && a->slope == b->slope && a->limit == b->limit &&
+           a->up_limit == b->up_limit && a->late_limit == b->late_limit && a->offset == b->offset &&
+           a->inverse == b->inverse && a->up_inverse == b->up_inverse;
+}
+
+/* The kernels take one recipe, one shape and one activation, and the shared expert's own weights,
+ * alphas and biases. It has no input scales there, nor an x of its own. */
+bool moe4_gpu_runs_as_route(const moe4_layer *layer, const moe4_layer *shared) {
+    const moe4_gpu_weights *ours = layer->packed, *its = shared->packed;
+    if (!moe4_knob("FUSE", 1)) return false;
+    if (layer->variant->recipe != shared->variant->recipe || layer->has_gate != shared->has_gate ||
+        !have_one_gating(&layer->gating, &shared->gating) || layer->weights_scale_input ||
+        layer->experts == MOE4_MAX_EXPERTS || ours->first != MOE4_UP || its->first != MOE4_UP)
+        return false;
+    for (moe4_projection p = MOE4_UP; p < MOE4_PROJECTION_COUNT; p++)
+        if (!moe4_takes_tensor_cores(layer, p) || moe4_layer_uses_input_scales(layer, p) ||
+            (moe4_promotes(layer) &&
+             layer->banks[p].input_scaling != shared->banks[p].input_scaling) ||
+            !are_packed_alike(&ours->gemms[p], &its->gemms[p]))
+            return false;
+    return true;
+}
+
+moe4_call moe4_with_shared_route(const moe4_call *call) {
+    moe4_call widened = *call;
+    widened.dims[MOE4_DIM_TOP_K] += call->shared_expert != NULL;
+    widened.dims[MOE4_DIM_EXPERTS] += call->shared_expert != NULL;
+    return widened;
 }
 
 moe4_scratch moe4_scratch_of(const moe4_layer *layer) {
@@ -221,7 +258,7 @@ int32_t moe4_bucket_ctas(const int64_t *dims) {
     return (int32_t)moe4_min(moe4_divide_up(route_count(dims), BUCKET_CTA_ROUTES), most);
 }
 
-moe4_workspace_layout moe4_lay_out_workspace(const int64_t *dims, moe4_scratch scratch) {
+moe4_workspace_layout moe4_lay_out_scratch(const int64_t *dims, moe4_scratch scratch) {
     size_t routes = (size_t)route_count(dims);
     moe4_workspace_layout layout = {0};
     if (routes == 0)
@@ -244,4 +281,8 @@ moe4_workspace_layout moe4_lay_out_workspace(const int64_t *dims, moe4_scratch s
     layout.h_scales = moe4_reserve(&layout.bytes, routes * scratch.h_segments * sizeof(float));
     layout.bytes += MOE4_WORKSPACE_ALIGNMENT;
     return layout;
+}
+
+moe4_workspace_layout moe4_lay_out_workspace(const moe4_call *call) {
+    return moe4_lay_out_scratch(call->dims, moe4_scratch_of(call->layer));
 }

@@ -38,8 +38,14 @@ moe4_launch_plan moe4_plan_call(const moe4_call *call);
 /* Whether one launch runs both GEMMs, where down reads what up writes. */
 bool moe4_fuses_up_and_down(const moe4_layer *layer, const moe4_launch_plan *plan);
 
-/* The router's own kernel for a call of linear_f32, or NULL if it takes an expert's GEMM. */
-const moe4_kernel *moe4_plan_router(const moe4_call *call);
+/* Whether a call can run `shared` as one more route of each token. */
+bool moe4_gpu_runs_as_route(const moe4_layer *layer, const moe4_layer *shared);
+
+/* Counts the call's shared expert, if it has one, among its experts and its top-k. The functions
+ * here take calls in that form. */
+moe4_call moe4_with_shared_route(const moe4_call *call);
+
+const moe4_kernel *moe4_plan_f32_router(const moe4_call *call);
 int64_t moe4_f32_logits_ctas(const moe4_kernel *kernel, const moe4_call *call);
 
 /* The bytes that a route needs between kernels. */
@@ -63,7 +69,13 @@ typedef struct moe4_workspace_layout {
 
 enum { MOE4_WORKSPACE_ALIGNMENT = 128 };
 
-moe4_workspace_layout moe4_lay_out_workspace(const int64_t *dims, moe4_scratch scratch);
+static inline uint8_t *moe4_aligned_workspace(const moe4_call *call) {
+    return (uint8_t *)call->workspace + -(uintptr_t)call->workspace % MOE4_WORKSPACE_ALIGNMENT;
+}
+
+moe4_workspace_layout moe4_lay_out_scratch(const int64_t *dims, moe4_scratch scratch);
+moe4_workspace_layout moe4_lay_out_workspace(const moe4_call *call);
+int moe4_knob(const char *name, int otherwise);
 
 /* The most chunks that any ids can give. */
 int32_t moe4_max_chunks(const int64_t *dims, int32_t chunk_routes);

@@ -47,6 +47,9 @@ typedef struct moe4_routes {
     int32_t count;
     int32_t first_expert;
     int32_t experts;
+    /* If not 0, a token has this many routes, of which the last has no id and goes to a shared
+     * expert. That counts as expert 0, before the layer's own. */
+    int32_t slots_with_shared;
     /* Bucketing writes the fields below. All are NULL where decode does without it: for up to
      * MOE4_UNBUCKETED_ROUTES, or with no ids. */
     int32_t *order;     /* the routes that are not skipped, by expert, then ascending */
@@ -56,7 +59,7 @@ typedef struct moe4_routes {
 } moe4_routes;
 
 enum {
-    MOE4_UNBUCKETED_ROUTES = 128,
+    MOE4_UNBUCKETED_ROUTES = 160,
     MOE4_BUCKET_THREADS = 1024,
     MOE4_BUCKET_SMEM_COUNTS = 5 * MOE4_MAX_EXPERTS
 };
@@ -78,6 +81,9 @@ typedef struct moe4_packed {
     uint8_t *weights;
     float *alphas; /* [experts][2], for a tile's first and last 8 rows */
     float *biases; /* [experts][panels * MOE4_PANEL_ROWS], or NULL */
+    /* The same three of a shared expert that comes before these, or NULL. */
+    const uint8_t *shared_weights;
+    const float *shared_alphas, *shared_biases;
     moe4_codec codec;
     int32_t unit_bytes;
     int32_t rows; /* of gate and up together, if they are packed so */
@@ -150,6 +156,8 @@ typedef struct moe4_prefill_params {
     moe4_routes routes;
     moe4_gemm gemms[2];
     int32_t gemm_count;
+    /* For each GEMM: a ticket stands for a run of this many of a chunk's jobs, and the runs. */
+    uint32_t run_jobs[2], chunk_tickets[2];
     uint32_t *tickets;      /* the tile scheduler's counter, one of moe4_counters' */
     bool weights_read_once; /* most experts have one chunk, so L2 need not keep their weights */
     bool most_experts_used; /* so the first experts' weights are worth a prefetch into L2 */

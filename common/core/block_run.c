@@ -12,6 +12,7 @@ enum { ROUTES_D = MOE4_BLOCK_G + MOE4_STAGE_D };
 
 typedef struct plan {
     const moe4_call *call;
+    bool shared_is_route; /* the routed experts' own call runs it */
     void *buffers[BUFFERS];
     moe4_call steps[MOST_STEPS];
     int step_count;
@@ -161,7 +162,24 @@ static moe4_shared_term shared_term(const plan *p) {
     return term;
 }
 
-/* The shared expert runs before the routed ones, so that their own combine can add it. */
+/* It must read the routed experts' x and join their own combine. */
+static bool shared_can_be_route(const moe4_call *call) {
+    const moe4_layer *layer = call->layer, *shared = moe4_part_of(layer, MOE4_PART_SHARED);
+    const moe4_device_table *table = layer->device->table;
+    return shared && !moe4_part_of(layer, MOE4_PART_LATENT_IN) &&
+           !moe4_norm_of(layer, MOE4_NORM_EXPERT) && table->runs_as_route &&
+           table->runs_as_route(layer, shared);
+}
+
+/* A tap has no rows for one more route. */
+static bool taps_experts(const moe4_call *call) {
+    for (int stage = 0; stage < MOE4_STAGE_COUNT; stage++)
+        if (call->tensors[MOE4_BLOCK_G + stage])
+            return true;
+    return call->tensors[MOE4_BLOCK_SHARED_D];
+}
+
+/* The shared expert runs before the routed ones or among them, so that their combine can add it. */
 static void add_steps(plan *p) {
     if (p->call->op != MOE4_OP_BLOCK_WITH_ROUTES)
         add_router(p);
@@ -170,7 +188,7 @@ static void add_steps(plan *p) {
     if (part(p, MOE4_PART_SHARED_GATE))
         add_gemm(p, MOE4_OP_LINEAR_F32, MOE4_PART_SHARED_GATE, MOE4_BLOCK_X,
                  MOE4_BLOCK_SHARED_LOGIT);
-    if (part(p, MOE4_PART_SHARED))
+    if (part(p, MOE4_PART_SHARED) && !p->shared_is_route)
         add_gemm(p, MOE4_OP_MLP, MOE4_PART_SHARED, MOE4_BLOCK_X, MOE4_BLOCK_SHARED_D);
     int sum = norm_of(p, MOE4_NORM_OUTPUT) ? MOE4_BLOCK_UNNORMED_Y : MOE4_BLOCK_Y;
     if (part(p, MOE4_PART_LATENT_IN))
@@ -178,6 +196,8 @@ static void add_steps(plan *p) {
     else
         add_routed_experts(p, MOE4_BLOCK_X, sum);
     p->steps[p->step_count - 1].shared = shared_term(p);
+    if (p->shared_is_route)
+        p->steps[p->step_count - 1].shared_expert = part(p, MOE4_PART_SHARED);
     if (sum != MOE4_BLOCK_Y)
         add_norm(p, norm_of(p, MOE4_NORM_OUTPUT), sum, MOE4_BLOCK_Y);
 }
@@ -204,38 +224,45 @@ static size_t own_bytes(const size_t offsets[BUFFERS + 1], size_t padding) {
     return offsets[BUFFERS] ? padding + offsets[BUFFERS] : 0;
 }
 
-size_t moe4_block_workspace(const moe4_call *call) {
-    plan p = {.call = call};
-    size_t offsets[BUFFERS + 1];
+static size_t steps_workspace(const moe4_call *call, bool shared_is_route) {
+    plan p = {.call = call, .shared_is_route = shared_is_route};
     size_t most = 0;
-    lay_out(call, offsets);
     add_steps(&p);
     for (int i = 0; i < p.step_count; i++) {
         size_t bytes = 0;
         (void)moe4_call_workspace_size(call->layer->device, &p.steps[i], &bytes);
         most = bytes > most ? bytes : most;
     }
-    return own_bytes(offsets, ALIGNMENT) + most;
+    return most;
+}
+
+size_t moe4_block_workspace(const moe4_call *call) {
+    size_t offsets[BUFFERS + 1];
+    size_t tapped = steps_workspace(call, false);
+    size_t untapped = shared_can_be_route(call) ? steps_workspace(call, true) : 0;
+    lay_out(call, offsets);
+    return own_bytes(offsets, ALIGNMENT) + (tapped > untapped ? tapped : untapped);
 }
 
 static moe4_status run_steps(moe4_device *device, const moe4_call *step, const moe4_call *end) {
-    for (; step < end; step++) {
-        if (step + 1 < end && step[1].op == MOE4_OP_TOP_K && device->table->logits_and_top_k) {
-            MOE4_TRY(device->table->logits_and_top_k(device, step, step + 1));
-            step++;
+    while (step < end) {
+        int taken = 0;
+        if (device->table->run_together)
+            MOE4_TRY(device->table->run_together(device, step, (int)(end - step), &taken));
+        step += taken;
+        if (taken)
             continue;
-        }
         moe4_operator_fn *run = device->table->operators[step->op];
         if (!run)
             return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED, "%s has no operator %s", device->name,
                              moe4_operators[step->op]->name);
-        MOE4_TRY(run(device, step));
+        MOE4_TRY(run(device, step++));
     }
     return MOE4_OK;
 }
 
 moe4_status moe4_block_run(moe4_device *device, const moe4_call *call) {
-    plan p = {.call = call};
+    plan p = {.call = call, .shared_is_route = shared_can_be_route(call) && !taps_experts(call)};
     size_t offsets[BUFFERS + 1];
     size_t padding = -(uintptr_t)call->workspace % ALIGNMENT;
     uint8_t *memory = call->workspace;

@@ -18,9 +18,11 @@ typedef struct moe4_device_table {
                                   const moe4_call *call);
     moe4_workspace_fn *own_workspace_sizes[MOE4_OP_COUNT];
     moe4_workspace_fn *workspace_size; /* of the other operators; NULL: they need none */
-    /* A router's two calls together, the second on the first's output. NULL: they run in turn. */
-    moe4_status (*logits_and_top_k)(moe4_device *device, const moe4_call *logits,
-                                    const moe4_call *top_k);
+    /* Runs as many of a block's next steps as the device can run together, which may be none, and
+     * says how many. NULL: it never can. */
+    moe4_status (*run_together)(moe4_device *device, const moe4_call *steps, int count, int *taken);
+    /* Whether a forward of `layer` can take `shared` as its `shared_expert`. NULL: it never can. */
+    bool (*runs_as_route)(const moe4_layer *layer, const moe4_layer *shared);
     /* Sets gate_with_up and device_bytes, or refuses the layer. NULL: it takes no memory. */
     moe4_status (*measure_layer)(moe4_layer *layer);
     moe4_status (*prepare_layer)(moe4_layer *layer); /* NULL: the banks are read in place */

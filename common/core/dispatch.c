@@ -13,13 +13,13 @@ typedef struct buffer {
     bool is_written;
 } buffer;
 
-/* Gives `sized` the call's operator, layer and checked sizes and settings, and nothing else. */
+/* Gives `sized` the call's operator, layers and checked sizes and settings, and nothing else. */
 static moe4_status resolve_sizes(const moe4_device *device, const moe4_call *call, moe4_call *sized,
                                  moe4_signature *signature) {
     MOE4_TRY(moe4_check_pointer("device", device));
     MOE4_TRY(moe4_check_pointer("call", call));
     MOE4_TRY(moe4_check_range("op", call->op, 0, MOE4_OP_COUNT - 1));
-    *sized = (moe4_call){.op = call->op};
+    *sized = (moe4_call){.op = call->op, .shared_expert = call->shared_expert};
     if (moe4_operators[call->op]->takes_layer) {
         MOE4_TRY(moe4_check_pointer("layer", call->layer));
         if (call->layer->device != device)

@@ -8,6 +8,7 @@ moe4_status moe4_launch_combine(const moe4_device *gpu, const moe4_call *call,
     params.hidden = (int32_t)call->dims[MOE4_DIM_HIDDEN];
     params.experts = (int32_t)call->dims[MOE4_DIM_EXPERTS];
     params.shared = call->shared;
+    params.shared_is_route = call->shared_expert != NULL;
     int64_t threads = (int64_t)params.tokens * (params.hidden / MOE4_COMBINE_COLUMNS);
     return moe4_launch_threads(gpu, &moe4_combine_kernel, threads, &params, call->stream);
 }

@@ -19,8 +19,8 @@ MOE4_DEVICE void for_each_scaled_acc(int count, int tile, const TileScaling &sca
 }
 
 /* Stores the outputs of the first `count` of `routes`. `Pair` is uint32_t or CalledPair. */
-template <class Pair, class Route>
-MOE4_DEVICE void store_fragment(const moe4_gemm &gemm, const Route *routes, int count, int tile,
+template <class Pair, class Routes>
+MOE4_DEVICE void store_fragment(const moe4_gemm &gemm, Routes routes, int count, int tile,
                                 const TileScaling &scaling, float (&acc)[4]) {
     if (gemm.epilogue == MOE4_EPILOGUE_F32)
         return for_each_scaled_acc(count, tile, scaling, acc,

@@ -59,7 +59,7 @@ struct Pipeline {
 
     using Stage = std::conditional_t<PROMOTES<Decoder>, E4m3Stage, Bf16Stage>;
 
-    static constexpr int TABLE_BYTES = 3072; /* room for the members after the stages */
+    static constexpr int TABLE_BYTES = 3328; /* room for the members after the stages */
     static constexpr int STAGES = (Kind::SMEM_BYTES - TABLE_BYTES) / sizeof(Stage);
 
     union {
@@ -76,7 +76,7 @@ struct Pipeline {
     MOE4_DEVICE void prepare(const moe4_stream_params &params) {
         int thread = threadIdx.x,
             /* A warp that has no job to work out sets up the mbarriers. */
-            stage = thread - 2 * ALL_ROUTES;
+            stage = thread - (ALL_ROUTES + 32);
         if (thread <= params.routes.count)
             first_jobs[thread] = job_of_turn(0, thread, params.gemm.packed.rows, Kind::TILES);
         if (stage >= 0 && stage < STAGES) {
@@ -85,7 +85,7 @@ struct Pipeline {
             fence_async_proxy();
         }
         if (thread == THREADS<Kind> - 1)
-            l2_prefetch.prepare(params, Decoder::unit_bytes(params.gemm.packed));
+            l2_prefetch.prepare(params, Decoder::unit_bytes(params.gemm.packed), Kind::IS_FIRST);
         if constexpr (PROMOTES<Decoder>)
             if (Decoder::FOLDS)
                 fold_table.fill();

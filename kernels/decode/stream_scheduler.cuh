@@ -21,7 +21,7 @@ static_assert(ALL_ROUTES * (2 * MOE4_MAX_WIDTH / MOE4_TILE_ROWS) < 1 << 21, "the
 
 /* ---- Chunks ---- */
 
-struct alignas(16) RouteSet {
+struct RouteSet {
     uint32_t words[ALL_ROUTES / 32];
 
     MOE4_DEVICE int count_below(int route) const {

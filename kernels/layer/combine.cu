@@ -25,10 +25,37 @@ MOE4_DEVICE void load_slots(const Value *values, size_t route, int slots, Value 
         to[i] = values ? __ldcg(values + route + min(i, slots - 1)) : absent;
 }
 
+/* A thread's piece of the shared term. It is loaded beside the routes', and added after them. */
+struct SharedPiece {
+    const uint4 *from; /* or NULL */
+    float weight;
+    uint4 d;
+};
+
+MOE4_DEVICE size_t first_row_of(const moe4_combine_params &params, size_t token) {
+    return token * (params.top_k + params.shared_is_route);
+}
+
+MOE4_DEVICE SharedPiece find_shared(const moe4_combine_params &params, size_t token, size_t run) {
+    const moe4_shared_term &term = params.shared;
+    if (!term.d)
+        return {};
+    const uint16_t *row = params.shared_is_route
+                              ? static_cast<const uint16_t *>(params.d) +
+                                    (first_row_of(params, token) + params.top_k) * params.hidden
+                              : term.d + token * params.hidden;
+    size_t slot = token * term.stride;
+    bool is_fused = term.weights && (!term.ids || __ldcg(term.ids + slot) == term.id);
+    return {reinterpret_cast<const uint4 *>(row) + run,
+            is_fused      ? __ldcg(term.weights + slot)
+            : term.logits ? moe4_sigmoid(__ldcg(term.logits + token))
+                          : 1.0f};
+}
+
 /* `held` has a bit for each of the batch's rows that is not skipped. */
 template <moe4_dtype DTYPE, int BATCH>
 MOE4_DEVICE void add_batch(const uint4 *rows, uint32_t row_pieces, const float (&weights)[BATCH],
-                           uint32_t held, Accumulators &acc) {
+                           uint32_t held, SharedPiece &shared, Accumulators &acc) {
     constexpr int PIECES = LOADS / BATCH;
     pdl_wait();
     uint4 d[LOADS];
@@ -36,6 +63,8 @@ MOE4_DEVICE void add_batch(const uint4 *rows, uint32_t row_pieces, const float (
     for (int i = 0; i < LOADS; i++)
         d[i] =
             held >> i / PIECES & 1 ? __ldcg(rows + i / PIECES * row_pieces + i % PIECES) : uint4{};
+    if (shared.from)
+        shared.d = __ldcg(shared.from);
 #pragma unroll
     for (int i = 0; i < LOADS; i++)
         if (held >> i / PIECES & 1)
@@ -46,7 +75,7 @@ MOE4_DEVICE void add_batch(const uint4 *rows, uint32_t row_pieces, const float (
 /* `run` is the thread's place in the token's row, in runs of MOE4_COMBINE_COLUMNS. */
 template <moe4_dtype DTYPE>
 MOE4_DEVICE void add_routes(const moe4_combine_params &params, size_t token, size_t run,
-                            Accumulators &acc) {
+                            SharedPiece &shared, Accumulators &acc) {
     constexpr int PIECES = MOE4_COMBINE_COLUMNS / PIECE_COLUMNS<DTYPE>;
     constexpr int BATCH = LOADS / PIECES;
     constexpr uint32_t ALL_HELD = (1u << BATCH) - 1;
@@ -64,11 +93,11 @@ MOE4_DEVICE void add_routes(const moe4_combine_params &params, size_t token, siz
             held |= ((first + i < params.top_k) &
                      (held_expert(ids[i], params.first_expert, params.experts) != SKIPPED))
                     << i;
-        const uint4 *rows = column + route * row_pieces;
+        const uint4 *rows = column + (first_row_of(params, token) + first) * row_pieces;
         if (held == ALL_HELD) /* with a constant mask it has no branches, and is twice as quick */
-            add_batch<DTYPE>(rows, row_pieces, weights, ALL_HELD, acc);
+            add_batch<DTYPE>(rows, row_pieces, weights, ALL_HELD, shared, acc);
         else
-            add_batch<DTYPE>(rows, row_pieces, weights, held, acc);
+            add_batch<DTYPE>(rows, row_pieces, weights, held, shared, acc);
     }
 }
 
@@ -78,11 +107,11 @@ MOE4_DEVICE void discard_routes(const moe4_combine_params &params, size_t token,
     const uint16_t *lines =
         static_cast<const uint16_t *>(params.d) + run / LINE_RUNS * MOE4_COMBINE_LINE_COLUMNS;
     __syncwarp();
-    for (int slot = run % LINE_RUNS; slot < params.top_k; slot += LINE_RUNS)
-        discard_line(lines + (token * params.top_k + slot) * params.hidden);
+    for (int slot = run % LINE_RUNS; slot < params.top_k + params.shared_is_route; slot += LINE_RUNS)
+        discard_line(lines + (first_row_of(params, token) + slot) * params.hidden);
 }
 
-__global__ void __launch_bounds__(THREADS, 8)
+__global__ void __launch_bounds__(THREADS, 7)
     combine(const __grid_constant__ moe4_combine_params params) {
     if (!params.follows_gemms)
         pdl_wait();
@@ -94,20 +123,13 @@ __global__ void __launch_bounds__(THREADS, 8)
         return;
 
     Accumulators acc = {};
+    SharedPiece shared = find_shared(params, token, run % runs_per_row);
     if (params.d_is_f32)
-        add_routes<MOE4_F32>(params, token, run % runs_per_row, acc);
+        add_routes<MOE4_F32>(params, token, run % runs_per_row, shared, acc);
     else
-        add_routes<MOE4_BF16>(params, token, run % runs_per_row, acc);
-    if (params.shared.d) {
-        uint4 d = __ldcg(reinterpret_cast<const uint4 *>(params.shared.d) + run);
-        const moe4_shared_term &term = params.shared;
-        size_t slot = token * term.stride;
-        bool is_fused = term.weights && (!term.ids || __ldcg(term.ids + slot) == term.id);
-        float weight = is_fused      ? __ldcg(term.weights + slot)
-                       : term.logits ? moe4_sigmoid(__ldcg(term.logits + token))
-                                     : 1.0f;
-        accumulate_piece<MOE4_BF16>(acc, weight, d);
-    }
+        add_routes<MOE4_BF16>(params, token, run % runs_per_row, shared, acc);
+    if (shared.from)
+        accumulate_piece<MOE4_BF16>(acc, shared.weight, shared.d);
     reinterpret_cast<uint4 *>(params.y)[run] = round_piece<MOE4_BF16>(acc);
     if (!PORTABLE && params.discards_d)
         discard_routes(params, token, run % runs_per_row);

@@ -14,6 +14,7 @@ typedef struct moe4_combine_params {
     moe4_shared_term shared;
     uint16_t *y;
     int32_t tokens, top_k, hidden;
+    bool shared_is_route;          /* a token's rows of d end in the shared term's, in bf16 */
     int32_t first_expert, experts; /* at least one, even without ids */
     bool d_is_f32;
     bool discards_d;    /* d is bf16 scratch whose rows are whole cache lines */

@@ -7,11 +7,25 @@
 #include "kernels/kernels.h"
 #include "kernels/ptx/ptx.cuh"
 
+/* An expert's `count` values in one of a packing's arrays. */
+template <class Value>
+MOE4_DEVICE const Value *of_expert(const Value *own, const Value *shared, int expert, size_t count) {
+    int place = expert - (shared != nullptr);
+    return place < 0 ? shared : own + static_cast<uint32_t>(place) * count;
+}
+
+MOE4_DEVICE float2 alphas_of(const moe4_packed &packed, int expert) {
+    return __ldg(reinterpret_cast<const float2 *>(
+        of_expert<float>(packed.alphas, packed.shared_alphas, expert, 2)));
+}
+
 /* `panel_bytes` is the size of one unit of each of a panel's tiles. */
 MOE4_DEVICE const uint8_t *panel_start(const moe4_packed &packed, int expert, int panel,
                                        uint32_t panel_bytes) {
-    size_t panels_before = static_cast<size_t>(expert) * packed.panels + panel;
-    return packed.weights + panels_before * packed.units * panel_bytes;
+    size_t all_units = size_t{panel_bytes} * static_cast<uint32_t>(packed.units);
+    return of_expert<uint8_t>(packed.weights, packed.shared_weights, expert,
+                              all_units * static_cast<uint32_t>(packed.panels)) +
+           all_units * static_cast<uint32_t>(panel);
 }
 
 /* The alpha and the bias of rows r and r + 8 of a tile. */
@@ -26,14 +40,14 @@ struct TileScaling {
 
     MOE4_DEVICE void load(const moe4_packed &packed, int expert, int tile,
                           int r = threadIdx.x % 32 / 4) {
-        size_t row = (static_cast<size_t>(expert) * packed.panels * MOE4_PANEL_TILES + tile) *
-                         MOE4_TILE_ROWS +
-                     r;
+        *this = without_biases(alphas_of(packed, expert));
+        if (!packed.biases)
+            return;
+        const float *biases = of_expert<float>(packed.biases, packed.shared_biases, expert,
+                                               packed.panels * MOE4_PANEL_ROWS);
 #pragma unroll
-        for (int half = 0; half < 2; half++) {
-            alpha[half] = __ldg(packed.alphas + 2 * expert + half);
-            bias[half] = packed.biases ? __ldg(packed.biases + row + 8 * half) : NO_BIAS;
-        }
+        for (int half = 0; half < 2; half++)
+            bias[half] = __ldg(biases + tile * MOE4_TILE_ROWS + r + 8 * half);
     }
 
     MOE4_DEVICE float scale(float sum, int half) const {

@@ -16,8 +16,15 @@ MOE4_DEVICE int held_expert(int32_t id, int32_t first_expert, int32_t experts) {
 MOE4_DEVICE int expert_of_route(const moe4_routes &routes, int route, int end) {
     if (route >= end)
         return SKIPPED;
-    return routes.ids ? held_expert(__ldcg(routes.ids + route), routes.first_expert, routes.experts)
-                      : 0;
+    if (!routes.slots_with_shared)
+        return routes.ids
+                   ? held_expert(__ldcg(routes.ids + route), routes.first_expert, routes.experts)
+                   : 0;
+    /* The shared slot reads its neighbour's id, so that no load waits for a branch. */
+    uint32_t slots = routes.slots_with_shared, shared_so_far = (route + 1u) / slots;
+    int own = held_expert(__ldcg(routes.ids + (route - shared_so_far)), routes.first_expert,
+                          routes.experts - 1);
+    return shared_so_far * slots == route + 1u ? 0 : own == SKIPPED ? SKIPPED : own + 1;
 }
 
 MOE4_DEVICE moe4_chunk load_chunk(const moe4_routes &routes, int index) {

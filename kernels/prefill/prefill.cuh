@@ -29,7 +29,7 @@ constexpr int CONSUMER_REGISTERS = 216;
 /* The epilogue warps get the rest of the SM's. Promoted sums leave them half the time, and with
  * fewer registers ptxas computes one activation after the other. */
 template <class Decoder>
-constexpr int PRODUCER_REGISTERS = PROMOTES<Decoder> ? 32 : 40;
+constexpr int PRODUCER_REGISTERS = 32;
 constexpr int SPARE_REGISTERS = 65536 / 128 - CONSUMERS * CONSUMER_REGISTERS;
 
 template <class Decoder>

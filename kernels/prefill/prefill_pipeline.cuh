@@ -54,6 +54,7 @@ struct Job {
     int gemm, chunk, expert; /* indices */
     int first, count;        /* of the chunk; a count of 0 ends the kernel */
     int panel, panels;       /* one a consumer, or a last panel whose tiles they share */
+    int run_end;             /* the panel at which the ticket's jobs end */
     float2 alphas;
     int32_t routes[32 * ROUTE_WORDS];
     /* Route 32 * i + 8 * j + r reads from sector [i][r][j], so a thread loads four at once. */

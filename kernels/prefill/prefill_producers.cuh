@@ -73,20 +73,25 @@ MOE4_DEVICE void gather_job(const Cta &cta, const Job &job, StageCursor &pipelin
     uint32_t in_slot = SwizzledRows::offset(row, piece), byte = 16 * piece;
 #pragma unroll 1
     for (int left = uniform(gemm.packed.units); left > 0; left--, cta.advance(pipeline)) {
-        /* These are read anew each turn, so that their registers come free for the addresses. */
-        uint4 input_sectors[(ROWS + 3) / 4];
-#pragma unroll
-        for (int i = 0; i < (ROWS + 3) / 4; i++)
-            input_sectors[i] = *reinterpret_cast<const uint4 *>(job.input_sectors[i][row]);
-        cta.empty(pipeline).wait(pipeline.phase ^ 1);
         bool padding = byte >= row_bytes;
         const uint8_t *from = in + (padding ? 0 : byte);
         uint8_t *to = cta.memory + pipeline.stage + in_slot;
+        constexpr int BATCH = 8;
 #pragma unroll
-        for (int i = 0; i < ROWS; i++)
-            cp_async_16(to + 8 * i * SwizzledRows::ROW_BYTES,
-                        after_sectors(from, word_of(input_sectors[i / 4], i % 4)),
-                        padding || (i >= SURE_ROWS && 8 * i >= rows_left));
+        for (int first = 0; first < ROWS; first += BATCH) {
+            uint4 sectors[BATCH / 4];
+#pragma unroll
+            for (int i = 0; i < BATCH / 4; i++)
+                sectors[i] =
+                    *reinterpret_cast<const uint4 *>(job.input_sectors[first / 4 + i][row]);
+            if (first == 0)
+                cta.empty(pipeline).wait(pipeline.phase ^ 1);
+#pragma unroll
+            for (int i = first; i < first + BATCH && i < ROWS; i++)
+                cp_async_16(to + 8 * i * SwizzledRows::ROW_BYTES,
+                            after_sectors(from, word_of(sectors[i % BATCH / 4], i % 4)),
+                            padding || (i >= SURE_ROWS && 8 * i >= rows_left));
+        }
         cta.full(pipeline).cp_async_arrive_noinc();
         byte += SwizzledRows::ROW_BYTES;
     }

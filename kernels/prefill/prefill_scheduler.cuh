@@ -2,6 +2,7 @@
  * rest. */
 #pragma once
 
+#include "kernels/layer/epilogue.cuh"
 #include "kernels/layer/routes.cuh"
 #include "kernels/prefill/prefill_pipeline.cuh"
 
@@ -27,10 +28,10 @@ template <int WORDS>
 MOE4_DEVICE void describe_job(const moe4_prefill_params &params, Job &job, int which,
                               uint32_t ticket) {
     const moe4_gemm &gemm = params.gemms[which];
-    int index = ticket / jobs_per_chunk(gemm);
-    int panel = ticket % jobs_per_chunk(gemm) * CONSUMERS;
+    int index = ticket / params.chunk_tickets[which];
+    int panel = ticket % params.chunk_tickets[which] * params.run_jobs[which] * CONSUMERS;
     moe4_chunk chunk = load_chunk(params.routes, index);
-    float2 alphas = __ldg(reinterpret_cast<const float2 *>(gemm.packed.alphas) + chunk.expert);
+    float2 alphas = alphas_of(gemm.packed, chunk.expert);
     look_up_routes<WORDS>(params, job, chunk, gemm);
     if (threadIdx.x % 32 != 0)
         return;
@@ -42,6 +43,7 @@ MOE4_DEVICE void describe_job(const moe4_prefill_params &params, Job &job, int w
     job.alphas = alphas;
     job.panel = panel;
     job.panels = min(gemm.packed.panels - panel, CONSUMERS);
+    job.run_end = min(gemm.packed.panels, panel + params.run_jobs[which] * CONSUMERS);
     /* Down waits for the chunk's h. That cannot deadlock: the jobs that write it have lower
      * tickets, so running CTAs hold them. */
     if (which > 0) {
@@ -51,26 +53,51 @@ MOE4_DEVICE void describe_job(const moe4_prefill_params &params, Job &job, int w
     }
 }
 
+/* The next job of a run is the last one with other panels, and reads no global memory. */
+MOE4_DEVICE void continue_run(Job &job, const Job &last) {
+#pragma unroll 1
+    for (uint32_t piece = threadIdx.x % 32; piece < sizeof(Job) / sizeof(uint4); piece += 32)
+        reinterpret_cast<uint4 *>(&job)[piece] = reinterpret_cast<const uint4 *>(&last)[piece];
+    __syncwarp();
+    if (threadIdx.x % 32 != 0)
+        return;
+    job.panel += CONSUMERS;
+    job.panels = min(job.run_end - job.panel, CONSUMERS);
+}
+
+/* Returns false, with a job that ends the kernel, if no ticket is left. */
+template <int MOST_ROUTES>
+MOE4_DEVICE bool start_run(const moe4_prefill_params &params, Job &job, uint32_t chunks) {
+    uint32_t ticket = 0;
+    if (threadIdx.x % 32 == 0)
+        ticket = atomicAdd(params.tickets, 1);
+    ticket = uniform(ticket);
+    int which = 0;
+    while (which < params.gemm_count && ticket >= chunks * params.chunk_tickets[which])
+        ticket -= chunks * params.chunk_tickets[which++];
+    if (which < params.gemm_count)
+        describe_job<(MOST_ROUTES + 31) / 32>(params, job, which, ticket);
+    else if (threadIdx.x % 32 == 0)
+        job.count = 0;
+    return which < params.gemm_count;
+}
+
 template <int MOST_ROUTES>
 MOE4_DEVICE void schedule_jobs(const moe4_prefill_params &params, Control &control) {
     uint32_t chunks = __ldcg(&params.routes.counters->chunks);
     /* One counter gives the slot and both phases, since this warp has no register to spare. */
     for (uint32_t turn = 0;; turn++) {
-        uint32_t slot = turn % JOBS, ticket = 0;
-        if (threadIdx.x % 32 == 0)
-            ticket = atomicAdd(params.tickets, 1);
-        ticket = uniform(ticket);
-        int which = 0;
-        while (which < params.gemm_count && ticket >= chunks * jobs_per_chunk(params.gemms[which]))
-            ticket -= chunks * jobs_per_chunk(params.gemms[which++]);
-
+        uint32_t slot = turn % JOBS;
+        const Job &last = control.jobs[(turn - 1) % JOBS];
+        bool has_job = true;
         control.job_left[slot].wait(turn / JOBS % 2 ^ 1);
-        if (which < params.gemm_count)
-            describe_job<(MOST_ROUTES + 31) / 32>(params, control.jobs[slot], which, ticket);
-        else if (threadIdx.x % 32 == 0)
-            control.jobs[slot].count = 0;
+        if (turn > 0 && uniform(last.panel + CONSUMERS < last.run_end))
+            continue_run(control.jobs[slot], last);
+        else
+            has_job = start_run<MOST_ROUTES>(params, control.jobs[slot], chunks);
+        __syncwarp(); /* the whole warp reads this job on the next turn */
         control.job_scheduled[slot].arrive();
-        if (which == params.gemm_count)
+        if (!has_job)
             return;
         /* Drawing no earlier than needed leaves the last jobs to the CTAs that are free. */
         control.job_wanted.wait_idly(turn % 2);

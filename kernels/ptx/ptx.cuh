@@ -225,6 +225,10 @@ MOE4_DEVICE void tma_prefetch(const void *from, uint32_t bytes, uint64_t policy)
                  : "memory");
 }
 
+MOE4_DEVICE void prefetch_line(const void *line) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
 /* Lets L2 forget a line of 128 bytes without writing it back. What it holds is then undefined. */
 MOE4_DEVICE void discard_line(const void *line) {
     asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");

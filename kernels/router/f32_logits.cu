@@ -76,6 +76,16 @@ struct Cta {
         tokens = min(TOKENS, params.tokens - first_token);
     }
 
+    /* Or each round would wait for DRAM. The CTAs of the first tokens do it for all. */
+    MOE4_DEVICE void prefetch_weights() const {
+        constexpr int LINE_WEIGHTS = 32;
+        size_t stride = moe4_f32_logits_padded_columns(params.columns);
+        const float *weights = params.weights + tile / TILES * ROWS * stride;
+        for (size_t at = threadIdx.x * LINE_WEIGHTS; first_token == 0 && at < ROWS * stride;
+             at += THREADS * LINE_WEIGHTS)
+            prefetch_line(weights + at);
+    }
+
     /* Columns past K and the tokens that fill the last groups are zeros. */
     MOE4_DEVICE void copy_inputs(int first_segment) {
         int rows = (tokens + 8 * TOGETHER - 1) / (8 * TOGETHER) * (8 * TOGETHER);
@@ -154,8 +164,10 @@ __global__ void __launch_bounds__(Kind::THREADS, 256 / Kind::THREADS)
     f32_logits(const __grid_constant__ moe4_f32_logits_params params) {
     extern __shared__ __align__(16) uint8_t f32_logits_memory[];
     pdl_launch_dependents();
+    Kind cta(params, *reinterpret_cast<typename Kind::SharedStorage *>(f32_logits_memory));
+    cta.prefetch_weights();
     pdl_wait();
-    Kind(params, *reinterpret_cast<typename Kind::SharedStorage *>(f32_logits_memory)).run();
+    cta.run();
 }
 
 using SplitK = Cta<1, 8, 4>;

@@ -18,28 +18,6 @@ MOE4_INLINE int moe4_top_k_cta_tokens(int experts) {
 
 MOE4_EXTERN const moe4_kernel moe4_top_k_kernel; /* takes a moe4_routing */
 
-enum {
-    MOE4_LOGITS_TOKENS = 8,
-    MOE4_LOGITS_ROUTED_EXPERTS = 128 /* a tile for each CTA of a cluster */
-};
-
-/* The grid has a CTA for each tile of a GEMM with bf16 weights and the f32 epilogue. To route as
- * well, the CTAs must be one cluster, of two or more. */
-typedef struct moe4_logits_params {
-    moe4_gemm gemm;
-    int32_t tokens;
-    moe4_routing routing; /* of these logits; without ids, it does not route */
-} moe4_logits_params;
-
-/* Shared memory holds all of K: a tile's weights, each input with 16 bytes more, and room to read a
- * unit too far. */
-MOE4_INLINE int64_t moe4_logits_smem_bytes(int64_t units, int64_t tokens) {
-    int64_t row_bytes = units * MOE4_UNIT_COLUMNS * (int64_t)sizeof(uint16_t);
-    return MOE4_TILE_ROWS * row_bytes + tokens * (row_bytes + 16) + (int64_t)sizeof(moe4_bf16_unit);
-}
-
-MOE4_EXTERN const moe4_kernel moe4_logits_kernel;
-
 /* Weights are padded with zeros, to this multiple of rows and to whole segments of columns. */
 enum { MOE4_F32_LOGITS_ROW_MULTIPLE = 64 };
 

@@ -115,6 +115,7 @@ struct Token {
     uint32_t *keys, *group_keys; /* room for as many as there are experts, and groups */
     uint32_t highest_key = MOE4_KEY_NONE;
     moe4_softmax softmax = {};
+    bool stores = true;
 
     MOE4_DEVICE bool has_f32_logits() const {
         return SMEM_LOGITS || params.dtype == MOE4_F32;
@@ -186,14 +187,25 @@ struct Token {
     MOE4_DEVICE void keep_top_groups() {
         const moe4_routing_rule &rule = params.rule;
         int size = rule.experts / rule.groups;
-        __syncwarp(); /* a lane reads a whole group */
-        for (int group = lane(); group < rule.groups; group += 32) {
+        /* Each group has a power of two of lanes, as many as the warp can give it. */
+        int log2_lanes = max(__clz(rule.groups - 1) - __clz(31), 0), lanes = 1 << log2_lanes;
+        __syncwarp(); /* all keys are written */
+#pragma unroll 1
+        for (int first = 0; first < rule.groups; first += 32) {
+            int group = first + (lane() >> log2_lanes), own = lane() & (lanes - 1);
             uint32_t best = MOE4_KEY_NONE, second = MOE4_KEY_NONE;
-            for (int expert = group * size; expert < (group + 1) * size; expert++) {
-                second = max(second, min(best, keys[expert]));
-                best = max(best, keys[expert]);
+            for (int i = own; i < size && group < rule.groups; i += lanes) {
+                second = max(second, min(best, keys[group * size + i]));
+                best = max(best, keys[group * size + i]);
             }
-            group_keys[group] = moe4_group_key(&rule, softmax, best, second);
+#pragma unroll 1
+            for (int apart = 1; apart < lanes; apart *= 2) {
+                uint32_t other = __shfl_xor_sync(ALL_LANES, best, apart);
+                second = max(max(second, __shfl_xor_sync(ALL_LANES, second, apart)), min(best, other));
+                best = max(best, other);
+            }
+            if (own == 0 && group < rule.groups)
+                group_keys[group] = moe4_group_key(&rule, softmax, best, second);
         }
         Ranking ranking(group_keys, rule.groups);
 #pragma unroll 1
@@ -201,9 +213,10 @@ struct Token {
             ranking.take();
         __syncwarp(); /* the kept groups are marked */
 #pragma unroll 1
-        for (int expert = lane(); expert < rule.experts; expert += 32)
-            if (group_keys[expert / size] != MOE4_KEY_NONE)
-                keys[expert] = MOE4_KEY_NONE;
+        for (int group = lane() >> log2_lanes; group < rule.groups; group += 32)
+            if (group_keys[group] != MOE4_KEY_NONE)
+                for (int i = lane() & (lanes - 1); i < size; i += lanes)
+                    keys[group * size + i] = MOE4_KEY_NONE;
     }
 
     /* Slot 32 i + lane goes to chosen[i]. A slot past the last holds expert 0 and no key. */
@@ -233,14 +246,15 @@ struct Token {
         }
     }
 
-    /* Does what `choose` does in a third of the time, for one row of keys and a slot for each lane.
-     * A lane sorts a run of experts, so of equal keys the lowest lane's is the best. */
+    /* Does what `choose` does in a third of the time, for few keys and a slot for each lane. A lane
+     * sorts a run of RUN experts, so of equal keys the lowest lane's is the best. */
+    template <int RUN>
     MOE4_DEVICE Entry choose_among_few() {
-        Entry own[LANE_COLUMNS];
+        Entry own[RUN];
         __syncwarp(); /* all keys are written */
 #pragma unroll
-        for (int i = 0; i < LANE_COLUMNS; i++) {
-            uint32_t expert = LANE_COLUMNS * lane() + i;
+        for (int i = 0; i < RUN; i++) {
+            uint32_t expert = RUN * lane() + i;
             own[i] = {expert < params.rule.experts ? keys[expert] : MOE4_KEY_NONE, expert};
 #pragma unroll
             for (int j = i; j > 0; j--) {
@@ -259,8 +273,8 @@ struct Token {
             if (wins)
                 keys[slot] = own[0].index;
 #pragma unroll
-            for (int i = 0; i < LANE_COLUMNS; i++)
-                own[i] = !wins ? own[i] : i + 1 < LANE_COLUMNS ? own[i + 1] : Entry{};
+            for (int i = 0; i < RUN; i++)
+                own[i] = !wins ? own[i] : i + 1 < RUN ? own[i + 1] : Entry{};
             key = slot == lane() ? best : key;
         }
         __syncwarp();
@@ -294,7 +308,7 @@ struct Token {
 #pragma unroll
         for (int i = 0; i < SLOTS; i++) {
             size_t route = index * rule.top_k + 32 * i + lane();
-            if (32 * i + lane() < rule.top_k) {
+            if (32 * i + lane() < rule.top_k && stores) {
                 params.ids[route] = static_cast<int32_t>(chosen[i].index);
                 params.weights[route] = moe4_slot_weight(&rule, is_nan, terms[i], total, scales[i]);
             }
@@ -312,8 +326,10 @@ struct Token {
             add_bias();
         if (params.rule.groups)
             keep_top_groups();
-        if (!params.table.experts && params.rule.experts <= COLUMNS && params.rule.top_k <= 32)
-            return weigh<1>({choose_among_few()}, index);
+        if (!params.table.experts && params.rule.experts <= 2 * COLUMNS && params.rule.top_k <= 32)
+            return weigh<1>({params.rule.experts <= COLUMNS ? choose_among_few<LANE_COLUMNS>()
+                                                            : choose_among_few<2 * LANE_COLUMNS>()},
+                            index);
         Entry chosen[LANE_SLOTS] = {};
         if (params.table.experts)
             look_up(chosen, index);

@@ -10,7 +10,7 @@ static size_t bytes_for(int64_t tokens, int64_t top_k, int64_t experts, int64_t 
         [MOE4_DIM_HIDDEN] = width,  [MOE4_DIM_INTERMEDIATE] = width,
     };
     size_t row = (size_t)width * sizeof(uint16_t);
-    return moe4_lay_out_workspace(dims, (moe4_scratch){.h = row, .d = row}).bytes;
+    return moe4_lay_out_scratch(dims, (moe4_scratch){.h = row, .d = row}).bytes;
 }
 
 TEST(workspace, stays_near_h_and_d_and_grows_with_the_tokens) {
