@@ -32,7 +32,7 @@ static void add_format(moe4_format format) {
         int32_t tokens, top_k;
         moe4_schedule schedule;
     } batches[] = {{3, 2, MOE4_SCHEDULE_DECODE},
-                   {8, 17, MOE4_SCHEDULE_DECODE},
+                   {8, 21, MOE4_SCHEDULE_DECODE},
                    {36, 2, MOE4_SCHEDULE_DECODE},
                    {12, 2, MOE4_SCHEDULE_PREFILL}};
     moe4_case_spec spec = ragged;
@@ -163,6 +163,40 @@ static void add_f32_router(void) {
     add(spec, MOE4_SCHEDULE_PREFILL, true);
 }
 
+/* Runs each kernel for a bf16 router, over more columns than its pipeline holds. On an H100 the
+ * tokens choose the middle two. */
+static void add_linears(void) {
+    static const struct {
+        int32_t tokens, hidden;
+        moe4_schedule schedule;
+    } batches[] = {{9, 1872, MOE4_SCHEDULE_DECODE},
+                   {130, 2128, MOE4_SCHEDULE_AUTO},
+                   {290, 1104, MOE4_SCHEDULE_AUTO},
+                   {70, 592, MOE4_SCHEDULE_PREFILL}};
+    moe4_case_spec spec = ragged;
+    spec.op = MOE4_OP_ROUTE;
+    spec.block = (moe4_block_spec){MOE4_ROUTER_SIGMOID_GROUPED, .format = MOE4_FORMAT_BF16};
+    spec.first_expert = 197;
+    for (size_t i = 0; i < sizeof batches / sizeof *batches; i++) {
+        spec.tokens = batches[i].tokens;
+        spec.hidden = batches[i].hidden;
+        add(spec, batches[i].schedule, true);
+    }
+}
+
+/* A shared expert as one more route in each schedule, and one in bf16 beside the router. */
+static void add_shared_routes(void) {
+    moe4_case_spec spec = ragged;
+    spec.op = MOE4_OP_BLOCK;
+    spec.block = (moe4_block_spec){.shared = MOE4_SHARED_ALIKE_GATED, .format = MOE4_FORMAT_BF16};
+    spec.bias = true;
+    add(spec, MOE4_SCHEDULE_DECODE, false);
+    add(spec, MOE4_SCHEDULE_PREFILL, false);
+    spec.block.shared = MOE4_SHARED_GATED;
+    spec.gate_up_format = spec.down_format = MOE4_FORMAT_BF16;
+    add(spec, MOE4_SCHEDULE_AUTO, false);
+}
+
 /* The table of tokens, in each of the router's kernels and with ids that it lacks, and each norm.
  */
 static void add_table_and_norms(void) {
@@ -189,6 +223,8 @@ static void list_calls(void) {
         add_operator(op);
     add_shared_panels();
     add_f32_router();
+    add_linears();
+    add_shared_routes();
     add_table_and_norms();
 }
 

@@ -128,6 +128,7 @@ static moe4_status launch_prefill(moe4_launcher *launcher, moe4_projection proje
             gemm->packed.rows, (int64_t)kernel->cta_rows * params.run_jobs[i]);
         jobs += job_count(launcher, kernel, gemm);
     }
+    params.lag = moe4_knob("LAG", 0) ? (uint32_t)moe4_knob("LAG", 0) * 132 / params.chunk_tickets[0] : UINT32_MAX;
     return launch_persistent(launcher, kernel, jobs, &params);
 }
 

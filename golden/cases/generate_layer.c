@@ -141,7 +141,8 @@ static moe4_status generate_shared(const moe4_case_spec *spec, int64_t width, mo
     shared.first_expert = 0;
     shared.weights_scale_input = false;
     shared.hidden = width;
-    shared.intermediate += moe4_spec_limits(spec, MOE4_DIM_INTERMEDIATE).multiple;
+    if (spec->block.shared < MOE4_SHARED_ALIKE)
+        shared.intermediate += moe4_spec_limits(spec, MOE4_DIM_INTERMEDIATE).multiple;
     moe4_layer_desc *desc = moe4_arena_alloc(&c->arena, 1, sizeof *desc);
     c->desc.shared = desc;
     return desc ? generate_experts(&shared, &c->arena, desc) : MOE4_ERROR_MEMORY;
@@ -182,7 +183,7 @@ static moe4_status generate_block(const moe4_case_spec *spec, moe4_case *c) {
     if (spec->block.shared != MOE4_SHARED_NONE)
         MOE4_TRY(generate_shared(spec, width, c));
     moe4_bank_plan gate = {"shared_gate", .format = format, .rows = 1, .columns = width};
-    if (spec->block.shared == MOE4_SHARED_GATED)
+    if (spec->block.shared == MOE4_SHARED_GATED || spec->block.shared == MOE4_SHARED_ALIKE_GATED)
         MOE4_TRY(generate_matrix(spec, gate, &c->arena, &c->desc.shared_gate));
     MOE4_TRY(generate_norms(spec, width, c));
     moe4_router *router = moe4_arena_alloc(&c->arena, 1, sizeof *router);

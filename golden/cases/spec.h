@@ -86,6 +86,8 @@ typedef enum moe4_shared_kind {
     MOE4_SHARED_NONE,
     MOE4_SHARED_PLAIN,
     MOE4_SHARED_GATED,
+    MOE4_SHARED_ALIKE, /* these two are as wide as the routed experts, and the others wider */
+    MOE4_SHARED_ALIKE_GATED,
     MOE4_SHARED_KIND_COUNT
 } moe4_shared_kind;
 
@@ -117,7 +119,7 @@ extern const moe4_dim_row moe4_dim_rows[MOE4_DIM_COUNT];
 enum { MOE4_EVERY_NORM = (1 << MOE4_NORM_COUNT) - 1 };
 
 /* The router has a row for each id up to the layer's last, and more if top_k or its groups need
- * them. The shared expert is like the routed ones, but wider. */
+ * them. The shared expert has the routed ones' formats. */
 typedef struct moe4_block_spec {
     moe4_router_kind router;
     moe4_shared_kind shared;

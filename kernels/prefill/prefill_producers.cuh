@@ -41,10 +41,8 @@ MOE4_DEVICE void produce_job(const Cta &cta, const Job &job, StageCursor &pipeli
         cta.empty(pipeline).wait(pipeline.phase ^ 1);
         if (elect_one()) {
             full.arrive_expect_tx(panels * cta.panel_bytes + tile_bytes);
-            if (tile_bytes) {
+            if (tile_bytes)
                 tma_load(stage, tile, tile_bytes, full, evict_normal_policy());
-                full.arrive_for(GATHER_THREADS);
-            }
             tma_load(stage + cta.weights_at(), from, cta.panel_bytes, full, policy);
             if (panels > 1)
                 tma_load(stage + cta.weights_at() + cta.panel_bytes, from + units * cta.panel_bytes,
@@ -97,12 +95,21 @@ MOE4_DEVICE void gather_job(const Cta &cta, const Job &job, StageCursor &pipelin
     }
 }
 
-/* Once a job reads tiles of h all later ones do, so these warps need not keep their place in the
- * pipeline. */
+/* These warps have no part in a job that reads tiles of h, but keep their place in the pipeline. */
+MOE4_DEVICE void sit_out(const Cta &cta, StageCursor &pipeline) {
+#pragma unroll 1
+    for (int left = cta.params.gemms[1].packed.units; left > 0; left--, cta.advance(pipeline)) {
+        cta.empty(pipeline).wait(pipeline.phase ^ 1);
+        cta.full(pipeline).arrive();
+    }
+}
+
 MOE4_DEVICE void gather_jobs(const Cta &cta) {
     StageCursor pipeline;
     for (uint32_t turn = 0; const Job *job = cta.await_job(turn); cta.leave_job(turn++))
-        if (!uniform(cta.reads_tiles(*job)))
+        if (uniform(cta.reads_tiles(*job)))
+            sit_out(cta, pipeline);
+        else
             with_granules<1, MAX_ROUTES / GRANULE>(uniform(job->count), [&](auto granules) {
                 gather_job<granules.value>(cta, *job, pipeline);
             });

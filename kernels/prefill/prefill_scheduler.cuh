@@ -32,18 +32,20 @@ MOE4_DEVICE void describe_job(const moe4_prefill_params &params, Job &job, int w
     int panel = ticket % params.chunk_tickets[which] * params.run_jobs[which] * CONSUMERS;
     moe4_chunk chunk = load_chunk(params.routes, index);
     float2 alphas = alphas_of(gemm.packed, chunk.expert);
+    if (threadIdx.x % 32 == 0) {
+        job.gemm = which;
+        job.chunk = index;
+        job.expert = chunk.expert;
+        job.first = chunk.first;
+        job.count = chunk.count;
+        job.panel = panel;
+        job.panels = min(gemm.packed.panels - panel, CONSUMERS);
+        job.run_end = min(gemm.packed.panels, panel + params.run_jobs[which] * CONSUMERS);
+    }
     look_up_routes<WORDS>(params, job, chunk, gemm);
     if (threadIdx.x % 32 != 0)
         return;
-    job.gemm = which;
-    job.chunk = index;
-    job.expert = chunk.expert;
-    job.first = chunk.first;
-    job.count = chunk.count;
     job.alphas = alphas;
-    job.panel = panel;
-    job.panels = min(gemm.packed.panels - panel, CONSUMERS);
-    job.run_end = min(gemm.packed.panels, panel + params.run_jobs[which] * CONSUMERS);
     /* Down waits for the chunk's h. That cannot deadlock: the jobs that write it have lower
      * tickets, so running CTAs hold them. */
     if (which > 0) {
@@ -72,14 +74,22 @@ MOE4_DEVICE bool start_run(const moe4_prefill_params &params, Job &job, uint32_t
     if (threadIdx.x % 32 == 0)
         ticket = atomicAdd(params.tickets, 1);
     ticket = uniform(ticket);
-    int which = 0;
-    while (which < params.gemm_count && ticket >= chunks * params.chunk_tickets[which])
-        ticket -= chunks * params.chunk_tickets[which++];
-    if (which < params.gemm_count)
-        describe_job<(MOST_ROUTES + 31) / 32>(params, job, which, ticket);
-    else if (threadIdx.x % 32 == 0)
-        job.count = 0;
-    return which < params.gemm_count;
+    uint32_t ups = params.chunk_tickets[0], downs = params.chunk_tickets[1];
+    if (ticket >= chunks * (ups + downs)) {
+        if (threadIdx.x % 32 == 0)
+            job.count = 0;
+        return false;
+    }
+    uint32_t lag = min(params.lag, chunks), which = 0;
+    if (ticket >= chunks * (ups + downs) - lag * downs) {
+        which = 1, ticket -= chunks * ups;
+    } else if (ticket >= lag * ups) {
+        uint32_t passed = (ticket - lag * ups) / (ups + downs);
+        which = ticket - passed * downs >= (lag + passed + 1) * ups;
+        ticket -= which ? (lag + passed + 1) * ups : passed * downs;
+    }
+    describe_job<(MOST_ROUTES + 31) / 32>(params, job, which, ticket);
+    return true;
 }
 
 template <int MOST_ROUTES>

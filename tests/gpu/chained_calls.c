@@ -72,8 +72,9 @@ static void check_chain(moe4_device *device, moe4_case_spec spec, int calls, int
     spec.intermediate = 128;
     spec.tokens = tokens;
     spec.top_k = TOP_K;
-    spec.block = (moe4_block_spec){
-        .router = MOE4_ROUTER_RMS_SOFTMAX, .shared = MOE4_SHARED_GATED, .format = MOE4_FORMAT_BF16};
+    spec.block.router = MOE4_ROUTER_RMS_SOFTMAX;
+    spec.block.shared = spec.block.shared ? spec.block.shared : MOE4_SHARED_GATED;
+    spec.block.format = MOE4_FORMAT_BF16;
     const moe4_case *block = generate(spec);
     moe4_device *oracle = test_open_cpu(device->profile);
     const uint16_t *expected = run_chain(make_chain(oracle, block, calls));
@@ -122,6 +123,7 @@ static void check_e4m3_chains(moe4_device *device) {
         moe4_case_spec spec = of_kind((moe4_case_spec){0}, kind);
         moe4_spec_set_activation(&spec, MOE4_ACTIVATION_SILU);
         spec.bias = true; /* or static scales would soon leave only zeros */
+        spec.block.shared = kind % 2 ? MOE4_SHARED_GATED : MOE4_SHARED_ALIKE_GATED;
         check_chains(device, spec, 4);
     }
 }
@@ -135,6 +137,14 @@ TEST(chained_calls, on_the_cpu) {
 TEST(chained_calls, gpu_directly_and_as_one_graph) {
     check_long_chains(test_gpu());
     check_long_chains(test_portable_gpu());
+}
+
+TEST(chained_calls, gpu_with_a_shared_expert_as_a_route_or_beside_the_router) {
+    moe4_case_spec spec = {.gate = MOE4_GATE_NONE, .block.shared = MOE4_SHARED_ALIKE_GATED};
+    check_chains(test_gpu(), spec, 16);
+    spec.block.shared = MOE4_SHARED_GATED;
+    spec.gate_up_format = spec.down_format = MOE4_FORMAT_BF16;
+    check_chains(test_gpu(), spec, 16);
 }
 
 TEST(chained_calls, gpu_with_quantized_inputs) {

@@ -8,7 +8,7 @@
 #include "tests/layer/harness.h"
 
 static moe4_launch_plan plan_case(const moe4_case *c, moe4_schedule schedule, bool portable) {
-    moe4_gpu gpu = {.device.is_gpu = true, .portable = portable};
+    moe4_gpu gpu = {.device.is_gpu = true, .portable = portable, .sm_count = 132};
     moe4_layer layer = *build_layer(test_cpu(), &c->desc);
     layer.device = &gpu.device;
     moe4_call call = moe4_case_call(c, &layer);
@@ -79,14 +79,14 @@ TEST(plan, leaves_tensors_of_over_128_gib_to_decode) {
     }
 }
 
-TEST(plan, streams_e4m3_inputs_up_to_128_routes_unless_prefill_is_asked_for) {
+TEST(plan, streams_e4m3_inputs_up_to_160_routes_unless_prefill_is_asked_for) {
     const moe4_case_spec spec = {
         .experts = 4, .hidden = 32, .intermediate = 32, .tokens = 1, .top_k = 1};
     for (int kind = first_e4m3_kind(); kind < kind_count(); kind++) {
         moe4_case c = *generate(of_kind(spec, kind));
         CHECK(plan_case(&c, MOE4_SCHEDULE_AUTO, false).streams);
         CHECK(plan_case(&c, MOE4_SCHEDULE_PREFILL, false).prefill);
-        c.dims[MOE4_DIM_TOKENS] = 128;
+        c.dims[MOE4_DIM_TOKENS] = 160;
         CHECK(plan_case(&c, MOE4_SCHEDULE_DECODE, false).streams);
         c.dims[MOE4_DIM_TOKENS]++;
         CHECK(plan_case(&c, MOE4_SCHEDULE_DECODE, false).prefill);

@@ -140,9 +140,11 @@ static const char *router_name(int row) {
     return moe4_router_kind_names[row];
 }
 
+enum { BLOCK_SHARED_KINDS = MOE4_SHARED_GATED + 1 }; /* the others differ only in their width */
+
 static moe4_case_spec block_spec(moe4_router_kind router, int number) {
     moe4_case_spec spec = {.op = MOE4_OP_BLOCK,
-                           .block = {router, (moe4_shared_kind)(number % MOE4_SHARED_KIND_COUNT),
+                           .block = {router, (moe4_shared_kind)(number % BLOCK_SHARED_KINDS),
                                      (moe4_format)((number + (int)router) % MOE4_FORMAT_COUNT),
                                      .latent = number % 2},
                            .experts = 8,
@@ -164,7 +166,7 @@ TEST(explain, replays_an_f32_router) {
 }
 
 TEST_ROWS(explain, replays_a_whole_block, MOE4_ROUTER_KIND_COUNT, router_name) {
-    for (int number = 0; number < 2 * MOE4_SHARED_KIND_COUNT; number++) {
+    for (int number = 0; number < 2 * BLOCK_SHARED_KINDS; number++) {
         moe4_case_spec spec = block_spec((moe4_router_kind)row, number);
         moe4_spec_set_variant(&spec, &moe4_variants[(row + number) % moe4_variant_count]);
         moe4_spec_fit(&spec);

@@ -1,0 +1,133 @@
+/* Hopper's kernels for a router and a shared expert, and the launches that they save. */
+#include "tests/layer/harness.h"
+
+static void check_auto(moe4_case_spec spec) {
+    check_spec((target){test_gpu(), MOE4_SCHEDULE_AUTO}, spec);
+}
+
+/* Of all the kernels with `word` in their name. */
+static uint64_t launches_of(const char *word) {
+    uint64_t launches = 0;
+    for (int kernel = 0; kernel < moe4_kernel_count(); kernel++)
+        launches += strstr(moe4_kernel_name(kernel), word) ? moe4_kernel_launches(kernel) : 0;
+    return launches;
+}
+
+/* K ends at each place in a stage, and on both sides of what the pipelines hold. */
+TEST(gpu_linears, at_the_edges_of_tiles_and_pipelines) {
+    static const int64_t widths[] = {16, 80, 144, 208, 512, 528, 1024, 1040, 1792, 1808, 2064, 7184};
+    static const int64_t token_counts[] = {1, 8, 9, 177, 500, 1450};
+    for (size_t i = 0; i < MOE4_COUNT_OF(widths); i++)
+        for (size_t j = 0; j < MOE4_COUNT_OF(token_counts); j++)
+            check_auto((moe4_case_spec){.op = MOE4_OP_LINEAR_F32,
+                                        .down_format = MOE4_FORMAT_BF16,
+                                        .bias = (i + j) % 2,
+                                        .experts = 1,
+                                        .hidden = 131,
+                                        .intermediate = widths[i],
+                                        .tokens = token_counts[j],
+                                        .top_k = 1});
+}
+
+TEST(gpu_linears, route_in_clusters_of_any_size) {
+    static const moe4_value_kind values[] = {MOE4_VALUES_ORDINARY, MOE4_VALUES_TIES,
+                                             MOE4_VALUES_SPECIALS, MOE4_VALUES_SIGNED_ZEROS};
+    static const int32_t top_ks[] = {1, 8, 32, 33, 6};
+    size_t turn = 0;
+    for (int router = 0; router < MOE4_ROUTER_KIND_COUNT; router++)
+        for (int32_t experts = 1; experts <= 257; experts += experts % 16 == 1 ? 14 : 1, turn++)
+            check_auto(
+                (moe4_case_spec){.op = MOE4_OP_ROUTE,
+                                 .block = {(moe4_router_kind)router, .format = MOE4_FORMAT_BF16},
+                                 .values = values[turn % MOE4_COUNT_OF(values)],
+                                 .experts = experts,
+                                 .hidden = 208,
+                                 .intermediate = 16,
+                                 .tokens = (int64_t)(turn % 19) + 1,
+                                 .top_k = top_ks[turn % MOE4_COUNT_OF(top_ks)]});
+}
+
+static const moe4_case_spec block = {
+    .op = MOE4_OP_BLOCK,
+    .block = {.shared = MOE4_SHARED_ALIKE_GATED, .format = MOE4_FORMAT_BF16},
+    .experts = 40,
+    .hidden = 336,
+    .intermediate = 144,
+    .tokens = 3,
+    .top_k = 7};
+
+static uint64_t launches_for(moe4_case_spec spec) {
+    moe4_runner *runner = load_runner(test_gpu(), generate(spec));
+    uint64_t before = launches_of("");
+    (void)run_case(runner, generate(spec), (moe4_run_options){0});
+    return launches_of("") - before;
+}
+
+TEST(gpu_block, takes_four_launches_and_one_more_for_a_shared_expert_in_bf16) {
+    moe4_case_spec spec = block;
+    spec.experts = 256;
+    CHECK_EQUAL(launches_for(spec), 4);
+    spec.block.shared = MOE4_SHARED_GATED;
+    spec.gate_up_format = spec.down_format = MOE4_FORMAT_BF16;
+    CHECK_EQUAL(launches_for(spec), 5);
+}
+
+/* 20 tokens are the last that need no bucketing, and 600 take several CTAs for it. */
+static const int64_t block_tokens[] = {1, 9, 20, 21, 130, 600};
+
+TEST(gpu_block, shared_expert_as_a_route_in_every_kind_of_layer) {
+    moe4_device *devices[] = {test_gpu(), test_portable_gpu()};
+    for (size_t d = 0; d < MOE4_COUNT_OF(devices); d++) {
+        target on = {devices[d], MOE4_SCHEDULE_AUTO};
+        for (int kind = 0; kind < kinds_on(on); kind++)
+            for (size_t i = (size_t)kind % 2; i < MOE4_COUNT_OF(block_tokens); i += 2) {
+                moe4_case_spec spec = block;
+                spec.tokens = block_tokens[i];
+                spec.block.shared = kind % 3 ? MOE4_SHARED_ALIKE : MOE4_SHARED_ALIKE_GATED;
+                check_spec(on, of_kind(spec, kind));
+            }
+    }
+}
+
+TEST(gpu_block, shared_expert_as_a_route_beside_every_kind_of_routes) {
+    moe4_case_spec spec = block;
+    spec.op = MOE4_OP_BLOCK_WITH_ROUTES;
+    for (int routes = 0; routes < MOE4_ROUTE_KIND_COUNT; routes++)
+        for (size_t i = 0; i < MOE4_COUNT_OF(block_tokens); i++) {
+            spec.routes = (moe4_route_kind)routes;
+            spec.first_expert = routes % 2 * 24;
+            spec.tokens = block_tokens[i];
+            check_auto(spec);
+        }
+    spec.hidden = spec.intermediate = 16;
+    spec.top_k = MOE4_MAX_TOP_K;
+    for (spec.experts = MOE4_MAX_EXPERTS - 1; spec.experts <= MOE4_MAX_EXPERTS; spec.experts++)
+        for (spec.tokens = 2; spec.tokens <= 3; spec.tokens++)
+            check_auto(spec);
+}
+
+TEST(gpu_block, shared_expert_in_bf16_with_every_activation) {
+    static const int64_t token_counts[] = {1, 9, 100, 400, 1200, 6000};
+    moe4_case_spec spec = block;
+    spec.block.shared = MOE4_SHARED_GATED;
+    spec.gate_up_format = spec.down_format = MOE4_FORMAT_BF16;
+    spec.top_k = 1;
+    for (int activation = 0; activation < MOE4_ACTIVATION_COUNT; activation++)
+        for (size_t i = 0; i < MOE4_COUNT_OF(token_counts); i++) {
+            moe4_spec_set_activation(&spec, (moe4_activation)activation);
+            spec.gate = activation == MOE4_ACTIVATION_RELU2 ? MOE4_GATE_NONE : MOE4_GATE_LIKE_UP;
+            spec.bias = i % 2;
+            spec.tokens = token_counts[i];
+            check_auto(spec);
+        }
+}
+
+/* Down has so few columns and so many jobs that a ticket stands for several, and the last run of a
+ * chunk is short and ends in a lone panel. */
+TEST(gpu_prefill, narrow_experts_in_runs_of_jobs) {
+    moe4_case_spec spec = {.experts = 256, .hidden = 4752, .intermediate = 128, .top_k = 8};
+    int kinds[] = {0, first_e4m3_kind()};
+    for (size_t i = 0; i < MOE4_COUNT_OF(kinds); i++)
+        for (spec.tokens = 40; spec.tokens <= 400; spec.tokens *= 10)
+            check_auto(of_kind(spec, kinds[i]));
+}
