@@ -97,7 +97,7 @@ MODELS = {
     "small-bf16": replace(_SMALL, layout="bf16"),
     "small-fp8": replace(_SMALL, layout="fp8_block"),
     "small-nvfp4": _SMALL,
-    "small-shared": replace(_SMALL, family="glm4_moe", layout="bf16"),
+    "small-shared": replace(_SMALL, family="glm4_moe", layout="bf16", shared="bf16"),
     **{f"{name}-updated": replace(model, update=1) for name, model in CHECKED.items()},
     "qwen3-30b": _LARGE,
     # With half of its layers, the GPU holds three engines.
