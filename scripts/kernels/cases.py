@@ -49,6 +49,7 @@ class Case(NamedTuple):
 _BATCHES = {
     "qwen": (1, 4, 64, 256, 1024),
     "wide": (3, 16, 128, 600, 4096),
+    "broad": (3, 128, 4096),
     "ragged": (3, 16, 64, 128, 256, 600, 4096),
     "trained": (7, 256),
 }
@@ -100,10 +101,10 @@ def _all() -> Iterator[list[Case]]:
     yield _cases("triton_invariant", "small-bf16 small-block small-channel wide-block", (200,))
 
     # Without powers of two, vLLM leaves small batches and layers to Triton.
-    yield _usual("deepgemm", "block", "small wide qwen trained")
+    yield _usual("deepgemm", "block", "small broad qwen trained")
     yield _varied("deepgemm", "small-block", "twos clamp oai step relu2")
     yield _cases("deepgemm_exact", "qwen-block", (4, 128, 1024))
-    yield _usual("deepgemm_exact", "block", "small wide trained")
+    yield _usual("deepgemm_exact", "block", "small broad trained")
 
     yield _cases("humming_invariant", "small-nvfp4 short-nvfp4 trained-nvfp4", (1, 200))
     yield _cases("humming_invariant", "qwen-nvfp4", (1, 64, 1024))

@@ -257,7 +257,7 @@ class Vllm:
         for name in ("w13", "w2"):
             # Humming compiles every row of the table that it is given.
             table = getattr(self._experts, f"{name}_tuning_config")
-            used = [row for row in table if row[0] < routes <= row[1]]
+            used = [(0, 1 << 30, row[2]) for row in table if row[0] < routes <= row[1]]
             yield mock.patch.object(self._experts, f"{name}_tuning_config_str", json.dumps(used))
         if hasattr(self._experts, "humming_forward"):
             yield _after(self._experts, "humming_forward", look)

@@ -29,6 +29,7 @@ class Shape(NamedTuple):
 SHAPES = {
     "qwen": Shape(128, 8, 2048, 768),
     "wide": Shape(32, 4, 2560, 384),
+    "broad": Shape(32, 4, 3072, 384),  # vLLM gives DeepGEMM only multiples of 1,024
     "ragged": Shape(32, 4, 2560, 320),  # 64 divides it, and 128 does not
     "trained": Shape(4, 3, 1024, 512),
     "small": Shape(8, 3, 512, 256),
