@@ -38,7 +38,7 @@ def binade(bits: tuple[int, ...], sign: int, field: int) -> str:
 
 def source(path: Path) -> str:
     lines = [
-        "/* Written by scripts/units.py from a recording on an H100. */",
+        "/* Written by scripts/units.py from a recording on an H200. */",
         '#include "cpu/peers/units.h"',
         "",
         "/* clang-format off */",
