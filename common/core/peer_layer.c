@@ -131,13 +131,6 @@ static moe4_status check_marlin(const moe4_layer *layer, moe4_projection project
         return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
                          "columns is %" PRId64 ", but variant %s needs a multiple of 64",
                          bank->columns, variant);
-    moe4_marlin_tile tile = layer->variant->peer->rules.marlin.tile;
-    int64_t rows = projection != MOE4_DOWN && layer->has_gate ? 2 * bank->rows : bank->rows;
-    if (tile.rows && (bank->columns % tile.columns || rows % tile.rows))
-        return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
-                         "the tile of variant %s does not divide %" PRId64 " columns by %" PRId64
-                         " rows",
-                         variant, bank->columns, rows);
     for (int32_t expert = 0; projection == MOE4_GATE && expert < bank->experts; expert++)
         if ((bank->global_scales ? bank->global_scales[expert] : 1) !=
             (up->global_scales ? up->global_scales[expert] : 1))

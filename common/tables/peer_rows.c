@@ -30,18 +30,6 @@ static void widen_to_f16(moe4_peer_rules *rules) {
 /* clang-format off */
 #define ON MOE4_PEER_BIT
 
-#define LAUNCH(name, ...) \
-    static void name(moe4_peer_rules *rules) { rules->marlin = (moe4_marlin_rules){__VA_ARGS__}; }
-LAUNCH(on_114_sms, .processors = 114)
-LAUNCH(on_78_sms, .processors = 78)
-LAUNCH(force_128_by_128, 132, {128, 128})
-LAUNCH(force_64_by_128, 132, {64, 128})
-LAUNCH(force_128_by_64, 132, {128, 64})
-LAUNCH(force_64_by_256, 132, {64, 256})
-
-/* Marlin's settings from the first up to this one, which excludes them. */
-#define BEFORE(setting) (ON(setting) - ON(SMS114))
-
 const moe4_peer_setting_row moe4_peer_settings[MOE4_PEER_SETTING_COUNT] = {
     [MOE4_PEER_F32_SCALES] = {"f32_scales", "scales are not rounded to powers of two", false, 0, NULL},
     [MOE4_PEER_UNFUSED] = {"unfused", "h is rounded to bf16 before its quantizer", false, 0, unfuse},
@@ -51,12 +39,6 @@ const moe4_peer_setting_row moe4_peer_settings[MOE4_PEER_SETTING_COUNT] = {
     [MOE4_PEER_K32] = {"k32", "a tile has 32 columns", true, ON(K64), chain_32_columns},
     [MOE4_PEER_SWAP] = {"swap", "the operands are swapped", true, 0, swap_operands},
     [MOE4_PEER_SMALL_TILE] = {"small_tile", "a tile is too small for wgmma", true, 0, widen_to_f16},
-    [MOE4_PEER_SMS114] = {"sms114", "the GPU has 114 SMs, not 132", false, 0, on_114_sms},
-    [MOE4_PEER_SMS78] = {"sms78", "the GPU has 78 SMs, not 132", false, BEFORE(SMS78), on_78_sms},
-    [MOE4_PEER_K128N128] = {"k128n128", "the tile is forced to 128 columns by 128 rows", false, BEFORE(K128N128), force_128_by_128},
-    [MOE4_PEER_K64N128] = {"k64n128", "the tile is forced to 64 columns by 128 rows", false, BEFORE(K64N128), force_64_by_128},
-    [MOE4_PEER_K128N64] = {"k128n64", "the tile is forced to 128 columns by 64 rows", false, BEFORE(K128N64), force_128_by_64},
-    [MOE4_PEER_K64N256] = {"k64n256", "the tile is forced to 64 columns by 256 rows", false, BEFORE(K64N256), force_64_by_256},
 };
 
 /* ---- Kernels ---- */
@@ -153,8 +135,7 @@ const moe4_peer_row moe4_peer_rows[] = {
     {&grouped_mm, "5.17", 0, ON(F32_WEIGHTS),
      RULES(.epilogue = MOE4_EPILOGUE_BIAS_LAST, .activation = MOE4_CODE_TORCH,
            .combine = MOE4_COMBINE_TORCH_BF16)},
-    {&marlin, "0.26", 0, BEFORE(K64N256) | ON(K64N256),
-     RULES(.epilogue = MOE4_EPILOGUE_MARLIN, .marlin = {.processors = 132})},
+    {&marlin, "0.26", 0, 0, RULES(.epilogue = MOE4_EPILOGUE_MARLIN, .marlin = {.processors = 132})},
     {.kernel = BLACKWELL("w4a4", FP4(FP4_UNIT, SUM), FP4(FP4_UNIT, SUM))},
     {.kernel = BLACKWELL("tensor_core", FP4(FP4_UNIT, ROUNDING), FP4(FP4_UNIT, ROUNDING))},
     {.kernel = BLACKWELL("direct_down", FP4(FP4_UNIT, SUM), FP4(LANES_16, SUM))},

@@ -86,14 +86,9 @@ typedef enum moe4_combine_rule {
     MOE4_COMBINE_TORCH_F32   /* PyTorch's sum of weight * d */
 } moe4_combine_rule;
 
-/* Of the weights: Marlin's thread_k and thread_n. */
-typedef struct moe4_marlin_tile {
-    int columns, rows;
-} moe4_marlin_tile;
-
+/* The GPU for which Marlin chooses its tile and grid. */
 typedef struct moe4_marlin_rules {
-    int processors;        /* the GPU's SMs; 0 in any other kernel */
-    moe4_marlin_tile tile; /* forced, with one CTA on each; zeros: Marlin chooses both */
+    int processors; /* its SMs; 0 in any other kernel */
 } moe4_marlin_rules;
 
 /* What a moe4_recipe does not say. */
@@ -120,12 +115,6 @@ typedef enum moe4_peer_setting {
     MOE4_PEER_K32,
     MOE4_PEER_SWAP,
     MOE4_PEER_SMALL_TILE,
-    MOE4_PEER_SMS114,
-    MOE4_PEER_SMS78,
-    MOE4_PEER_K128N128,
-    MOE4_PEER_K64N128,
-    MOE4_PEER_K128N64,
-    MOE4_PEER_K64N256,
     MOE4_PEER_SETTING_COUNT
 } moe4_peer_setting;
 

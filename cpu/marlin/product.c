@@ -82,11 +82,6 @@ static const uint8_t (*ctas_of(const moe4_bank *bank))[TILES] {
 static void choose_tile(const moe4_bank *bank, const moe4_marlin_batch *batch,
                         const moe4_marlin_rules *rules, moe4_marlin_product *product) {
     int processors = rules->processors;
-    if (rules->tile.rows) {
-        product->tile = rules->tile;
-        product->grid = processors;
-        return;
-    }
     for (int i = 0; i < TILES; i++) {
         moe4_marlin_tile tile = tiles[moe4_marlin_block_sizes[batch->size_index] > 16][i];
         if (product->columns % tile.columns || product->rows % tile.rows)

@@ -6,6 +6,11 @@
 #include "cpu/marlin/batch.h"
 #include "cpu/sums.h"
 
+/* Of the weights: Marlin's thread_k and thread_n. */
+typedef struct moe4_marlin_tile {
+    int columns, rows;
+} moe4_marlin_tile;
+
 typedef struct moe4_marlin_product {
     moe4_repacking repacking;
     moe4_marlin_tile tile;

@@ -185,9 +185,6 @@ TEST(marlin, refuses_what_it_does_not_predict) {
     CHECK_FAILS(moe4_layer_create(test_cpu(), &peer_case(marlin, spec)->desc, &layer), no,
                 "gate: columns is 96");
     spec.hidden = 128;
-    CHECK_FAILS(moe4_layer_create(
-                    test_cpu(), &peer_case(peer_named("vllm_marlin+k128n64"), spec)->desc, &layer),
-                no, "does not divide 64 columns by 128 rows");
     moe4_layer_desc desc = cpu_case(spec)->desc;
     desc.variant = marlin->name;
     CHECK_FAILS(moe4_layer_create(test_cpu(), &desc, &layer), no,

@@ -47,10 +47,6 @@ moe4_case_spec peer_spec(const moe4_peer *peer, moe4_case_spec spec) {
         spec.group_size = 32;
         spec.hidden = rounded_up(spec.hidden, 64);
         spec.intermediate = spec.intermediate > 32 ? spec.intermediate : 64;
-        if (peer->rules.marlin.tile.rows) {
-            spec.hidden = rounded_up(spec.hidden, 256);
-            spec.intermediate = rounded_up(spec.intermediate, 128);
-        }
     }
     spec.bias &= kernel->takes_biases;
     spec.weights_scale_input &= kernel->takes_weights_on_input;
