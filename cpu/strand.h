@@ -6,8 +6,6 @@
 #include "common/numeric/bf16.h"
 #include "common/tables/formats.h"
 
-#include <math.h>
-
 enum { MOE4_STRAND_RUN = 2 * MOE4_RUN_COLUMNS };
 
 /* An FP4 block whose scale is under `least_scale` becomes zeros, and integers' scales are rounded
@@ -33,14 +31,10 @@ static inline int64_t moe4_next_in_strand(const moe4_strand *strand, int64_t col
     return column % MOE4_STRAND_RUN ? column : column - MOE4_STRAND_RUN + strand->stride;
 }
 
-/* The offset is the scale times an integer, which it stays. */
+/* The zero point is 8. */
 static inline void moe4_round_integer_scale(float *scale, float *offset) {
-    float rounded = moe4_bf16_to_f32(moe4_f32_to_bf16(*scale));
-    float moved = *offset / *scale * rounded;
-    if (rounded == *scale || !isfinite(moved))
-        return;
-    *offset = moved;
-    *scale = rounded;
+    *scale = moe4_bf16_to_f32(moe4_f32_to_bf16(*scale));
+    *offset = -8 * *scale;
 }
 
 /* All but the drop. */

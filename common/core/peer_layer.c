@@ -116,30 +116,65 @@ static moe4_status check_format(const moe4_bank *bank, const moe4_variant *varia
     return MOE4_OK;
 }
 
+static bool has_zero_points(const moe4_bank *bank) {
+    for (int32_t expert = 0; expert < bank->experts; expert++)
+        for (int64_t row = 0; row < bank->rows; row++) {
+            const uint8_t *scales = moe4_bank_scale_row(bank, expert, row);
+            const uint8_t *offsets = moe4_bank_offset_row(bank, expert, row);
+            for (int64_t group = 0; group < bank->columns / bank->group_size; group++)
+                if (moe4_float_at(offsets, bank->scale_dtype, group) !=
+                    -8 * moe4_float_at(scales, bank->scale_dtype, group))
+                    return true;
+        }
+    return false;
+}
+
+/* Each of these has a kernel of its own, whose registers decide its grid. None was recorded. */
+static moe4_status check_marlins_integers(const moe4_bank *bank, const char *variant) {
+    const char *other = bank->columns == bank->group_size ? "a row has one scale"
+                        : bank->group_size == 64          ? "group_size is 64"
+                        : has_zero_points(bank)           ? "a zero point is not 8"
+                                                          : NULL;
+    if (other)
+        return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED, "%s, which variant %s does not predict", other,
+                         variant);
+    return MOE4_OK;
+}
+
 /* Where gate's global scales are not up's, vLLM takes gate's for both. That is a fault for the
  * judge to name, and no result to pass. */
+static moe4_status check_marlins_global_scales(const moe4_layer *layer, moe4_projection projection,
+                                               int32_t expert) {
+    const moe4_bank *bank = &layer->banks[projection], *up = &layer->banks[MOE4_UP];
+    float scale = bank->global_scales ? bank->global_scales[expert] : 1;
+    if (bank->format != MOE4_FORMAT_NVFP4 && scale != 1)
+        return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
+                         "expert %" PRId32
+                         ": the global scale is not 1, but variant %s has one only in nvfp4",
+                         expert, layer->variant->name);
+    if (projection == MOE4_GATE && scale != (up->global_scales ? up->global_scales[expert] : 1))
+        return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
+                         "expert %" PRId32
+                         ": the global scale is not that of up, but variant %s has one for both",
+                         expert, layer->variant->name);
+    return MOE4_OK;
+}
+
 static moe4_status check_marlin(const moe4_layer *layer, moe4_projection projection) {
     const moe4_bank *bank = &layer->banks[projection], *up = &layer->banks[MOE4_UP];
     const char *variant = layer->variant->name;
     if (bank->format != up->format || bank->group_size != up->group_size)
         return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED, "variant %s needs the format and group_size of up",
                          variant);
-    if (bank->format == MOE4_FORMAT_AFFINE4 && bank->columns == bank->group_size)
-        return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
-                         "a row has one scale, which variant %s does not predict", variant);
-    if (projection != MOE4_DOWN && bank->format != MOE4_FORMAT_MXFP4 && bank->columns % 64)
+    if (projection != MOE4_DOWN && bank->columns % 64)
         return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
                          "columns is %" PRId64 ", but variant %s needs a multiple of 64",
                          bank->columns, variant);
-    for (int32_t expert = 0; projection == MOE4_GATE && expert < bank->experts; expert++)
-        if ((bank->global_scales ? bank->global_scales[expert] : 1) !=
-            (up->global_scales ? up->global_scales[expert] : 1))
-            return MOE4_FAIL(
-                MOE4_ERROR_UNSUPPORTED,
-                "expert %" PRId32
-                ": the global scale is not that of up, but variant %s has one for both",
-                expert, variant);
-    return MOE4_OK;
+    if (bank->biases && bank->format != MOE4_FORMAT_MXFP4)
+        return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED, "variant %s takes biases only in mxfp4", variant);
+    for (int32_t expert = 0; expert < bank->experts; expert++)
+        MOE4_TRY(check_marlins_global_scales(layer, projection, expert));
+    return bank->format == MOE4_FORMAT_AFFINE4 ? check_marlins_integers(bank, variant) : MOE4_OK;
 }
 
 static moe4_status check_bank(const moe4_layer *layer, moe4_projection projection) {

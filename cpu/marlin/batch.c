@@ -5,22 +5,19 @@
 
 #include <stdlib.h>
 
-const int moe4_marlin_block_sizes[MOE4_MARLIN_BLOCK_SIZES] = {8, 16, 32, 48, 64};
-
 /* Below these, vLLM's sort gives each thread every n-th route, and counts without atomics. */
 enum { FEW_ROUTES = 1023, FEW_EXPERTS = 64, LEAST_THREADS = 32 };
 
 static int choose_size(int64_t routes, int32_t experts) {
-    int index = 0;
-    while (index < MOE4_MARLIN_BLOCK_SIZES - 1 &&
-           (double)routes / experts / moe4_marlin_block_sizes[index] >= 0.9)
-        index++;
-    return index;
+    int size = 8;
+    while (size < 64 && (double)routes / experts / size >= 0.9)
+        size += size < 16 ? 8 : 16;
+    return size;
 }
 
 static void deal(const moe4_layer *layer, const int32_t *ids, int32_t *counts,
                  moe4_marlin_batch *batch) {
-    int size = moe4_marlin_block_sizes[batch->size_index];
+    int size = batch->block_size;
     for (int64_t route = 0; route < batch->routes; route++)
         if (moe4_holds_id(layer->first_expert, layer->experts, ids[route]))
             counts[ids[route] - layer->first_expert]++;
@@ -44,7 +41,7 @@ moe4_status moe4_marlin_batch_create(const moe4_layer *layer, const int32_t *ids
                                      moe4_marlin_batch *batch) {
     *batch =
         (moe4_marlin_batch){.routes = routes,
-                            .size_index = choose_size(routes, layer->experts),
+                            .block_size = choose_size(routes, layer->experts),
                             .uses_atomics = routes > FEW_ROUTES || layer->experts > FEW_EXPERTS,
                             .starts = calloc((size_t)layer->experts + 1, sizeof *batch->starts),
                             .blocks = calloc((size_t)routes + 1, sizeof *batch->blocks)};

@@ -5,16 +5,11 @@
 
 #include "common/core/layer.h"
 
-enum { MOE4_MARLIN_BLOCK_SIZES = 5 };
-
-extern const int moe4_marlin_block_sizes[MOE4_MARLIN_BLOCK_SIZES];
-
 /* One that is zeroed, or that a failure left, may be freed. */
 typedef struct moe4_marlin_batch {
     int64_t routes;
-    int size_index; /* of the routes that a block holds, in moe4_marlin_block_sizes */
-    bool
-        uses_atomics; /* so an expert's routes may come in any order; `blocks` has them ascending */
+    int block_size;    /* the routes that a block holds */
+    bool uses_atomics; /* so an expert's routes come in any order; `blocks` has them ascending */
     int32_t *starts;  /* each expert's first block, and then the number of blocks */
     int32_t *blocks;  /* of each route that is not skipped */
 } moe4_marlin_batch;

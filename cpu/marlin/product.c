@@ -17,13 +17,14 @@ static int64_t round_up(int64_t count, int64_t size) {
 
 /* ---- What vLLM makes of the weights ---- */
 
+/* MXFP4 with that activation is gpt-oss's, which has a loader of its own. */
 static void pad(const moe4_layer *layer, moe4_projection projection, moe4_marlin_product *product) {
-    bool is_mxfp4 = layer->banks[projection].format == MOE4_FORMAT_MXFP4;
-    int64_t hidden = round_up(layer->hidden, is_mxfp4 ? 256 : 64);
-    int64_t intermediate = round_up(layer->intermediate, is_mxfp4 || hidden % 128 ? 128 : 64);
+    bool is_gpt_oss = layer->banks[projection].format == MOE4_FORMAT_MXFP4 &&
+                      layer->activation == MOE4_ACTIVATION_CLAMPED_SWIGLU;
+    int64_t hidden = round_up(layer->hidden, is_gpt_oss ? 256 : 64);
+    int64_t intermediate = round_up(layer->intermediate, is_gpt_oss || hidden % 128 ? 128 : 64);
     bool is_pair = projection != MOE4_DOWN && layer->has_gate;
-    bool is_interleaved =
-        is_pair && is_mxfp4 && layer->activation == MOE4_ACTIVATION_CLAMPED_SWIGLU;
+    bool is_interleaved = is_pair && is_gpt_oss;
     product->rows = projection == MOE4_DOWN ? hidden : is_pair ? 2 * intermediate : intermediate;
     product->columns = projection == MOE4_DOWN ? intermediate : hidden;
     product->up_row = is_interleaved ? 1 : is_pair ? intermediate : 0;
@@ -71,23 +72,23 @@ enum { TILES = 3 };
 static const moe4_marlin_tile tiles[2][TILES] = {{{128, 128}, {64, 128}, {128, 64}},
                                                  {{64, 256}, {64, 128}, {128, 64}}};
 
-static const uint8_t (*ctas_of(const moe4_bank *bank))[TILES] {
-    (void)bank;
-    static const uint8_t guess[MOE4_MARLIN_BLOCK_SIZES][TILES] = {
-        {2, 4, 4}, {2, 4, 4}, {1, 2, 2}, {1, 2, 2}, {1, 2, 2}};
-    return guess;
+/* As many as an SM has registers for, by the counts of the recorded launches. The first tile of
+ * each list has twice the threads of the others. */
+static int most_ctas(moe4_format format, int block_size, int tile) {
+    int ctas = block_size > 16 ? 2 : block_size == 8 && format == MOE4_FORMAT_MXFP4 ? 4 : 3;
+    return tile ? ctas : ctas / 2;
 }
 
 /* Marlin takes the first tile that lets the most CTAs share an SM. */
 static void choose_tile(const moe4_bank *bank, const moe4_marlin_batch *batch,
                         const moe4_marlin_rules *rules, moe4_marlin_product *product) {
-    int processors = rules->processors;
+    int processors = rules->processors, block_size = batch->block_size;
     for (int i = 0; i < TILES; i++) {
-        moe4_marlin_tile tile = tiles[moe4_marlin_block_sizes[batch->size_index] > 16][i];
+        moe4_marlin_tile tile = tiles[block_size > 16][i];
         if (product->columns % tile.columns || product->rows % tile.rows)
             continue;
         int64_t busy = product->rows / tile.rows * batch->routes * 4 / processors;
-        int grid = processors * (int)moe4_min(ctas_of(bank)[batch->size_index][i], busy ? busy : 1);
+        int grid = processors * (int)moe4_min(most_ctas(bank->format, block_size, i), busy ? busy : 1);
         if (grid > product->grid) {
             product->tile = tile;
             product->grid = grid;

@@ -50,7 +50,7 @@ TEST_ROWS(marlin, every_path_gives_the_plain_bits, 3, format_name) {
                                .scale_dtype = (moe4_dtype)(values % 3),
                                .activation = values % 2 ? MOE4_ACTIVATION_CLAMPED_SWIGLU
                                                         : MOE4_ACTIVATION_SILU,
-                               .bias = values % 4 == 1,
+                               .bias = values % 4 == 1 && formats[row] == MOE4_FORMAT_MXFP4,
                                .experts = 3,
                                .hidden = 192,
                                .intermediate = 96,
@@ -193,6 +193,21 @@ TEST(marlin, refuses_what_it_does_not_predict) {
     CHECK_FAILS(moe4_layer_create(test_cpu(), &peer_case(marlin, spec)->desc, &layer), no,
                 "down: variant vllm_marlin@0.26 needs the format");
     spec.gate_up_format = MOE4_FORMAT_AFFINE4;
+    spec.hidden = 64;
     CHECK_FAILS(moe4_layer_create(test_cpu(), &peer_case(marlin, spec)->desc, &layer), no,
-                "down: a row has one scale");
+                "gate: a row has one scale");
+    spec.hidden = 128;
+    CHECK_FAILS(moe4_layer_create(test_cpu(), &peer_case(marlin, spec)->desc, &layer), no,
+                "gate: group_size is 64");
+    spec.group_size = 32;
+    desc = peer_case(marlin, spec)->desc;
+    moe4_bank down = *cpu_case(spec)->desc.down;
+    desc.down = &down;
+    CHECK_FAILS(moe4_layer_create(test_cpu(), &desc, &layer), no,
+                "down: expert 0: the global scale is not 1");
+    down.global_scales = NULL;
+    CHECK_FAILS(moe4_layer_create(test_cpu(), &desc, &layer), no, "down: a zero point is not 8");
+    spec.bias = true;
+    CHECK_FAILS(moe4_layer_create(test_cpu(), &peer_case(marlin, spec)->desc, &layer), no,
+                "takes biases only in mxfp4");
 }

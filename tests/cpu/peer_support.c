@@ -1,5 +1,9 @@
 #include "tests/cpu/peer_support.h"
 
+#include "common/core/bank.h"
+
+#include <math.h>
+
 int peer_count(void) {
     int count;
     moe4_peers(&count);
@@ -47,6 +51,7 @@ moe4_case_spec peer_spec(const moe4_peer *peer, moe4_case_spec spec) {
         spec.group_size = 32;
         spec.hidden = rounded_up(spec.hidden, 64);
         spec.intermediate = spec.intermediate > 32 ? spec.intermediate : 64;
+        spec.bias &= spec.gate_up_format == MOE4_FORMAT_MXFP4;
     }
     spec.bias &= kernel->takes_biases;
     spec.weights_scale_input &= kernel->takes_weights_on_input;
@@ -54,14 +59,47 @@ moe4_case_spec peer_spec(const moe4_peer *peer, moe4_case_spec spec) {
     return spec;
 }
 
+static void store_float(const uint8_t *elements, moe4_dtype dtype, int64_t index, float value) {
+    uint16_t narrow = dtype == MOE4_F16 ? moe4_f32_to_f16(value) : moe4_f32_to_bf16(value);
+    size_t bytes = dtype == MOE4_F32 ? sizeof value : sizeof narrow;
+    memcpy((uint8_t *)elements + (size_t)index * bytes,
+           dtype == MOE4_F32 ? (void *)&value : (void *)&narrow, bytes);
+}
+
+/* The scales shrink to what f16 holds eight times. */
+static void set_zero_points_to_8(const moe4_bank *callers) {
+    moe4_bank bank;
+    CHECK_OK(moe4_bank_read(callers, &bank));
+    for (int64_t i = 0; i < bank.experts * bank.rows; i++) {
+        int32_t expert = (int32_t)(i / bank.rows);
+        const uint8_t *scales = moe4_bank_scale_row(&bank, expert, i % bank.rows);
+        const uint8_t *offsets = moe4_bank_offset_row(&bank, expert, i % bank.rows);
+        for (int64_t group = 0; group < bank.columns / bank.group_size; group++) {
+            float scale = fmodf(moe4_float_at(scales, bank.scale_dtype, group), 0x1p12f);
+            store_float(scales, bank.scale_dtype, group, scale);
+            store_float(offsets, bank.scale_dtype, group, -8 * scale);
+        }
+    }
+}
+
+static const moe4_bank *for_marlin(const moe4_bank *drawn, const float *global_scales) {
+    if (!drawn)
+        return NULL;
+    moe4_bank *bank = memcpy(test_alloc(sizeof *bank), drawn, sizeof *bank);
+    bank->global_scales = bank->format == MOE4_FORMAT_NVFP4 ? global_scales : NULL;
+    if (bank->offsets)
+        set_zero_points_to_8(bank);
+    return bank;
+}
+
 moe4_case *peer_case(const moe4_peer *peer, moe4_case_spec spec) {
     moe4_case *c = test_alloc(sizeof *c);
     *c = *cpu_case(spec);
     c->desc.variant = peer->name;
-    if (peer->rules.marlin.processors && c->desc.gate) {
-        moe4_bank *gate = memcpy(test_alloc(sizeof *gate), c->desc.gate, sizeof *gate);
-        gate->global_scales = c->desc.up->global_scales;
-        c->desc.gate = gate;
+    if (peer->rules.marlin.processors) {
+        c->desc.gate = for_marlin(c->desc.gate, c->desc.up->global_scales);
+        c->desc.up = for_marlin(c->desc.up, c->desc.up->global_scales);
+        c->desc.down = for_marlin(c->desc.down, c->desc.down->global_scales);
     }
     return c;
 }
