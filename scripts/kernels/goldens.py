@@ -35,10 +35,7 @@ def read(path: Path) -> list[Golden]:
 
 def _needs_no_more(record: Record) -> bool:
     """Than its name: neither trained weights, nor an order that atomics chose."""
-    layer = Layer(record.case.layer)
-    experts, top_k, *_ = layer.shape
-    is_ordered = experts <= 64 and record.case.tokens * top_k < 1024
-    return not layer.is_trained and (is_ordered or record.case.kernel != "marlin")
+    return not Layer(record.case.layer).is_trained and not predict.has_atomics(record.case)
 
 
 def add(path: Path, records: Iterable[Record]) -> None:

@@ -41,10 +41,16 @@ def variant(record: Record) -> str | None:
         "deepgemm": f"vllm_deep_gemm@{release}",
         "deepgemm_exact": f"vllm_deep_gemm@{release}+f32_scales",
         "humming_invariant": f"vllm_humming@{release}",
-        "marlin": None if case.tile else f"vllm_marlin@{release}",
+        "marlin": None if case.tile or "unequal" in case.layer else f"vllm_marlin@{release}",
         "grouped_mm": f"transformers_grouped_mm@{_TRANSFORMERS}",
         "grouped_mm_f32": f"transformers_grouped_mm@{_TRANSFORMERS}+f32_weights",
     }.get(case.kernel)
+
+
+def has_atomics(case: Case) -> bool:
+    """Which order Marlin's routes."""
+    experts, top_k, *_ = Layer(case.layer).shape
+    return case.kernel == "marlin" and (experts > 64 or case.tokens * top_k >= 1024)
 
 
 @functools.lru_cache(1)
@@ -68,7 +74,7 @@ def stages(
     x, ids, weights = inputs(case, layer)
     built = oracle(layer, name, threads)
     wanted = [stage for stage in ("g", "u", "h", "d") if stage in built.stages]
-    if order is None or np.array_equal(order[order < ids.size], ids.argsort(None, "stable")):
+    if order is None or not has_atomics(case):
         return dict(built.trace(x, ids, weights, stages=wanted))
     # The oracle takes an expert's routes as they come, so each is made a token of its own.
     routes = order[order < ids.size]
