@@ -78,6 +78,8 @@ static moe4_status add_contender(search *s, moe4_layer_desc desc, const moe4_var
         return MOE4_FAIL(MOE4_ERROR_ARGUMENT,
                          "its activations have %d bits, but activation_bits is %d", bits, stated);
     desc.variant = variant->name;
+    if (variant->peer && s->name)
+        MOE4_TRY(moe4_check_peer_release(s->plain, s->name));
     if (variant->peer)
         MOE4_TRY(moe4_layer_as_peer(s->plain, variant->peer, &next->layer));
     else if (variant != s->plain->variant)

@@ -112,8 +112,10 @@ static moe4_status read_desc(const moe4_layer_desc *desc, moe4_layer *draft) {
     draft->intermediate = banks[MOE4_UP].rows;
     MOE4_TRY(
         moe4_check_range("first_expert", desc->first_expert, 0, INT32_MAX - (draft->experts - 1)));
-    if (draft->variant->peer)
+    if (draft->variant->peer) {
         MOE4_TRY(moe4_check_peer_layer(draft));
+        MOE4_TRY(moe4_check_peer_release(draft, desc->variant));
+    }
     if (moe4_peer_rules_of(draft->variant) && desc->expert_norm)
         return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
                          "variant %s combines its routes itself, so it takes no expert_norm",

@@ -7,6 +7,7 @@
 #include "common/numeric/e4m3_quantize.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 /* clang-format off */
 #define AS(curve, roundings) {MOE4_CURVE_##curve, roundings, false}
@@ -14,19 +15,20 @@
 #define ONCE MOE4_ROUNDS_H
 #define TWICE (MOE4_ROUNDS_CURVE | MOE4_ROUNDS_H)
 
-/* With a gate. The first two codes after vLLM's own fall back on it. */
+/* With a gate. The fused code falls back on vLLM's own. */
 static const moe4_peer_activation gated[MOE4_CODE_COUNT][MOE4_ACTIVATION_COUNT] = {
     [MOE4_CODE_VLLM] = {
         [MOE4_ACTIVATION_SILU] = AS(SILU, TWICE),
         [MOE4_ACTIVATION_GELU] = AS(GELU, TWICE),
         [MOE4_ACTIVATION_GELU_TANH] = AS(GELU_TANH, TWICE),
         [MOE4_ACTIVATION_CLAMPED_SILU] = AS(SILU, TWICE),
-        [MOE4_ACTIVATION_CLAMPED_SWIGLU] = AS(SILU_BY_SIGMOID, ONCE),
+        [MOE4_ACTIVATION_CLAMPED_SWIGLU] = AS(DIVISOR, ONCE),
         [MOE4_ACTIVATION_SILU_THEN_CLAMP] = AS(TRITON_SILU_BY_SIGMOID, ONCE)},
     [MOE4_CODE_VLLM_FUSED] = {[MOE4_ACTIVATION_SILU] = FUSED(SILU_BY_SIGMOID, 0)},
     [MOE4_CODE_DEEP_GEMM] = {
         [MOE4_ACTIVATION_SILU] = FUSED(TRITON_SILU, TWICE),
-        [MOE4_ACTIVATION_CLAMPED_SILU] = FUSED(TRITON_SILU, TWICE)},
+        [MOE4_ACTIVATION_CLAMPED_SILU] = FUSED(TRITON_SILU, TWICE),
+        [MOE4_ACTIVATION_SILU_THEN_CLAMP] = AS(TRITON_SILU_BY_SIGMOID, ONCE)},
     [MOE4_CODE_HUMMING] = {
         [MOE4_ACTIVATION_SILU] = AS(HUMMING_SILU, ONCE),
         [MOE4_ACTIVATION_GELU] = AS(GELU, ONCE),
@@ -39,21 +41,48 @@ static const moe4_peer_activation gated[MOE4_CODE_COUNT][MOE4_ACTIVATION_COUNT] 
         [MOE4_ACTIVATION_GELU] = AS(GELU, TWICE),
         [MOE4_ACTIVATION_GELU_TANH] = AS(GELU_TANH, TWICE),
         [MOE4_ACTIVATION_CLAMPED_SILU] = AS(SILU, TWICE),
-        [MOE4_ACTIVATION_CLAMPED_SWIGLU] = AS(TORCH_SWIGLU, TWICE | MOE4_ROUNDS_U),
-        [MOE4_ACTIVATION_SILU_THEN_CLAMP] = AS(SILU, TWICE)},
+        [MOE4_ACTIVATION_CLAMPED_SWIGLU] = AS(TORCH_SWIGLU, TWICE | MOE4_ROUNDS_U)},
 };
 
 static const moe4_peer_activation ungated[MOE4_ACTIVATION_COUNT] = {
     [MOE4_ACTIVATION_RELU2] = AS(RELU2, ONCE)};
+
+/* Where one release computes an activation otherwise than its kernel's recipe does. */
+static const struct departure {
+    const char *kernels; /* how their names begin */
+    const char *release;
+    moe4_activation activation;
+    float unless_limit; /* 0: at any limit */
+    const char *reason;
+} departures[] = {
+    {"vllm_triton", "0.26", MOE4_ACTIVATION_CLAMPED_SILU, 0, "leaves it to torch.compile"},
+    {"vllm_triton", "0.36", MOE4_ACTIVATION_GELU, 0, "has another erff"},
+    {"vllm_", "0.26", MOE4_ACTIVATION_SILU_THEN_CLAMP, 7, "clamps at 7, whatever the limit"},
+    {"vllm_humming", "0.36", MOE4_ACTIVATION_SILU_THEN_CLAMP, 7, "clamps at 7, whatever the limit"},
+};
 /* clang-format on */
 
 moe4_peer_activation moe4_peer_activation_of(const moe4_layer *layer) {
     moe4_activation_code code = layer->variant->peer->rules.activation;
     if (!layer->has_gate)
         return ungated[layer->activation];
-    bool falls_back = code == MOE4_CODE_VLLM_FUSED || code == MOE4_CODE_DEEP_GEMM;
     moe4_peer_activation own = gated[code][layer->activation];
-    return own.curve || !falls_back ? own : gated[MOE4_CODE_VLLM][layer->activation];
+    return own.curve || code != MOE4_CODE_VLLM_FUSED ? own
+                                                     : gated[MOE4_CODE_VLLM][layer->activation];
+}
+
+moe4_status moe4_check_peer_release(const moe4_layer *layer, const char *name) {
+    float limit = moe4_constants_of(layer->activation, layer->constants).limit;
+    for (size_t i = 0; i < sizeof departures / sizeof *departures; i++) {
+        const struct departure *row = &departures[i];
+        if (layer->activation == row->activation && (!row->unless_limit || limit != row->unless_limit) &&
+            strncmp(name, row->kernels, strlen(row->kernels)) == 0 &&
+            moe4_names_only_release(name, row->release))
+            return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
+                             "variant %.200s does not predict activation %s: release %s %s", name,
+                             moe4_activation_names[layer->activation], row->release, row->reason);
+    }
+    return MOE4_OK;
 }
 
 /* The approximate units are recorded for the usual slopes alone, and at bf16 inputs. */
@@ -77,7 +106,7 @@ static moe4_status check_activation(const moe4_layer *layer) {
         return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
                          "activation_limit is %.9g, but variant %s needs one that bf16 holds",
                          (double)ours.limit, layer->variant->name);
-    return MOE4_OK;
+    return moe4_check_peer_release(layer, layer->variant->name);
 }
 
 static bool has_shape(const moe4_bank *bank, moe4_scale_shape shape) {

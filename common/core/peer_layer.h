@@ -10,6 +10,7 @@ typedef enum moe4_curve {
     MOE4_CURVE_NONE,
     MOE4_CURVE_SILU,            /* g / (1 + expf(-alpha * g)) */
     MOE4_CURVE_SILU_BY_SIGMOID, /* g * (1 / (1 + expf(-alpha * g))) */
+    MOE4_CURVE_DIVISOR,         /* 1 + expf(-alpha * g), by which u * g is then divided */
     MOE4_CURVE_TRITON_SILU,     /* the first, with the approximate power and division */
     MOE4_CURVE_TRITON_SILU_BY_SIGMOID,
     MOE4_CURVE_HUMMING_SILU, /* Triton's, but 0 where the divisor is over 2^126 */
@@ -35,6 +36,9 @@ moe4_peer_activation moe4_peer_activation_of(const moe4_layer *layer);
 
 /* Refuses, by name, what the kernel lacks or the recipe does not predict. It reads no weight. */
 moe4_status moe4_check_peer_layer(const moe4_layer *layer);
+
+/* Refuses a name whose one release departs from the recipe in the layer's activation. */
+moe4_status moe4_check_peer_release(const moe4_layer *layer, const char *name);
 
 /* Makes `view` a CPU layer's routed experts under a peer, at no cost. It borrows all that `layer`
  * holds, and is not destroyed. */

@@ -49,10 +49,10 @@ const moe4_peer_setting_row moe4_peer_settings[MOE4_PEER_SETTING_COUNT] = {
 #define FORMAT(name) (1u << MOE4_FORMAT_##name)
 #define TRITON(suffix, kind, sums)                                                                 \
     "vllm_triton_" suffix, "vLLM's Triton fused MoE " kind, "vLLM", sums, sums,                    \
-    .takes_biases = true, .takes_weights_on_input = true
+    .takes_weights_on_input = true
 
 static const moe4_peer_kernel triton_bf16 = {
-    TRITON("bf16", "in bf16", CHAIN), .formats = FORMAT(BF16)};
+    TRITON("bf16", "in bf16", CHAIN), .formats = FORMAT(BF16), .takes_biases = true};
 static const moe4_peer_kernel triton_block = {
     TRITON("fp8_block", "in FP8 by block", PROMOTED), .formats = FORMAT(FP8),
     .scales = MOE4_SCALES_BY_BLOCK, .width_multiple = 128};
@@ -95,33 +95,35 @@ static const moe4_peer_kernel marlin = {
 #define TRITON_ROUNDED_GROUPS_OF_H                                                                 \
     {MOE4_SPAN_SEGMENT, LEAST_LARGEST, .of_scale = MOE4_MULTIPLY_BY_INVERSE,                       \
      .rounds_scale_up = true}
+#define WHOLE_CALL(...) {MOE4_SPAN_CALL, .of_code = MOE4_MULTIPLY_BY_INVERSE, __VA_ARGS__}
 
 /* ---- Rows ---- */
 
 #define RULES(...) (&(const moe4_peer_rules){__VA_ARGS__})
 #define BY_TILE .promotion = {.order = MOE4_PROMOTE_INPUT_FIRST}
 #define ONE_CHAIN .promotion = {.order = MOE4_PROMOTE_NEVER}
-#define TILES (ON(K64) | ON(K32) | ON(SMALL_TILE))
+#define TILES (ON(K64) | ON(K32) | ON(SWAP) | ON(SMALL_TILE))
 #define FUSED_SILU .activation = MOE4_CODE_VLLM_FUSED, .fused_quantizer = CUDA_GROUPS_OF_H
 #define DEEP_GEMM .activation = MOE4_CODE_DEEP_GEMM, .combine = MOE4_COMBINE_FUSES
-#define HUMMING .epilogue = MOE4_EPILOGUE_BIAS_LAST, .combine = MOE4_COMBINE_FUSES
 
-/* With a scale that is a power of two, neither the swap nor the kind of division changes a bit. */
+/* With a scale that is a power of two, the kind of division changes no bit. */
 const moe4_peer_row moe4_peer_rows[] = {
     {&triton_bf16, "0.26,0.36", 0, 0, RULES(.activation = MOE4_CODE_VLLM)},
     {&triton_block, "0.26,0.36", 0, TILES, RULES(BY_TILE, .quantizer = ROUNDED_GROUPS)},
-    {&triton_block, "0.26", ON(F32_SCALES), TILES | ON(SWAP) | ON(UNFUSED),
+    {&triton_block, "0.26", ON(F32_SCALES), TILES | ON(UNFUSED),
      RULES(BY_TILE, FUSED_SILU, .quantizer = GROUPS(MOE4_DIVIDE))},
-    {&triton_block, "0.36", ON(F32_SCALES), TILES | ON(SWAP) | ON(UNFUSED),
+    {&triton_block, "0.36", ON(F32_SCALES), TILES | ON(UNFUSED),
      RULES(BY_TILE, FUSED_SILU, .quantizer = GROUPS(MOE4_MULTIPLY_BY_INVERSE))},
     {&triton_channel, "0.26,0.36", 0, ON(SMALL_TILE),
      RULES(ONE_CHAIN, .quantizer = {MOE4_SPAN_TOKEN, .least_scale = LEAST_SCALE})},
     {&triton_tensor, "0.26,0.36", 0, ON(SMALL_TILE),
      RULES(ONE_CHAIN, .weights = MOE4_WEIGHTS_ONE_SCALE,
            .quantizer = {MOE4_SPAN_STATIC, .of_code = MOE4_MULTIPLY_BY_INVERSE})},
-    {&triton_tensor, "0.26,0.36", ON(DYNAMIC), ON(SMALL_TILE),
-     RULES(ONE_CHAIN, .weights = MOE4_WEIGHTS_ONE_SCALE,
-           .quantizer = {MOE4_SPAN_CALL, .of_code = MOE4_MULTIPLY_BY_INVERSE})},
+    {&triton_tensor, "0.26", ON(DYNAMIC), ON(SMALL_TILE),
+     RULES(ONE_CHAIN, .weights = MOE4_WEIGHTS_ONE_SCALE, .quantizer = WHOLE_CALL())},
+    {&triton_tensor, "0.36", ON(DYNAMIC), ON(SMALL_TILE),
+     RULES(ONE_CHAIN, .weights = MOE4_WEIGHTS_ONE_SCALE, .quantizer = WHOLE_CALL(),
+           .quantizer_of_h = WHOLE_CALL(.least_scale = 1e-10f, .of_scale = MOE4_MULTIPLY_BY_INVERSE))},
     {&deep_gemm, "0.26,0.36", 0, 0,
      RULES(DEEP_GEMM, .weights = MOE4_WEIGHTS_POWER_OF_TWO, .quantizer = ROUNDED_GROUPS,
            .fused_quantizer = TRITON_ROUNDED_GROUPS_OF_H)},
@@ -130,8 +132,9 @@ const moe4_peer_row moe4_peer_rows[] = {
     {&deep_gemm, "0.36", ON(F32_SCALES), 0,
      RULES(DEEP_GEMM, .quantizer = GROUPS(MOE4_MULTIPLY_BY_INVERSE),
            .fused_quantizer = TRITON_GROUPS_OF_H)},
-    {&humming, "0.26", 0, 0, RULES(HUMMING, .activation = MOE4_CODE_VLLM)},
-    {&humming, "0.36", 0, 0, RULES(HUMMING, .activation = MOE4_CODE_HUMMING)},
+    {&humming, "0.36", 0, 0,
+     RULES(.epilogue = MOE4_EPILOGUE_BIAS_LAST, .activation = MOE4_CODE_HUMMING,
+           .combine = MOE4_COMBINE_FUSES)},
     {&grouped_mm, "5.17", 0, ON(F32_WEIGHTS),
      RULES(.epilogue = MOE4_EPILOGUE_BIAS_LAST, .activation = MOE4_CODE_TORCH,
            .combine = MOE4_COMBINE_TORCH_BF16)},

@@ -99,6 +99,14 @@ static bool has_release(const moe4_peer_row *row, const char *asked) {
     return false;
 }
 
+bool moe4_names_only_release(const char *name, const char *release) {
+    const char *mark = strpbrk(name, "@,");
+    for (const char *at = mark; at; at = strpbrk(at + 1, "@,"))
+        if (!same_release(release, at + 1))
+            return false;
+    return mark != NULL;
+}
+
 /* 0 if it is none. */
 static unsigned bit_of_setting(const char *word) {
     for (int bit = 0; bit < MOE4_PEER_SETTING_COUNT; bit++)

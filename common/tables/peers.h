@@ -95,8 +95,8 @@ typedef struct moe4_marlin_rules {
 typedef struct moe4_peer_rules {
     moe4_weight_rule weights;
     moe4_input_quantizer quantizer;
-    moe4_input_quantizer
-        fused_quantizer; /* takes its place for h, where the activation's code has one */
+    moe4_input_quantizer quantizer_of_h;  /* takes its place for h, if it has a span */
+    moe4_input_quantizer fused_quantizer; /* likewise, where the activation's code has one */
     moe4_promotion promotion;
     moe4_epilogue_rule epilogue;
     moe4_activation_code activation;
@@ -182,6 +182,9 @@ bool moe4_peer_follows_batch(const moe4_peer *peer);
 
 /* Whether `name` admits the peer: it names its kernel, and any of its releases and settings. */
 bool moe4_peer_is_among(const moe4_peer *peer, const char *name);
+
+/* Whether the name gives this release, and no other. */
+bool moe4_names_only_release(const char *name, const char *release);
 
 /* Whether the name begins with that of a kernel. */
 bool moe4_names_peer(const char *name);

@@ -7,6 +7,7 @@
 static const char *const formulas[] = {
     [MOE4_CURVE_SILU] = "a = g / (1 + expf(-alpha g))",
     [MOE4_CURVE_SILU_BY_SIGMOID] = "a = g * (1 / (1 + expf(-alpha g)))",
+    [MOE4_CURVE_DIVISOR] = "a = 1 + expf(-alpha g)",
     [MOE4_CURVE_TRITON_SILU] = "a = g / (1 + exp(-alpha g)), approximately",
     [MOE4_CURVE_TRITON_SILU_BY_SIGMOID] = "a = g * sigmoid(alpha g), approximately",
     [MOE4_CURVE_HUMMING_SILU] = "a = g / (1 + exp(-alpha g)), approximately",
@@ -22,10 +23,22 @@ static moe4_tracked rounded_if(bool rounds, const moe4_listener *listener, const
     return rounds ? moe4_tell_bf16(listener, formula, v.value, v.exact) : v;
 }
 
-static double exact_curve(const moe4_layer *layer, float g) {
+static double exact_curve(const moe4_peer_call *call, float g) {
+    const moe4_layer *layer = call->layer;
     double alpha = moe4_constants_of(layer->activation, layer->constants).alpha;
-    return moe4_activation_needs_gate(layer->activation) ? g / (1 + exp(-alpha * g))
+    double divisor = 1 + exp(-alpha * g);
+    if (call->activation.curve == MOE4_CURVE_DIVISOR)
+        return divisor;
+    return moe4_activation_needs_gate(layer->activation) ? g / divisor
                                                          : moe4_reference_activation(layer, g, 1);
+}
+
+/* The limit is a bf16, and so the result is one. */
+static float clamp_gate(const moe4_layer *layer, float g, const moe4_listener *listener) {
+    float limit = layer->gating.limit;
+    if (!moe4_activation_needs_gate(layer->activation) || !isfinite(limit))
+        return g;
+    return moe4_tell_f32(listener, "g = min(g, limit)", fminf(g, limit), fminf(g, limit)).value;
 }
 
 static moe4_tracked gate_factor(const moe4_peer_call *call, float g,
@@ -33,15 +46,10 @@ static moe4_tracked gate_factor(const moe4_peer_call *call, float g,
     const moe4_layer *layer = call->layer;
     const moe4_gating *gating = &layer->gating;
     moe4_curve curve = call->activation.curve;
-    bool is_clamped = moe4_activation_needs_gate(layer->activation);
-    if (is_clamped && isfinite(gating->limit)) /* which is a bf16 */
-        g = moe4_tell_f32(listener, "g = min(g, limit)", fminf(g, gating->limit),
-                          fminf(g, gating->limit))
-                .value;
     bool is_steep = layer->activation == MOE4_ACTIVATION_CLAMPED_SWIGLU;
     moe4_tracked a = moe4_tell_f32(listener, formulas[curve],
                                    moe4_curve_at(curve, is_steep, moe4_f32_to_bf16(g)),
-                                   listener ? exact_curve(layer, g) : 0);
+                                   listener ? exact_curve(call, g) : 0);
     if (isfinite(gating->late_limit))
         a = moe4_tell_f32(listener, "a = min(a, limit)", fminf(a.value, gating->late_limit),
                           fmin(a.exact, gating->late_limit));
@@ -57,6 +65,16 @@ static moe4_tracked up_factor(const moe4_peer_call *call, float u, const moe4_li
         listener, gating->offset != 0 ? "u = clamp(u, limit) + 1" : "u = clamp(u, limit)",
         bounded + gating->offset, (double)bounded + gating->offset);
     return rounded_if(call->activation.roundings & MOE4_ROUNDS_U, listener, "u = bf16(u)", b);
+}
+
+static moe4_tracked gated(const moe4_peer_call *call, float g, float u,
+                          const moe4_listener *listener) {
+    g = clamp_gate(call->layer, g, listener);
+    moe4_tracked a = gate_factor(call, g, listener), b = up_factor(call, u, listener);
+    if (call->activation.curve != MOE4_CURVE_DIVISOR)
+        return moe4_tell_f32(listener, "v = a * u", a.value * b.value, a.exact * b.exact);
+    b = moe4_tell_f32(listener, "v = u * g", b.value * g, b.exact * g);
+    return moe4_tell_f32(listener, "v = v / a", b.value / a.value, b.exact / a.exact);
 }
 
 static void tell_constants(const moe4_layer *layer, const moe4_listener *listener) {
@@ -78,9 +96,7 @@ float moe4_peer_activate(const moe4_peer_call *call, uint16_t g, uint16_t u,
     if (listener)
         tell_constants(layer, listener);
     if (layer->has_gate) {
-        moe4_tracked a = gate_factor(call, moe4_bf16_to_f32(g), listener);
-        moe4_tracked b = up_factor(call, up, listener);
-        h = moe4_tell_f32(listener, "v = a * u", a.value * b.value, a.exact * b.exact);
+        h = gated(call, moe4_bf16_to_f32(g), up, listener);
     } else {
         h = moe4_tell_f32(listener, formulas[call->activation.curve],
                           moe4_curve_at(call->activation.curve, false, u),

@@ -68,6 +68,8 @@ float moe4_curve_at(moe4_curve curve, bool is_steep, uint16_t g) {
         return x / divisor(is_steep, g);
     case MOE4_CURVE_SILU_BY_SIGMOID:
         return x * (1 / divisor(is_steep, g));
+    case MOE4_CURVE_DIVISOR:
+        return divisor(is_steep, g);
     case MOE4_CURVE_TRITON_SILU:
     case MOE4_CURVE_TRITON_SILU_BY_SIGMOID:
         return x * fast_sigmoid(is_steep, g);

@@ -47,7 +47,6 @@ static float tell_bias(const moe4_peer_factors *factors, const moe4_listener *li
     return moe4_tell_operand(listener, "bias", moe4_bf16_rounded(*factors->bias));
 }
 
-/* The compiler fuses the last multiplication with the bias. */
 static moe4_tracked round_once(const moe4_peer_call *call, const moe4_peer_factors *factors,
                                moe4_tracked v, const moe4_listener *listener) {
     float scale = moe4_tell_operand(listener, "scale", factors->weight_scale * factors->alpha);

@@ -11,7 +11,11 @@ static bool is_fused(const moe4_peer_call *call, const moe4_peer_input *input) {
 
 static const moe4_input_quantizer *quantizer_of(const moe4_peer_call *call,
                                                 const moe4_peer_input *input) {
-    return is_fused(call, input) ? &call->rules->fused_quantizer : &call->rules->quantizer;
+    const moe4_peer_rules *rules = call->rules;
+    if (is_fused(call, input))
+        return &rules->fused_quantizer;
+    return input->projection == MOE4_DOWN && rules->quantizer_of_h.span ? &rules->quantizer_of_h
+                                                                        : &rules->quantizer;
 }
 
 static int64_t columns_of(const moe4_peer_call *call, const moe4_peer_input *input) {

@@ -25,7 +25,7 @@ def _triton(record: Record) -> str:
         "unfused": kernel.is_function,
         "dynamic": format == "tensor",
         f"k{depth}": format == "block" and depth < 128,
-        "swap": has_f32_scales and rows < 64 <= columns,
+        "swap": format == "block" and rows < 64 <= columns,
         "small_tile": format != "bf16" and (rows < 16 or max(rows, columns) < 64),
     }
     name = f"vllm_triton_{_TRITON.get(format, 'fp8_tensor')}@{record.release}"

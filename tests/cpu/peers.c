@@ -126,6 +126,29 @@ TEST(peers, refuse_what_they_do_not_predict) {
     check_refused(c, no, "does not predict weights_scale_input");
 }
 
+TEST(peers, refuse_a_release_that_departs_from_them) {
+    const moe4_status no = MOE4_ERROR_UNSUPPORTED;
+    moe4_case *c = small_case("vllm_triton_bf16", SMALL);
+    c->desc.activation = MOE4_ACTIVATION_GELU;
+    cpu_layer(fastest(), c);
+    c->desc.variant = "vllm_triton_bf16@0.36.0";
+    check_refused(c, no, "activation gelu: release 0.36 has another erff");
+    c->desc.activation = MOE4_ACTIVATION_CLAMPED_SILU;
+    c->desc.activation_limit = 7;
+    cpu_layer(fastest(), c);
+    c->desc.variant = "vllm_triton_bf16@0.26";
+    check_refused(c, no, "release 0.26 leaves it to torch.compile");
+    c->desc.activation = MOE4_ACTIVATION_SILU_THEN_CLAMP;
+    cpu_layer(fastest(), c);
+    c->desc.activation_limit = 3;
+    check_refused(c, no, "release 0.26 clamps at 7");
+
+    c = small_case("vllm_humming", SMALL);
+    c->desc.activation = MOE4_ACTIVATION_SILU_THEN_CLAMP;
+    c->desc.activation_limit = 3;
+    check_refused(c, no, "release 0.36 clamps at 7");
+}
+
 /* The refusal comes before any call of the device. */
 TEST(peers, are_for_the_cpu_alone) {
     moe4_device accelerator = {.is_gpu = true};

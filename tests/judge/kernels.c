@@ -166,7 +166,7 @@ TEST(judge_kernels, moe4s_own_recipes_may_be_expected) {
     do {                                                                                           \
         moe4_judge_args args = rig_args_with_routes(r, r);                                         \
         moe4_judgement *none;                                                                      \
-        args.expect = "vllm_humming@0.26";                                                         \
+        args.expect = "vllm_humming@0.36";                                                         \
         change;                                                                                    \
         CHECK_FAILS(moe4_judge(test_cpu(), &args, &none), MOE4_ERROR_##status, part);              \
     } while (0)

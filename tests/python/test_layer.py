@@ -56,7 +56,7 @@ def known_variants():
     """As the library lists them, so that a new one is tested without being named here."""
     with pytest.raises(moe4.ArgumentError) as refusal:
         first_layer("granite", variant="?")
-    return str(refusal.value).partition("known: ")[2].split(", ")
+    return str(refusal.value).partition("known: ")[2].partition(";")[0].split(", ")
 
 
 @pytest.mark.parametrize("variant", [*known_variants(), "selected"])

@@ -45,15 +45,26 @@ TEST_ROWS(explain, replays_a_peer, peer_count(), peer_name) {
 }
 
 TEST(explain, replays_a_peers_activations) {
-    static const char *const names[] = {"vllm_triton_bf16", "vllm_deep_gemm", "vllm_humming@0.36",
-                                        "transformers_grouped_mm"};
-    for (size_t i = 0; i < MOE4_COUNT_OF(names); i++) {
+#define OF(name) (1u << MOE4_ACTIVATION_##name)
+    static const struct {
+        const char *name;
+        unsigned lacks;
+    } kernels[] = {{"vllm_triton_bf16", 0},
+                   {"vllm_deep_gemm", OF(GELU) | OF(GELU_TANH) | OF(CLAMPED_SWIGLU)},
+                   {"vllm_humming", 0},
+                   {"transformers_grouped_mm", OF(SILU_THEN_CLAMP)}};
+    for (size_t i = 0; i < MOE4_COUNT_OF(kernels); i++) {
         for (int activation = 0; activation < MOE4_ACTIVATION_SOFT_CAPPED_SILU; activation++) {
+            if (kernels[i].lacks >> activation & 1)
+                continue;
+            const moe4_peer *peer = peer_named(kernels[i].name);
+            bool is_fixed = peer->rules.activation == MOE4_CODE_HUMMING &&
+                            activation == MOE4_ACTIVATION_SILU_THEN_CLAMP;
             moe4_case_spec spec = BLOCK;
             spec.activation = (moe4_activation)activation;
-            spec.constants.limit = 0.5f;
+            spec.constants.limit = is_fixed ? 7 : 0.5f;
             spec.gate = activation == MOE4_ACTIVATION_RELU2 ? MOE4_GATE_NONE : MOE4_GATE_LIKE_UP;
-            explain_y(peer_named(names[i]), spec);
+            explain_y(peer, spec);
         }
     }
 }
