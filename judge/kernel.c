@@ -62,6 +62,7 @@ enum {
     MOST_ARITHMETICS = 1 + QUANTIZER_COUNT * 2 * MOE4_ROUNDING_COUNT,
     SAMPLE_WEIGHTS = 1 << 24,
     MOST_TESTED = 4,
+    MOST_DENSE_TESTED = 2,
     PEAK_PASSES = 2,
     /* Few tokens or short rows tell the quantizers apart badly, so that for this many weights more
      * of them are tested. */
@@ -88,8 +89,13 @@ static const double SLIGHTLY_CLOSER = 0.99, EIGHT_BIT_LIKENESS = 0.6;
  * grows by theirs. They are not tried on a larger error than eight bits can leave. */
 static const double CLOSER_BY_H = 0.9, LARGEST_EIGHT_BIT_NOISE = 0.15;
 
+/* A few tokens do not tell apart two distances with a ratio over this. */
+static const double AS_CLOSE = 0.9;
+
 /* A larger error says nothing of a kernel's activations. */
 static const double LARGEST_NOISE = 0.5;
+
+static const moe4_change NO_CHANGE;
 
 typedef struct ranking {
     moe4_arithmetic
@@ -98,8 +104,8 @@ typedef struct ranking {
     int count;
 } ranking;
 
-static int64_t sample_count(const moe4_subject *subject) {
-    return moe4_min(MOE4_MOST_SAMPLES, 1 + SAMPLE_WEIGHTS / moe4_weights_of_token(subject));
+static int64_t sample_count(const moe4_subject *subject, int64_t most) {
+    return moe4_min(most, 1 + SAMPLE_WEIGHTS / moe4_weights_of_token(subject));
 }
 
 static double badness(const moe4_token_result *token) {
@@ -117,15 +123,15 @@ int64_t moe4_pick_worst_tokens(const moe4_subject *subject, const moe4_assessmen
         for (; at > 0 && badness(&results[token]) > badness(&results[tokens[at - 1]]); at--)
             tokens[at] = tokens[at - 1];
         tokens[at] = token;
-        count = moe4_min(count + 1, sample_count(subject));
+        count = moe4_min(count + 1, sample_count(subject, MOE4_MOST_SAMPLES));
     }
     return count;
 }
 
 /* From all over the batch. */
 static int64_t pick_typical_tokens(const moe4_subject *subject, const moe4_assessment *assessment,
-                                   int64_t *tokens) {
-    int64_t most = sample_count(subject);
+                                   int64_t most, int64_t *tokens) {
+    most = sample_count(subject, most);
     int64_t count = 0;
     for (int64_t token = 0; token < subject->tokens && count < most; token++)
         if (assessment->tokens[token].error > 0 &&
@@ -268,7 +274,8 @@ static moe4_status test_quantizers(moe4_subject *subject, const moe4_change *cha
     ranking list;
     int64_t tokens[MOE4_MOST_SAMPLES + 1] = {0};
     list_arithmetics(subject, change, &list);
-    MOE4_TRY(rank(subject, change, tokens, pick_typical_tokens(subject, wide, tokens), &list));
+    int64_t typical = pick_typical_tokens(subject, wide, MOE4_MOST_SAMPLES, tokens);
+    MOE4_TRY(rank(subject, change, tokens, typical, &list));
     bool is_unsure = wide->tokens_judged < MOE4_MOST_SAMPLES || subject->width < SHORT_ROW ||
                      subject->top_k * subject->layer->intermediate < SHORT_ROW;
     int64_t spare =
@@ -317,7 +324,7 @@ static moe4_status test_with_own_peaks(moe4_subject *subject, const moe4_change 
                                        moe4_assessment *best) {
     ranking list;
     int64_t tokens[MOE4_MOST_SAMPLES + 1] = {0};
-    int64_t samples = pick_typical_tokens(subject, wide, tokens);
+    int64_t samples = pick_typical_tokens(subject, wide, MOE4_MOST_SAMPLES, tokens);
     list_arithmetics(subject, change, &list);
     int count = 1;
     for (int a = 1; a < list.count; a++)
@@ -399,7 +406,7 @@ static moe4_status test_eight_bits(moe4_subject *subject, const moe4_change *cha
                                    const moe4_assessment *wide, moe4_pool *pool,
                                    moe4_assessment *best) {
     int64_t tokens[MOE4_MOST_SAMPLES + 1] = {0};
-    int64_t samples = pick_typical_tokens(subject, wide, tokens);
+    int64_t samples = pick_typical_tokens(subject, wide, MOE4_MOST_SAMPLES, tokens);
     double *scratch = MOE4_TAKE(pool, double, subject->tokens);
     MOE4_TRY(moe4_pool_check(pool));
     moe4_change ranked = *change;
@@ -489,10 +496,16 @@ moe4_status moe4_assess_kernel(moe4_subject *subject, const moe4_change *change,
     int32_t stated = subject->args->activation_bits;
     MOE4_TRY(moe4_assess_as(subject, change, (moe4_arithmetic){0}, pool, assessment));
     *error = assessment->error;
-    if (moe4_shows_arithmetic(assessment) || stated == 16)
+    bool shows_sixteen = moe4_shows_arithmetic(assessment);
+    /* The noise that the dense parts are allowed may hide the experts' own eight bits. */
+    if ((shows_sixteen && !subject->dense) || stated == 16)
         return MOE4_OK;
     moe4_assessment eight = *assessment;
     MOE4_TRY(test_eight_bits(subject, change, false, assessment, pool, &eight));
+    if (shows_sixteen) {
+        *assessment = eight.passes || !assessment->passes ? eight : *assessment;
+        return return_to(subject, change, assessment);
+    }
     if (!moe4_shows_arithmetic(&eight) && eight.typical_remainder < LARGEST_EIGHT_BIT_NOISE) {
         MOE4_TRY(return_to(subject, change, assessment));
         MOE4_TRY(test_eight_bits(subject, change, true, assessment, pool, &eight));
@@ -518,52 +531,75 @@ static bool has_dense_parts(const moe4_subject *subject) {
             !subject->args->without_shared);
 }
 
-/* The quantizer that brings y closest, if it shows. The experts' own is not known yet, so each is
- * measured with the one that has fitted best so far, and with the usual ones. */
-static moe4_status choose_dense(const moe4_subject *subject, const moe4_assessment *so_far,
-                                const moe4_arithmetic **chosen) {
-    int64_t tokens[MOE4_MOST_SAMPLES + 1] = {0};
-    int64_t samples = pick_typical_tokens(subject, so_far, tokens);
-    moe4_arithmetic ways[] = {{0}, so_far->arithmetic, QUANTIZERS[0], QUANTIZERS[1]};
-    bool is_coarse = so_far->typical_remainder > MOE4_FARTHEST;
+/* Each quantizer's distance from y, over that with none; infinite if no linear layer has it. The
+ * experts' own is not known yet, so each is measured with the one that has fitted best so far, and
+ * with the usual ones. */
+static moe4_status measure_dense(const moe4_subject *subject, const moe4_assessment *so_far,
+                                 double distances[EIGHT_BIT_COUNT]) {
+    int64_t tokens[MANY_TOKENS] = {0};
+    int64_t samples = pick_typical_tokens(subject, so_far, MANY_TOKENS, tokens);
+    moe4_arithmetic ways[] = {{0}, so_far->arithmetic, EIGHT_BITS[0], QUANTIZERS[0], QUANTIZERS[1]};
+    int way_count = so_far->typical_remainder > MOE4_FARTHEST ? 5 : 3;
     moe4_input_rounding rounds = moe4_part_of(subject->layer, MOE4_PART_LATENT_IN) != NULL;
     ways[1].shared =
         moe4_has_eight_bits(moe4_part_of(subject->layer, MOE4_PART_SHARED)) ? NULL : ways[1].shared;
-    ways[2].rounds = ways[3].rounds = rounds;
-    const moe4_change change = {.emulates_h = true};
-    moe4_subject trial = *subject;
-    double least = 0;
-    *chosen = NULL;
-    for (int row = -1; row < EIGHT_BIT_COUNT; row++) {
-        trial.dense = row < 0 ? NULL : &EIGHT_BITS[row];
-        if (trial.dense && (moe4_needs_peaks(trial.dense) || trial.dense->requantizes ||
-                            trial.dense->source == MOE4_SCALE_LARGEST))
-            continue;
-        double distance;
-        MOE4_TRY(moe4_routes_measure(&trial, &change, ways, is_coarse ? 4 : 2, tokens, samples,
-                                     &distance));
-        *chosen = distance < least ? trial.dense : *chosen;
-        least = trial.dense ? fmin(least, distance) : moe4_square(CLOSER) * distance;
+    ways[2].rounds = ways[3].rounds = ways[4].rounds = rounds;
+    for (int row = 0; row < EIGHT_BIT_COUNT; row++)
+        distances[row] = (double)INFINITY;
+    /* The codes of latent_out's input can be followed only behind experts that add little noise.
+     * Behind others they add as much again. */
+    for (int emulates_h = 0; emulates_h < 2; emulates_h++) {
+        const moe4_change change = {.emulates_h = emulates_h};
+        moe4_subject trial = *subject;
+        double without, with;
+        MOE4_TRY(moe4_routes_measure(&trial, &change, ways, way_count, tokens, samples, &without));
+        for (int row = 0; row < EIGHT_BIT_COUNT; row++) {
+            trial.dense = &EIGHT_BITS[row];
+            if (moe4_needs_peaks(trial.dense) || trial.dense->requantizes ||
+                trial.dense->source == MOE4_SCALE_LARGEST)
+                continue;
+            MOE4_TRY(moe4_routes_measure(&trial, &change, ways, way_count, tokens, samples, &with));
+            distances[row] = fmin(distances[row], sqrt(with / without));
+        }
     }
     return MOE4_OK;
 }
 
-moe4_status moe4_assess_block(moe4_subject *subject, moe4_pool *pool, moe4_assessment *assessment,
-                              double *error) {
-    static const moe4_change NO_CHANGE;
-    MOE4_TRY(moe4_assess_kernel(subject, &NO_CHANGE, pool, assessment, error));
-    if (assessment->passes || subject->args->activation_bits == 16 || !has_dense_parts(subject))
-        return MOE4_OK;
-    MOE4_TRY(choose_dense(subject, assessment, &subject->dense));
-    if (!subject->dense)
-        return MOE4_OK;
+/* Leaves `best`, and the subject's dense parts, with the one of the two that fits better. */
+static moe4_status test_dense(moe4_subject *subject, const moe4_arithmetic *dense, moe4_pool *pool,
+                              moe4_assessment *best) {
     moe4_assessment tested;
     double given_codes;
+    subject->dense = dense;
     MOE4_TRY(moe4_assess_kernel(subject, &NO_CHANGE, pool, &tested, &given_codes));
-    if (tested.passes || log_remainder(subject, &tested) < log_remainder(subject, assessment)) {
-        *assessment = tested;
+    bool is_closer = log_remainder(subject, &tested) < log_remainder(subject, best);
+    if (tested.passes == best->passes ? is_closer : tested.passes) {
+        *best = tested;
         return MOE4_OK;
     }
-    subject->dense = NULL;
-    return return_to(subject, &NO_CHANGE, assessment);
+    subject->dense = best->dense;
+    return return_to(subject, &NO_CHANGE, best);
+}
+
+moe4_status moe4_assess_block(moe4_subject *subject, moe4_pool *pool, moe4_assessment *assessment,
+                              double *error) {
+    MOE4_TRY(moe4_assess_kernel(subject, &NO_CHANGE, pool, assessment, error));
+    /* The bound of the experts' eight bits may hide those of the dense parts. */
+    bool is_settled = assessment->passes && moe4_bits_of(&assessment->arithmetic) != 8;
+    if (is_settled || subject->args->activation_bits == 16 || !has_dense_parts(subject))
+        return MOE4_OK;
+    double distances[EIGHT_BIT_COUNT], limit = CLOSER;
+    MOE4_TRY(measure_dense(subject, assessment, distances));
+    /* A few tokens may favour a quantizer that differs from the right one in only a few codes. */
+    for (int round = 0; round < MOST_DENSE_TESTED && !(round && assessment->passes); round++) {
+        int next = 0;
+        for (int row = 1; row < EIGHT_BIT_COUNT; row++)
+            next = distances[row] < distances[next] ? row : next;
+        if (!(distances[next] < limit))
+            break;
+        MOE4_TRY(test_dense(subject, &EIGHT_BITS[next], pool, assessment));
+        limit = fmin(limit, distances[next] / AS_CLOSE);
+        distances[next] = (double)INFINITY;
+    }
+    return MOE4_OK;
 }

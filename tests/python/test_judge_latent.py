@@ -84,12 +84,18 @@ def test_the_dense_parts_may_have_eight_bits(bits, name):
     block, has_shared = Block(bits), name in ("static", "groups")
     y, layer = block.output(DENSE[name], has_shared), block.layer(has_shared)
     judgement = assert_matches(y, layer, *block.inputs())
-    if not has_shared:  # whose noise may hide which of the other parts has eight bits
-        assert judgement.activation_bits == bits
-        assert judgement.details["dense_quantizer"].startswith("int8" if name == "int8" else "fp8")
+    assert judgement.activation_bits == bits
+    assert judgement.details["dense_quantizer"].startswith("int8" if name == "int8" else "fp8")
     assert judge(y, layer, *block.inputs(), activation_bits=16).verdict == "wrong"
     if name == "token" and bits != 8:
         assert judge(with_noise(y, 0.06), layer, *block.inputs()).verdict == "wrong"
+
+
+@pytest.mark.parametrize("name, seed", [("static", 18), ("groups", 14)])
+def test_the_experts_noise_does_not_hide_the_dense_parts(name, seed):
+    block = Block(8, seed)
+    judgement = assert_matches(block.output(DENSE[name]), block.layer(), *block.inputs())
+    assert judgement.activation_bits == 8 and judgement.details["dense_quantizer"].startswith("fp8")
 
 
 def test_a_fault_is_not_taken_for_eight_bits_in_the_dense_parts():
