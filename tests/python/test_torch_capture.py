@@ -125,7 +125,12 @@ def test_says_what_y_of_transformers_own_block_holds(root, monkeypatch, tmp_path
     path = tmp_path / "captured" / "layer_1.safetensors"
     metadata = {"moe4_capture_version": "1", "layer": "1", "computed": computed}
     assert safe_open(path, "pt").metadata() == metadata | {"call_tokens": "8"}
-    assert judge(tmp_path / "model", tmp_path / "captured")["verdict"] == "rounding"
+    # On a CPU grouped_mm rounds where it does on a GPU, and sums this short seldom differ.
+    layers = judge(tmp_path / "model", tmp_path / "captured")["layers"]
+    assert len(layers) == 2
+    for layer in layers:
+        found = layer["verdict"], layer["kernel"] and layer["kernel"]["name"]
+        assert found in (("rounding", None), ("exact", "transformers_grouped_mm"))
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe_compressed", "gemma4_modelopt"])
