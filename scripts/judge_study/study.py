@@ -137,6 +137,15 @@ def study_problem(
             )
 
 
+def in_turn(kernels: dict[str, Kernel], seed: int, count: int) -> dict[str, Kernel]:
+    first = seed * count
+    return {
+        name: kernel
+        for place, (name, kernel) in enumerate(kernels.items())
+        if (place - first) % len(kernels) < count
+    }
+
+
 def count_wrong(outcomes: list[Outcome]) -> int:
     return sum(outcome.judgement.verdict == "wrong" for outcome in outcomes)
 
@@ -188,11 +197,13 @@ def main() -> int:
     parser.add_argument("--cuda", action="store_true", help="judge the GPU's kernels, and no fault")
     parser.add_argument("--eight-bits", action="store_true", help="only FP8 and INT8 activations")
     parser.add_argument("--only", default="", help="a pattern for the kernels' and faults' names")
+    parser.add_argument("--in-turn", type=int, metavar="N", help="give each layer only N kernels")
     parser.add_argument("--misses", action="store_true", help="print the report of each miss")
     parser.add_argument("--threads", type=int, default=min(16, len(os.sched_getaffinity(0))))
     options = parser.parse_args()
     offered = GPU_KERNELS if options.cuda else GRANITE_KERNELS if options.trained else CPU_KERNELS
-    offered = offered if options.cuda else offered | EIGHT_BIT_KERNELS
+    if not options.cuda:
+        offered = EIGHT_BIT_KERNELS if options.eight_bits else offered | EIGHT_BIT_KERNELS
     kernels = {name: kernel for name, kernel in offered.items() if re.search(options.only, name)}
     faults = [name for name in FAULTS if re.search(options.only, name) and not options.cuda]
     count = options.layers or (granite.LAYERS if options.trained else 200)
@@ -203,10 +214,11 @@ def main() -> int:
     def study_seed(seed: int) -> list[Outcome]:
         problems = (granite if options.trained else layers).draw(seed, options.tokens)
         chosen = [] if options.eight_bits else problems
+        taken = in_turn(kernels, seed, options.in_turn) if options.in_turn else kernels
         return [
             outcome
             for each in [*chosen, layers.fp8_problem(problems)]
-            for outcome in study_problem(each, len(problems), kernels, faults)
+            for outcome in study_problem(each, len(problems), taken, faults)
         ]
 
     torch.set_num_threads(1)
