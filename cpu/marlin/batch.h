@@ -10,8 +10,8 @@ typedef struct moe4_marlin_batch {
     int64_t routes;
     int block_size;    /* the routes that a block holds */
     bool uses_atomics; /* so an expert's routes come in any order; `blocks` has them ascending */
-    int32_t *starts;  /* each expert's first block, and then the number of blocks */
-    int32_t *blocks;  /* of each route that is not skipped */
+    int32_t *starts;   /* each expert's first block, and then the number of blocks */
+    int32_t *blocks;   /* of each route that is not skipped */
 } moe4_marlin_batch;
 
 moe4_status moe4_marlin_batch_create(const moe4_layer *layer, const int32_t *ids, int64_t routes,

@@ -88,7 +88,8 @@ static void choose_tile(const moe4_bank *bank, const moe4_marlin_batch *batch,
         if (product->columns % tile.columns || product->rows % tile.rows)
             continue;
         int64_t busy = product->rows / tile.rows * batch->routes * 4 / processors;
-        int grid = processors * (int)moe4_min(most_ctas(bank->format, block_size, i), busy ? busy : 1);
+        int grid =
+            processors * (int)moe4_min(most_ctas(bank->format, block_size, i), busy ? busy : 1);
         if (grid > product->grid) {
             product->tile = tile;
             product->grid = grid;

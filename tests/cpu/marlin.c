@@ -64,6 +64,61 @@ TEST_ROWS(marlin, every_path_gives_the_plain_bits, 3, format_name) {
     }
 }
 
+/* ---- Launches ---- */
+
+/* A plan reads no weights but NVFP4's scales, and these banks have no rows. */
+static moe4_marlin_plan plan_of(moe4_layer layer, moe4_format format, int64_t routes) {
+    layer.variant = &peer_named("vllm_marlin")->variant;
+    layer.has_gate = true;
+    for (int p = 0; p < MOE4_PROJECTION_COUNT; p++)
+        layer.banks[p].format = format;
+    moe4_marlin_plan plan;
+    int32_t *ids = test_alloc((size_t)routes * sizeof *ids);
+    CHECK_OK(moe4_marlin_plan_create(&layer, ids, routes, &plan));
+    moe4_marlin_plan_free(&plan);
+    return plan;
+}
+
+static const char *launch_of(const moe4_marlin_product *product) {
+    return test_format("%dx%d %d", product->tile.columns, product->tile.rows, product->grid);
+}
+
+/* As an H200's profiler saw them. The quick goldens are too small for every grid to show. */
+TEST(marlin, has_the_recorded_tiles_and_grids) {
+    const moe4_layer qwen = {.experts = 128, .hidden = 2048, .intermediate = 768};
+    const moe4_layer ragged = {.experts = 32, .hidden = 2560, .intermediate = 320};
+    const moe4_layer pair = {.experts = 8, .hidden = 512, .intermediate = 512};
+    const struct {
+        const moe4_layer *layer;
+        moe4_format format;
+        int routes;
+        const char *gate_up, *down;
+    } launches[] = {{&qwen, MOE4_FORMAT_NVFP4, 8, "128x64 396", "64x128 396"},
+                    {&qwen, MOE4_FORMAT_MXFP4, 8, "128x64 528", "128x64 528"},
+                    {&qwen, MOE4_FORMAT_AFFINE4, 512, "64x128 396", "64x128 396"},
+                    {&qwen, MOE4_FORMAT_MXFP4, 512, "64x128 528", "64x128 528"},
+                    {&qwen, MOE4_FORMAT_MXFP4, 1024, "64x128 396", "64x128 396"},
+                    {&qwen, MOE4_FORMAT_NVFP4, 2048, "64x128 264", "64x128 264"},
+                    {&qwen, MOE4_FORMAT_AFFINE4, 8192, "64x128 264", "64x128 264"},
+                    {&ragged, MOE4_FORMAT_MXFP4, 12, "128x64 396", "64x128 528"},
+                    {&pair, MOE4_FORMAT_NVFP4, 8, "128x64 396", "128x128 132"}};
+    for (size_t i = 0; i < sizeof launches / sizeof *launches; i++) {
+        moe4_marlin_plan plan = plan_of(*launches[i].layer, launches[i].format, launches[i].routes);
+        CHECK_TEXT(launch_of(&plan.products[0]), launches[i].gate_up);
+        CHECK_TEXT(launch_of(&plan.products[1]), launches[i].down);
+    }
+}
+
+TEST(marlin, only_gpt_oss_pads_mxfp4) {
+    moe4_layer layer = {.experts = 32, .hidden = 2880, .intermediate = 640};
+    CHECK_EQUAL(plan_of(layer, MOE4_FORMAT_MXFP4, 4).products[0].columns, 2880);
+    layer.activation = MOE4_ACTIVATION_CLAMPED_SWIGLU;
+    layer.intermediate = 2880;
+    moe4_marlin_product down = plan_of(layer, MOE4_FORMAT_MXFP4, 4).products[1];
+    CHECK_EQUAL(down.rows, 3072);
+    CHECK_EQUAL(down.columns, 2944);
+}
+
 /* ---- Orders ---- */
 
 /* Up's first 16 products are `size` times too large, and its last 16 cancel them. What a sum loses
