@@ -309,6 +309,16 @@ static const char *doubt_of(const search *s, const moe4_bit_match *match) {
     return is_open ? "its bits follow the whole batch, and the last call is cut short" : NULL;
 }
 
+static const char *other_mode_of(const search *s, const moe4_bit_match *match) {
+    if (!s->subject->args->weights ||
+        (match->of_calls && is_near(s, match->differing / s->subject->tokens)))
+        return NULL;
+    for (const contender *c = s->contenders; c < s->contenders + s->count; c++)
+        if (peer_of(c) && peer_of(c)->row->kernel->other_mode)
+            return peer_of(c)->row->kernel->other_mode;
+    return NULL;
+}
+
 /* No recipe gives a value that bf16 lacks. */
 static bool may_be_near(const search *s, int64_t token) {
     int64_t width = s->subject->width, others = 0;
@@ -339,6 +349,7 @@ static moe4_status run_search(search *s, moe4_layer_desc desc, moe4_pool *pool,
         if (is_worth_running(s, c, least) || (s->name && !match->of_calls && c->probed == least))
             MOE4_TRY(try_family(s, c, least, pool, match));
     match->doubt = match->of_calls ? doubt_of(s, match) : NULL;
+    match->other_mode = other_mode_of(s, match);
     return MOE4_OK;
 }
 

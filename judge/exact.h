@@ -15,6 +15,7 @@ typedef struct moe4_bit_match {
     const moe4_variant **exact;    /* if none differs: each recipe that does as well, once */
     int exact_count;
     const char *doubt; /* why the kernel's own y could differ from it too; NULL if it could not */
+    const char *other_mode; /* if none is near: the advice of a kernel that y may yet be from */
 } moe4_bit_match;
 
 static inline bool moe4_is_exact(const moe4_bit_match *match) {

@@ -40,6 +40,9 @@ static inline int moe4_activation_bits(const moe4_judgement *judgement) {
 int64_t moe4_next_differing(const moe4_judgement *judgement, const moe4_bit_match *match,
                             int64_t index);
 
+/* For a y with the right values and no known bits: a kernel's mode that may explain it, or NULL. */
+const char *moe4_other_mode(const moe4_judgement *judgement);
+
 typedef struct moe4_percent {
     char text[16];
 } moe4_percent;

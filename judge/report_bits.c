@@ -13,6 +13,12 @@ int64_t moe4_next_differing(const moe4_judgement *j, const moe4_bit_match *match
     return -1;
 }
 
+const char *moe4_other_mode(const moe4_judgement *j) {
+    const moe4_bit_match *asked = j->expected.of_calls ? &j->expected : &j->found;
+    bool may_explain = j->assessment.passes && moe4_activation_bits(j) == 16;
+    return may_explain && j->found.other_mode ? asked->other_mode : NULL;
+}
+
 static bool is_of_a_call(const moe4_bit_match *match, const moe4_variant *variant) {
     for (int64_t call = 0; call < match->call_count; call++)
         if (match->of_calls[call] == variant)

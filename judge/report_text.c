@@ -322,6 +322,10 @@ char *moe4_judgement_text(const moe4_judgement *j) {
         print_error(j, out);
     }
     moe4_print_near_miss(j, out);
+    if (moe4_other_mode(j)) {
+        moe4_print_label(out, "Hint");
+        fprintf(out, "%s\n", moe4_other_mode(j));
+    }
     if (j->ruling == MOE4_RULING_WRONG)
         print_symptoms(j, out);
     else if (!j->expected.of_calls)

@@ -96,21 +96,27 @@ void moe4_judge_print_latest(const moe4_judge_results *results) {
     fflush(stdout);
 }
 
+static void print_hint(const char *hint) {
+    printf("  %-*s%s\n", MOE4_LABEL_WIDTH, "Hint", hint);
+}
+
 void moe4_judge_print(const moe4_judge_results *results) {
     const moe4_judgement *shown = results->shown;
     printf("%s%s\n", results->missing ? "\n" : "", moe4_judge_headline_of(results).text);
-    if (results->missing && results->ruling != MOE4_RULING_WRONG)
+    if (results->missing && results->ruling != MOE4_RULING_WRONG) {
+        if (moe4_other_mode(shown))
+            print_hint(moe4_other_mode(shown));
         return;
+    }
     fputs(strchr(shown->text, '\n') + 1, stdout);
     for (size_t i = 0; shown->diagnosis.fault.name && i < sizeof HINTS / sizeof *HINTS; i++)
         if (strcmp(shown->diagnosis.fault.name, HINTS[i].fault) == 0)
-            printf("  %-*s%s\n", MOE4_LABEL_WIDTH, "Hint", HINTS[i].hint);
+            print_hint(HINTS[i].hint);
     if (results->ruling == MOE4_RULING_WRONG && !shown->diagnosis.fault.name &&
         shown->assessment.arithmetic.rule != MOE4_RULE_ANY &&
         shown->assessment.typical_remainder > MOE4_FARTHEST &&
         shown->assessment.typical_remainder < LARGEST_NOISE)
-        printf("  %-*s%s\n", MOE4_LABEL_WIDTH, "Hint",
-               "for 4 bits unlike those that moe4 emulates, --any-quantizer widens the bound");
+        print_hint("for 4 bits unlike those that moe4 emulates, --any-quantizer widens the bound");
     size_t left = results->files - json_array_size(results->layers);
     if (left)
         printf("%zu more %s not judged; --all goes on.\n", left,

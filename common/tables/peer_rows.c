@@ -67,7 +67,8 @@ static const moe4_peer_kernel deep_gemm = {
     .formats = FORMAT(FP8), .scales = MOE4_SCALES_BY_BLOCK, .width_multiple = 128};
 static const moe4_peer_kernel humming = {
     "vllm_humming", "Humming in vLLM's batch-invariant mode", "vLLM", CHAIN, CHAIN,
-    .formats = FORMAT(NVFP4) | FORMAT(MXFP4) | FORMAT(AFFINE4), .takes_biases = true};
+    .formats = FORMAT(NVFP4) | FORMAT(MXFP4) | FORMAT(AFFINE4), .takes_biases = true,
+    .other_mode = "Humming's bits are predicted only with VLLM_BATCH_INVARIANT=1, not by default"};
 static const moe4_peer_kernel grouped_mm = {
     "transformers_grouped_mm", "transformers' grouped_mm experts", "transformers", CHAIN, CHAIN,
     .formats = FORMAT(BF16), .takes_biases = true};

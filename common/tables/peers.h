@@ -141,6 +141,7 @@ typedef struct moe4_peer_kernel {
     moe4_scale_shape scales;
     int width_multiple; /* of H and I; 0: any */
     bool takes_biases, takes_weights_on_input;
+    const char *other_mode; /* advice, if by default it runs in a mode that is not predicted */
 } moe4_peer_kernel;
 
 /* A kernel in the releases that give the same bits. It stands for a variant for each set of its
