@@ -422,6 +422,10 @@ static moe4_status test_eight_bits(moe4_subject *subject, const moe4_change *cha
     }
     list.arithmetics->shared = NULL;
     MOE4_TRY(rank(subject, &ranked, tokens, samples, &list));
+    /* An input scale that the checkpoint lacks is 1, whose codes are nearly those of any power of
+     * two. That is the likelier kernel. */
+    for (int a = 1; a < list.count && !subject->layer->banks[MOE4_UP].input_scales; a++)
+        list.distances[a] /= list.arithmetics[a].source == MOE4_SCALE_OWN ? SLIGHTLY_CLOSER : 1;
     bool is_stated = subject->args->activation_bits == 8;
     for (int round = 0; round < MOST_TESTED; round++) {
         double distance;
