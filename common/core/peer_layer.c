@@ -173,8 +173,8 @@ static moe4_status check_marlins_integers(const moe4_bank *bank, const char *var
 
 /* Where gate's global scales are not up's, vLLM takes gate's for both. That is a fault for the
  * judge to name, and no result to pass. */
-static moe4_status check_marlins_global_scales(const moe4_layer *layer, moe4_projection projection,
-                                               int32_t expert) {
+static moe4_status check_global_scales(const moe4_layer *layer, moe4_projection projection,
+                                       int32_t expert) {
     const moe4_bank *bank = &layer->banks[projection], *up = &layer->banks[MOE4_UP];
     float scale = bank->global_scales ? bank->global_scales[expert] : 1;
     if (bank->format != MOE4_FORMAT_NVFP4 && scale != 1)
@@ -190,21 +190,36 @@ static moe4_status check_marlins_global_scales(const moe4_layer *layer, moe4_pro
     return MOE4_OK;
 }
 
-static moe4_status check_marlin(const moe4_layer *layer, moe4_projection projection) {
+/* Humming was recorded on these alone. */
+static moe4_status check_hummings_integers(const moe4_bank *bank, const char *variant) {
+    if (bank->group_size == 32 && bank->scale_dtype == MOE4_BF16 && !has_zero_points(bank))
+        return MOE4_OK;
+    return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
+                     "variant %s predicts affine4 only in groups of 32, with bf16 scales and "
+                     "zero points of 8",
+                     variant);
+}
+
+/* Of Marlin and Humming, whose weights vLLM loads alike. */
+static moe4_status check_four_bits(const moe4_layer *layer, moe4_projection projection) {
     const moe4_bank *bank = &layer->banks[projection], *up = &layer->banks[MOE4_UP];
     const char *variant = layer->variant->name;
+    bool is_marlin = layer->variant->peer->rules.marlin.processors;
     if (bank->format != up->format || bank->group_size != up->group_size)
         return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED, "variant %s needs the format and group_size of up",
                          variant);
-    if (projection != MOE4_DOWN && bank->columns % 64)
+    if (is_marlin && projection != MOE4_DOWN && bank->columns % 64)
         return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,
                          "columns is %" PRId64 ", but variant %s needs a multiple of 64",
                          bank->columns, variant);
     if (bank->biases && bank->format != MOE4_FORMAT_MXFP4)
         return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED, "variant %s takes biases only in mxfp4", variant);
     for (int32_t expert = 0; expert < bank->experts; expert++)
-        MOE4_TRY(check_marlins_global_scales(layer, projection, expert));
-    return bank->format == MOE4_FORMAT_AFFINE4 ? check_marlins_integers(bank, variant) : MOE4_OK;
+        MOE4_TRY(check_global_scales(layer, projection, expert));
+    if (bank->format != MOE4_FORMAT_AFFINE4)
+        return MOE4_OK;
+    return is_marlin ? check_marlins_integers(bank, variant)
+                     : check_hummings_integers(bank, variant);
 }
 
 static moe4_status check_bank(const moe4_layer *layer, moe4_projection projection) {
@@ -218,8 +233,8 @@ static moe4_status check_bank(const moe4_layer *layer, moe4_projection projectio
                          bank->columns, variant->name, kernel->width_multiple);
     if (bank->biases && !kernel->takes_biases)
         return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED, "variant %s takes no biases", variant->name);
-    if (variant->peer->rules.marlin.processors)
-        MOE4_TRY(check_marlin(layer, projection));
+    if (kernel->loads_four_bits)
+        MOE4_TRY(check_four_bits(layer, projection));
     if (moe4_layer_uses_input_scales(layer, projection))
         return moe4_bank_check_input_scales(bank, variant->name);
     return MOE4_OK;

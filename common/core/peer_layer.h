@@ -34,7 +34,7 @@ typedef struct moe4_peer_activation {
 /* Its curve is MOE4_CURVE_NONE if the layer's rules lack the activation. */
 moe4_peer_activation moe4_peer_activation_of(const moe4_layer *layer);
 
-/* Refuses, by name, what the kernel lacks or the recipe does not predict. It reads no weight. */
+/* Refuses, by name, what the kernel lacks or the recipe does not predict. */
 moe4_status moe4_check_peer_layer(const moe4_layer *layer);
 
 /* Refuses a name whose one release departs from the recipe in the layer's activation. */

@@ -47,6 +47,9 @@ const moe4_peer_setting_row moe4_peer_settings[MOE4_PEER_SETTING_COUNT] = {
 #define PROMOTED {MOE4_INPUT_E4M3, MOE4_SUM_PROMOTED, MOE4_SCALE_AFTER_SUM, MOE4_ROUND_BF16}
 #define WARPS {MOE4_INPUT_BF16, MOE4_SUM_WARPS, MOE4_SCALE_AFTER_SUM, MOE4_ROUND_BF16}
 #define FORMAT(name) (1u << MOE4_FORMAT_##name)
+#define FOUR_BITS                                                                                  \
+    .formats = FORMAT(NVFP4) | FORMAT(MXFP4) | FORMAT(AFFINE4), .takes_biases = true,              \
+    .loads_four_bits = true
 #define TRITON(suffix, kind, sums)                                                                 \
     "vllm_triton_" suffix, "vLLM's Triton fused MoE " kind, "vLLM", sums, sums,                    \
     .takes_weights_on_input = true
@@ -66,15 +69,13 @@ static const moe4_peer_kernel deep_gemm = {
     "vllm_deep_gemm", "DeepGEMM, as vLLM calls it", "vLLM", PROMOTED, PROMOTED,
     .formats = FORMAT(FP8), .scales = MOE4_SCALES_BY_BLOCK, .width_multiple = 128};
 static const moe4_peer_kernel humming = {
-    "vllm_humming", "Humming in vLLM's batch-invariant mode", "vLLM", CHAIN, CHAIN,
-    .formats = FORMAT(NVFP4) | FORMAT(MXFP4) | FORMAT(AFFINE4), .takes_biases = true,
+    "vllm_humming", "Humming in vLLM's batch-invariant mode", "vLLM", CHAIN, CHAIN, FOUR_BITS,
     .other_mode = "Humming's bits are predicted only with VLLM_BATCH_INVARIANT=1, not by default"};
 static const moe4_peer_kernel grouped_mm = {
     "transformers_grouped_mm", "transformers' grouped_mm experts", "transformers", CHAIN, CHAIN,
     .formats = FORMAT(BF16), .takes_biases = true};
 static const moe4_peer_kernel marlin = {
-    "vllm_marlin", "Marlin, as vLLM calls it", "vLLM", WARPS, WARPS,
-    .formats = FORMAT(NVFP4) | FORMAT(MXFP4) | FORMAT(AFFINE4), .takes_biases = true};
+    "vllm_marlin", "Marlin, as vLLM calls it", "vLLM", WARPS, WARPS, FOUR_BITS};
 
 /* moe4's variants of these names, with the FP4 unit in place of each chain. */
 #define FP4(sum, scale) {MOE4_INPUT_NVFP4, MOE4_SUM_##sum, MOE4_SCALE_AFTER_##scale, MOE4_ROUND_BF16}

@@ -5,6 +5,7 @@ python -m scripts.kernels.check FOLDER [--trained FILE.npz] [--only 'triton.smal
 
 import argparse
 import collections
+import dataclasses
 import fnmatch
 import functools
 import os
@@ -17,15 +18,15 @@ import numpy as np
 
 import moe4
 from scripts.kernels import goldens, predict
+from scripts.kernels.cases import Case
 from scripts.kernels.layers import Array, Layer
-from scripts.kernels.records import Record, input_hashes, load, row_hashes
+from scripts.kernels.records import Record, load, row_hashes
 
 
 class Result(NamedTuple):
-    name: str
+    case: Case
     variant: str
-    values: int
-    fault: str  # empty if every token has the kernel's bits
+    verdict: str  # "equal", "refused" or "differs"
 
 
 def _arguments() -> argparse.Namespace:
@@ -38,7 +39,9 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--only", nargs="+", default=["*"], help=names)
     parser.add_argument("--skip", nargs="+", default=[], help="likewise")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes")
-    parser.add_argument("--goldens", type=Path, help="adds the kernels' digests to this file")
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--like", metavar="RELEASE", help="tries the recipes of this vLLM release")
+    either.add_argument("--goldens", type=Path, help="adds the equal calls' digests to this file")
     return parser.parse_args()
 
 
@@ -57,29 +60,32 @@ def _first_stage(record: Record, stages: dict[str, Array]) -> str:
     return ""
 
 
-def _fault(record: Record, variant: str, trained: Path | None) -> str:
-    case, arrays = record.case, record.arrays
-    if input_hashes(case, Layer(case.layer, trained)) != record.facts["inputs"]:
-        return "the inputs are not those that were recorded"
+def _compare(record: Record, variant: str, trained: Path | None) -> tuple[str, str]:
+    """The verdict, and its reason."""
+    case = record.case
+    if case.tokens and predict.given(case, trained) != record.facts["inputs"]:
+        return "differs", ": the inputs are not those that were recorded"
+    call = case, variant, trained, record.arrays.get("sorted_ids"), 1
     try:
-        stages = predict.stages(case, variant, trained, arrays.get("sorted_ids"), threads=1)
-    except moe4.Error as error:
-        return f"refused: {error}"
-    wrong = np.flatnonzero(row_hashes(stages["y"]) != arrays["y_hashes"])
+        wrong = np.flatnonzero(predict.hashes(*call) != predict.recorded(record))
+    except moe4.UnsupportedError as error:
+        return "refused", f": {error}"
+    except moe4.ArgumentError as error:
+        return "differs", f": {error}"
     if not len(wrong):
-        return ""
-    return f"y differs in {len(wrong)} tokens: {wrong[:5].tolist()}{_first_stage(record, stages)}"
+        return "equal", ""
+    if not case.tokens:
+        return "differs", " in the activation"
+    where = _first_stage(record, predict.stages(*call))
+    return "differs", f" in {len(wrong)} tokens of y: {wrong[:5].tolist()}{where}"
 
 
-def _check(trained: Path | None, record: Record) -> Result:
-    variant, case = predict.variant(record), record.case
+def _check(trained: Path | None, like: str | None, record: Record) -> Result:
+    variant = predict.variant(dataclasses.replace(record, release=like or record.release))
     assert variant
-    values = case.tokens * Layer(case.layer).shape.hidden
-    result = Result(
-        f"{case.name}.{record.release}", variant, values, _fault(record, variant, trained)
-    )
-    print(f"{result.name}: {variant}: {result.fault or 'equal'}", flush=True)
-    return result
+    verdict, reason = _compare(record, variant, trained)
+    print(f"{record.case.name}.{record.release}: {variant}: {verdict}{reason}", flush=True)
+    return Result(record.case, variant, verdict)
 
 
 def _table(results: list[Result]) -> str:
@@ -88,12 +94,19 @@ def _table(results: list[Result]) -> str:
         recipe, *settings = result.variant.split("+")
         kept = [name for name in settings if name in ("f32_scales", "f32_weights", "dynamic")]
         if recipe.startswith(("vllm_marlin", "vllm_humming")):
-            recipe += f" {Layer(result.name.split('.')[1]).format.name}"
+            recipe += f" {Layer(result.case.layer).format.name}"
         groups["+".join([recipe, *kept])].append(result)
-    lines = [f"{'recipe':48}{'equal calls':>12}{'their values':>14}{'other calls':>13}"]
+    lines = [f"{'recipe':42}  equal calls  their values  shapes     tokens  differ  refused"]
     for recipe, group in sorted(groups.items()):
-        equal = [result.values for result in group if not result.fault]
-        lines.append(f"{recipe:48}{len(equal):12}{sum(equal):14,}{len(group) - len(equal):13}")
+        equal = [case for case, _, verdict in group if verdict == "equal" and case.tokens]
+        shapes, tokens = [Layer(case.layer).shape for case in equal], [c.tokens for c in equal]
+        values = sum(shape.hidden * count for shape, count in zip(shapes, tokens, strict=True))
+        span = f"{min(tokens)}-{max(tokens)}" if tokens else "-"
+        verdicts = collections.Counter(result.verdict for result in group)
+        lines.append(
+            f"{recipe:42}{len(equal):13}{values:14,}{len(set(shapes)):8}{span:>11}"
+            f"{verdicts['differs']:8}{verdicts['refused']:9}"
+        )
     return "\n".join(lines)
 
 
@@ -114,20 +127,23 @@ def main() -> int:
         has_weights = arguments.trained or not Layer(record.case.layer).is_trained
         return bool(only and not skip and has_weights and predict.variant(record))
 
-    records = list(filter(is_chosen, load(arguments.folder / "records")))
+    tables = (r for r in load(arguments.folder / "layers") if "activation" in r.arrays)
+    records = list(filter(is_chosen, [*load(arguments.folder / "records"), *tables]))
     if not records:
         raise SystemExit(f"{arguments.folder}: it has no such records")
-    if arguments.goldens:
-        goldens.add(arguments.goldens, records)
     # A layer's records stay together, since building it takes time. The slowest layers come first.
     slowest: dict[str, int] = collections.defaultdict(int)
     for record in records:
         slowest[record.case.layer] = max(slowest[record.case.layer], _products(record))
     records.sort(key=lambda r: (-slowest[r.case.layer], r.case.layer, r.case.kernel, r.release))
+    check = functools.partial(_check, arguments.trained, arguments.like)
     with ProcessPoolExecutor(arguments.jobs) as pool:
-        results = list(pool.map(functools.partial(_check, arguments.trained), records))
+        results = list(pool.map(check, records))
     print(_table(results))
-    return int(any(result.fault for result in results))
+    if arguments.goldens:
+        pairs = zip(records, results, strict=True)
+        goldens.add(arguments.goldens, (r for r, result in pairs if result.verdict == "equal"))
+    return int(any(result.verdict == "differs" for result in results))
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ def add(path: Path, records: Iterable[Record]) -> None:
     goldens = {golden[:2]: golden for golden in (read(path) if path.exists() else [])}
     for record in filter(_needs_no_more, records):
         if variant := predict.variant(record):
-            digests = digest(record.facts["inputs"]), digest(record.arrays["y_hashes"])
+            digests = digest(predict.given(record.case)), digest(predict.recorded(record))
             new = Golden(record.case, variant, *digests)
             if goldens.setdefault(new[:2], new) != new:
                 raise SystemExit(f"{path}: it has other digests for {new.case.name}, {variant}")

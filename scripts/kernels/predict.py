@@ -7,16 +7,21 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 import moe4
+from scripts.kernels import curves
 from scripts.kernels.cases import KERNELS, Case
 from scripts.kernels.layers import Array, Layer
-from scripts.kernels.records import Record, inputs
+from scripts.kernels.records import Record, input_hashes, inputs, row_hashes
 
 _TRANSFORMERS = "5.17"
 _TRITON = {"bf16": "bf16", "block": "fp8_block", "channel": "fp8_channel"}
 
 
 def _triton(record: Record) -> str:
-    format, tile = record.case.layer.split("-")[1], record.facts["tiles"][0]
+    format = record.case.layer.split("-")[1]
+    name = f"vllm_triton_{_TRITON.get(format, 'fp8_tensor')}@{record.release}"
+    if format == "bf16":
+        return name
+    tile = record.facts["tiles"][0]
     rows, columns, depth = (tile[f"BLOCK_SIZE_{side}"] for side in "MNK")
     kernel = KERNELS[record.case.kernel]
     has_f32_scales = format == "block" and "VLLM_USE_DEEP_GEMM_E8M0" in kernel.settings
@@ -26,9 +31,8 @@ def _triton(record: Record) -> str:
         "dynamic": format == "tensor",
         f"k{depth}": format == "block" and depth < 128,
         "swap": format == "block" and rows < 64 <= columns,
-        "small_tile": format != "bf16" and (rows < 16 or max(rows, columns) < 64),
+        "small_tile": rows < 16 or max(rows, columns) < 64,
     }
-    name = f"vllm_triton_{_TRITON.get(format, 'fp8_tensor')}@{record.release}"
     return "+".join([name, *(setting for setting, holds in settings.items() if holds)])
 
 
@@ -41,7 +45,7 @@ def variant(record: Record) -> str | None:
         "deepgemm": f"vllm_deep_gemm@{release}",
         "deepgemm_exact": f"vllm_deep_gemm@{release}+f32_scales",
         "humming_invariant": f"vllm_humming@{release}",
-        "marlin": None if case.tile or "unequal" in case.layer else f"vllm_marlin@{release}",
+        "marlin": None if case.tile else f"vllm_marlin@{release}",
         "grouped_mm": f"transformers_grouped_mm@{_TRANSFORMERS}",
         "grouped_mm_f32": f"transformers_grouped_mm@{_TRANSFORMERS}+f32_weights",
     }.get(case.kernel)
@@ -85,3 +89,36 @@ def stages(
     for slot in result["d"].view(bfloat16).swapaxes(0, 1):
         y += slot.astype(np.float32)
     return result | {"y": y.astype(bfloat16).view(np.uint16)}
+
+
+def given(case: Case, trained: Path | None = None) -> list[int]:
+    """Hashes of the inputs. A case of no tokens stands for the tables of its activation."""
+    if not case.tokens:
+        return list(row_hashes(curves.INPUTS[None]))
+    return input_hashes(case, Layer(case.layer, trained))
+
+
+def recorded(record: Record) -> Array:
+    """The kernel's hashes of what `hashes` gives."""
+    if not record.case.tokens:
+        return row_hashes(np.stack([record.arrays[name][curves.INPUTS] for name in curves.UPS]))
+    return record.arrays["y_hashes"]
+
+
+_known: dict[tuple[object, ...], Array] = {}  # releases that share a recipe share its prediction
+
+
+def hashes(
+    case: Case, name: str, trained: Path | None = None, order: Array | None = None, threads: int = 0
+) -> Array:
+    """Of each token's y, or of each table of the activation."""
+    layer = Layer(case.layer, trained)
+    if not case.tokens:
+        return row_hashes(np.stack([curves.table(layer, name, u) for u in curves.UPS.values()]))
+    if has_atomics(case):
+        return row_hashes(stages(case, name, trained, order, threads)["y"])
+    built = oracle(layer, name, threads)
+    key = layer, case.tokens, KERNELS[case.kernel].rounds_weights, built.variant
+    if key not in _known:
+        _known[key] = row_hashes(built.forward(*inputs(case, layer)))
+    return _known[key]

@@ -47,8 +47,10 @@ moe4_case_spec peer_spec(const moe4_peer *peer, moe4_case_spec spec) {
     }
     spec.hidden = rounded_up(spec.hidden, kernel->width_multiple);
     spec.intermediate = rounded_up(spec.intermediate, kernel->width_multiple);
-    if (peer->rules.marlin.processors) {
+    if (kernel->loads_four_bits) {
         spec.group_size = 32;
+        if (!peer->rules.marlin.processors)
+            spec.scale_dtype = MOE4_BF16;
         spec.hidden = rounded_up(spec.hidden, 64);
         spec.intermediate = spec.intermediate > 32 ? spec.intermediate : 64;
         spec.bias &= spec.gate_up_format == MOE4_FORMAT_MXFP4;
@@ -82,7 +84,7 @@ static void set_zero_points_to_8(const moe4_bank *callers) {
     }
 }
 
-static const moe4_bank *for_marlin(const moe4_bank *drawn, const float *global_scales) {
+static const moe4_bank *for_vllm(const moe4_bank *drawn, const float *global_scales) {
     if (!drawn)
         return NULL;
     moe4_bank *bank = memcpy(test_alloc(sizeof *bank), drawn, sizeof *bank);
@@ -96,10 +98,10 @@ moe4_case *peer_case(const moe4_peer *peer, moe4_case_spec spec) {
     moe4_case *c = test_alloc(sizeof *c);
     *c = *cpu_case(spec);
     c->desc.variant = peer->name;
-    if (peer->rules.marlin.processors) {
-        c->desc.gate = for_marlin(c->desc.gate, c->desc.up->global_scales);
-        c->desc.up = for_marlin(c->desc.up, c->desc.up->global_scales);
-        c->desc.down = for_marlin(c->desc.down, c->desc.down->global_scales);
+    if (peer->row->kernel->loads_four_bits) {
+        c->desc.gate = for_vllm(c->desc.gate, c->desc.up->global_scales);
+        c->desc.up = for_vllm(c->desc.up, c->desc.up->global_scales);
+        c->desc.down = for_vllm(c->desc.down, c->desc.down->global_scales);
     }
     return c;
 }

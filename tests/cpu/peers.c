@@ -126,6 +126,21 @@ TEST(peers, refuse_what_they_do_not_predict) {
     check_refused(c, no, "does not predict weights_scale_input");
 }
 
+TEST(peers, humming_refuses_what_was_not_recorded) {
+    const moe4_peer *humming = peer_named("vllm_humming");
+    moe4_case_spec spec = peer_spec(humming, SMALL);
+    moe4_case *c = peer_case(humming, spec);
+    moe4_bank gate = *c->desc.gate;
+    gate.global_scales = (const float[]){1, 2, 3};
+    c->desc.gate = &gate;
+    check_refused(c, MOE4_ERROR_UNSUPPORTED, "the global scale is not that of up");
+
+    spec.gate_up_format = spec.down_format = MOE4_FORMAT_AFFINE4;
+    spec.group_size = 64;
+    moe4_spec_fit(&spec);
+    check_refused(peer_case(humming, spec), MOE4_ERROR_UNSUPPORTED, "only in groups of 32");
+}
+
 TEST(peers, refuse_a_release_that_departs_from_them) {
     const moe4_status no = MOE4_ERROR_UNSUPPORTED;
     moe4_case *c = small_case("vllm_triton_bf16", SMALL);
