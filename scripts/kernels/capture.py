@@ -13,7 +13,7 @@ from pathlib import Path
 from vllm import LLM, SamplingParams
 
 import moe4
-from scripts.vllm.job import Job, wait_for
+from scripts.vllm.job import Job, inspect_models_in_process, wait_for
 from scripts.vllm.ranks import routed_experts
 
 _PROMPT = " ".join(f"w{3 + 7 * number}" for number in range(40))
@@ -23,6 +23,7 @@ def main() -> None:
     folder, release, model = Path(sys.argv[1]), sys.argv[2], wait_for(Path(sys.argv[3]))
     captured = folder / "captures" / f"{model.name}.{release}"
     options = Job(folder, "", False, True).engine_options([], enable_prefix_caching=False)
+    inspect_models_in_process()
     llm = LLM(str(model), **options)
     # The second capture ends within the prompt's call.
     for path, tokens in ((captured, 64), (f"{captured}.cut", 24)):

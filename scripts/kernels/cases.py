@@ -55,7 +55,7 @@ _BATCHES = {
 }
 _SMALL = (1, 32, 200)
 _ROW_BLOCKS = (4, 32, 64, 128, 256)  # of the shape `pair`: one batch for each of Marlin's
-_ACTIVATIONS = "gelu tanh clamp oss oai step relu2 situ"
+_ACTIVATIONS = "gelu tanh clamp oss step relu2"
 _BLOCK_TILES = """16x128x128x4 16x64x64x4 16x128x32x4 64x128x128x4 64x128x64x4 64x64x32x4 8x32x128x4
     16x32x128x4 32x32x64x4 16x64x128x8 16x128x256x8 64x32x128x8 32x256x128x8 8x64x128x4"""
 _TELLING_TILES = "16x64x64x4 64x64x32x4 16x32x128x4"  # together, they have every setting
@@ -100,16 +100,15 @@ def _all() -> Iterator[list[Case]]:
     yield _usual("triton_function", "block", "small wide")
     yield _cases("triton_invariant", "small-bf16 small-block small-channel wide-block", (200,))
 
-    # Without powers of two, vLLM leaves small batches and layers to Triton.
     yield _usual("deepgemm", "block", "small broad qwen trained")
-    yield _varied("deepgemm", "small-block", "twos clamp oai step relu2")
+    yield _varied("deepgemm", "small-block", "twos clamp step relu2")
     yield _cases("deepgemm_exact", "qwen-block", (4, 128, 1024))
     yield _usual("deepgemm_exact", "block", "small broad trained")
 
     yield _cases("humming_invariant", "small-nvfp4 short-nvfp4 trained-nvfp4", (1, 200))
     yield _cases("humming_invariant", "qwen-nvfp4", (1, 64, 1024))
     yield _cases("humming_invariant", "wide-nvfp4 wide-mxfp4 wide-int4", (3, 4096))
-    yield _cases("humming_invariant", "small-mxfp4 small-int4 small-block", (200,))
+    yield _cases("humming_invariant", "small-mxfp4 small-int4", (200,))
     yield _varied("humming_invariant", "small-nvfp4", f"{_ACTIVATIONS} unequal spread", 200)
     yield _varied("humming_invariant", "small-mxfp4", "oss-biased", 200)
     yield _cases("humming", "small-nvfp4", (1, 32, 200))
@@ -120,7 +119,6 @@ def _all() -> Iterator[list[Case]]:
         yield _usual("marlin", format, "small ragged trained short")
         yield _cases("marlin", f"qwen-{format}", (1, 2, 4, 64, 128, 256, 512, 1024))
     yield _usual("marlin", "int4g128", "small wide")
-    yield _usual("marlin", "int4zeros", "small")
     yield _varied("marlin", "small-nvfp4", "spread low unequal tanh clamp relu2")
     yield _varied("marlin", "small-mxfp4", "oss-biased")
     for layer in ("pair-nvfp4", "pair-mxfp4", "pair-int4", "pair-int4g128"):
@@ -134,5 +132,5 @@ def _all() -> Iterator[list[Case]]:
 
 
 # What a release refuses, as patterns of KERNEL.LAYER.
-LACKING = {"0.26.0": ("humming_invariant.*", "*-situ", "marlin.*zeros")}
+LACKING = {"0.26.0": ("humming_invariant.*", "deepgemm.*-relu2")}
 CASES = [case for cases in _all() for case in cases]

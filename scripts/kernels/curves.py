@@ -6,7 +6,6 @@ from ml_dtypes import bfloat16
 import moe4
 from scripts.kernels.layers import Array, Layer
 
-UPS = {"activation": 1.0, "activation_times_minus_0_7": -0.7}  # the tables, and the u of each
 _WIDTH = 64
 _ALL = np.arange(1 << 16, dtype=np.uint16)
 # A sum gives no -0, and Inf would spoil the other channels of its token.

@@ -19,6 +19,7 @@ from torch import Tensor
 from scripts.kernels.cases import Case, Kernel
 from scripts.kernels.layers import Array, Bank, Layer
 from scripts.vllm import layouts, models
+from scripts.vllm.job import inspect_models_in_process
 
 DEVICE = "cuda"
 _PREFIX = "model.layers.0.mlp.experts"
@@ -142,6 +143,7 @@ class Vllm:
         model = models.Model(family, layout, hidden, intermediate, experts, top_k)
         self._folder = tempfile.TemporaryDirectory()
         Path(self._folder.name, "config.json").write_text(json.dumps(models.config(model)))
+        inspect_models_in_process()
         return EngineArgs(
             self._folder.name,
             skip_tokenizer_init=True,

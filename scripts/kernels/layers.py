@@ -29,7 +29,7 @@ class Shape(NamedTuple):
 SHAPES = {
     "qwen": Shape(128, 8, 2048, 768),
     "wide": Shape(32, 4, 2560, 384),
-    "broad": Shape(32, 4, 3072, 384),  # vLLM gives DeepGEMM only multiples of 1,024
+    "broad": Shape(32, 4, 3072, 384),  # vLLM 0.26's DeepGEMM refuses `wide`
     "ragged": Shape(32, 4, 2560, 320),  # 64 divides it, and 128 does not
     "trained": Shape(4, 3, 1024, 512),
     "small": Shape(8, 3, 512, 256),
@@ -58,7 +58,6 @@ FORMATS = {
     "mxfp4": Format("mxfp4", "mxfp4", (1, 32)),
     "int4": Format("affine4", "compressed_int4", (1, 32)),
     "int4g128": Format("affine4", "gptq", (1, 128)),
-    "int4zeros": Format("affine4", "awq", (1, 128)),
 }
 ALL_ACTIVATIONS = ACTIVATIONS | {
     "tanh": Activation(dict(activation="gelu_tanh"), dict(activation="gelu_tanh")),
@@ -103,7 +102,7 @@ def _nibbles(codes: Array) -> Array:
 
 
 def _integer_bank(packed: Array, scales: Array, zeros: Array, layout: str) -> Bank:
-    """GPTQ and AWQ store f16 scales, which vLLM rounds to bf16. These are exact in both."""
+    """GPTQ stores f16 scales, which vLLM rounds to bf16. These are exact in both."""
     rounded = scales.clip(2**-14).astype(bfloat16).astype(np.float32)
     bank = dict(weights=packed.view(np.uint32), scales=rounded, offsets=-rounded * zeros)
     if layout == "compressed_int4":
@@ -221,7 +220,7 @@ class Layer:
         if format.name == "mxfp4":
             top = 127 + int(np.frexp(size / _E2M1_RMS)[1])
             return dict(weights=weights, scales=integers(top - 4, top + 1, groups))
-        zeros = integers(*((6, 11) if format.layout == "awq" else (8, 9)), groups)
+        zeros = integers(8, 9, groups)
         return _integer_bank(weights, around(_INT4_RMS, rows, groups), zeros, format.layout)
 
     def _bank(self, projection: str) -> Bank:

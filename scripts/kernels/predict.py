@@ -10,7 +10,7 @@ import moe4
 from scripts.kernels import curves
 from scripts.kernels.cases import KERNELS, Case
 from scripts.kernels.layers import Array, Layer
-from scripts.kernels.records import Record, input_hashes, inputs, row_hashes
+from scripts.kernels.records import UPS, Record, input_hashes, inputs, row_hashes
 
 _TRANSFORMERS = "5.17"
 _TRITON = {"bf16": "bf16", "block": "fp8_block", "channel": "fp8_channel"}
@@ -101,7 +101,7 @@ def given(case: Case, trained: Path | None = None) -> list[int]:
 def recorded(record: Record) -> Array:
     """The kernel's hashes of what `hashes` gives."""
     if not record.case.tokens:
-        return row_hashes(np.stack([record.arrays[name][curves.INPUTS] for name in curves.UPS]))
+        return row_hashes(np.stack([record.arrays[name][curves.INPUTS] for name in UPS]))
     return record.arrays["y_hashes"]
 
 
@@ -114,7 +114,7 @@ def hashes(
     """Of each token's y, or of each table of the activation."""
     layer = Layer(case.layer, trained)
     if not case.tokens:
-        return row_hashes(np.stack([curves.table(layer, name, u) for u in curves.UPS.values()]))
+        return row_hashes(np.stack([curves.table(layer, name, u) for u in UPS.values()]))
     if has_atomics(case):
         return row_hashes(stages(case, name, trained, order, threads)["y"])
     built = oracle(layer, name, threads)

@@ -1,4 +1,4 @@
-"""Records other projects' kernels on an H100, many processes side by side.
+"""Records other projects' kernels on an H100 or H200, many processes side by side.
 
     python -m scripts.kernels.record FOLDER 0.26.0=SITE 0.36.0=SITE [--trained FILE.npz]
 
@@ -113,9 +113,8 @@ class _Driver:
         for number, release in enumerate(self._sites):
             jobs += self._workers(release, number == 0)
             name = f"units.{release}"
-            if self._wants(name, self._folder / f"{name}.safetensors"):
-                rest = ["--activations"] if number else []
-                jobs.append(_Job(name, release, ["kernels.units", self._folder, release, *rest]))
+            if number == 0 and self._wants(name, self._folder / f"{name}.safetensors"):
+                jobs.append(_Job(name, release, ["kernels.units", self._folder, release]))
             for model in _CAPTURED:
                 name = f"{model}.{release}"
                 if self._wants(f"capture.{name}", self._folder / "captures" / f"{name}.json"):

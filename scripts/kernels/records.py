@@ -14,6 +14,7 @@ from scripts.kernels.cases import KERNELS, Case
 from scripts.kernels.layers import Array, Layer
 
 _VERSION = 1
+UPS = {"activation": 1.0, "activation_times_minus_0_7": -0.7}  # tables of h by g, and their u
 
 
 def row_hashes(values: Array) -> Array:

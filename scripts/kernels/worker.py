@@ -22,7 +22,7 @@ from torch import Tensor
 from scripts.kernels import engines
 from scripts.kernels.cases import KERNELS, Case
 from scripts.kernels.layers import Array, Layer
-from scripts.kernels.records import Record, input_hashes, inputs, row_hashes
+from scripts.kernels.records import UPS, Record, input_hashes, inputs, row_hashes
 
 _HASHED_TOKENS = 256  # of each stage; y is hashed whole
 _KEPT_VALUES = 1 << 14  # of each stage, in whole tokens
@@ -134,7 +134,7 @@ def _describe(engine: Any, kernel: str, layer: Layer, release: str, folder: Path
     if f"{kernel}.{layer.name}".startswith(tabled) and is_plain:
         every = np.arange(1 << 16, dtype=np.uint16).reshape(-1, layer.shape.intermediate)
         g = engines.tensor(every).to(engines.DEVICE)
-        for name, up in (("activation", 1.0), ("activation_times_minus_0_7", -0.7)):
+        for name, up in UPS.items():
             halves = [g] if "relu2" in layer.traits else [g, torch.full_like(g, up)]
             is_mixed = "oss" in layer.traits
             gate_up = torch.stack(halves, 2).flatten(1) if is_mixed else torch.cat(halves, 1)

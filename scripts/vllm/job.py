@@ -42,6 +42,12 @@ def wait_for(path: Path) -> Path:
     return path
 
 
+def inspect_models_in_process() -> None:
+    """vLLM would import itself again in a subprocess, to inspect the model."""
+    registry: Any = importlib.import_module("vllm.model_executor.models.registry")
+    registry._run_in_subprocess = lambda function: function()
+
+
 @dataclass(frozen=True)
 class Job:
     scratch: Path
@@ -106,9 +112,8 @@ def main() -> None:
     if module == "checks":
         os.nice(10)  # the timed engines wait for their rehearsals
     with job.check("ran"):
-        if kind != "serve":  # vLLM would import itself again in a subprocess, to inspect the model
-            registry: Any = importlib.import_module("vllm.model_executor.models.registry")
-            registry._run_in_subprocess = lambda function: function()
+        if kind != "serve":
+            inspect_models_in_process()
         getattr(importlib.import_module(f"scripts.vllm.{module}"), f"{kind}_job")(job)
     sys.stdout.flush()
     os._exit(0)  # an engine's own shutdown takes seconds
