@@ -2,6 +2,7 @@
 
 #include "common/base/check.h"
 #include "common/base/sized.h"
+#include "common/core/layer.h"
 #include "common/numeric/mxfp4_fold.h"
 #include "common/numeric/nvfp4.h"
 
@@ -12,6 +13,8 @@
 
 /* Up to this stride, no row's offset overflows. */
 #define LARGEST_STRIDE (INT64_MAX / MOE4_MAX_WIDTH)
+
+const char *const moe4_projection_names[MOE4_PROJECTION_COUNT] = {"gate", "up", "down"};
 
 static moe4_status resolve_stride(const char *name, int64_t row_bytes, int64_t *stride) {
     if (*stride == 0)

@@ -17,8 +17,6 @@
 
 enum { MEMORY_ALIGNMENT = 128 };
 
-const char *const moe4_projection_names[MOE4_PROJECTION_COUNT] = {"gate", "up", "down"};
-
 static moe4_status check_banks_agree(const moe4_layer *draft) {
     const moe4_bank *gate = &draft->banks[MOE4_GATE];
     const moe4_bank *up = &draft->banks[MOE4_UP];

@@ -1,6 +1,8 @@
 /* The kernels, their settings, and their rules in each release. */
 #include "common/tables/peers.h"
 
+#include <string.h>
+
 /* ---- Settings ---- */
 
 static void unfuse(moe4_peer_rules *rules) {
@@ -149,3 +151,13 @@ const moe4_peer_row moe4_peer_rows[] = {
 /* clang-format on */
 
 const int moe4_peer_row_count = sizeof moe4_peer_rows / sizeof *moe4_peer_rows;
+
+bool moe4_names_peer(const char *name) {
+    size_t length = strcspn(name, "@,+");
+    for (int row = 0; row < moe4_peer_row_count; row++) {
+        const char *kernel = moe4_peer_rows[row].kernel->name;
+        if (strlen(kernel) == length && strncmp(name, kernel, length) == 0)
+            return true;
+    }
+    return false;
+}

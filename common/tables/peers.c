@@ -134,13 +134,6 @@ bool moe4_peer_is_among(const moe4_peer *peer, const char *name) {
     return admits(name, peer, &named);
 }
 
-bool moe4_names_peer(const char *name) {
-    for (int row = 0; row < moe4_peer_row_count; row++)
-        if (same_word(name, moe4_peer_rows[row].kernel->name))
-            return true;
-    return false;
-}
-
 static void list_settings(unsigned settings, const char *before, const char *after) {
     for (int bit = 0; bit < MOE4_PEER_SETTING_COUNT; bit++)
         if (settings >> bit & 1)
