@@ -94,6 +94,7 @@ TEST(peers, refuse_weights_that_the_kernel_does_not_take) {
     check_refused(peer_case(block, peer_spec(tensor, SMALL)), no, "each block of 128 by 128");
     spec.bias = true;
     check_refused(peer_case(peer_named("vllm_deep_gemm"), spec), no, "takes no biases");
+    spec.bias = false;
     spec.intermediate = 144;
     check_refused(peer_case(block, spec), no, "down: columns is 144, but variant");
 
