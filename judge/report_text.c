@@ -5,7 +5,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-enum { MOST_RANGES = 8, MOST_FINDINGS = 3 };
+enum { MOST_FINDINGS = 3 };
 
 static const char *const RULES[MOE4_RULE_COUNT] = {
     "16-bit activations",
@@ -29,19 +29,8 @@ static const char *const SCALES[MOE4_SCALE_COUNT] = {"",
                                                      ", with a scale from each token",
                                                      ""};
 
-moe4_percent moe4_in_percent(double share) {
-    moe4_percent result;
-    (void)snprintf(result.text, sizeof result.text,
-                   share >= 0.1 && share < 100 ? "%.0f%%" : "%.2g%%", 100 * share);
-    return result;
-}
-
 static const char *plural(int64_t count) {
     return count == 1 ? "" : "s";
-}
-
-void moe4_print_label(FILE *out, const char *name) {
-    fprintf(out, "  %-*s", MOE4_LABEL_WIDTH, name);
 }
 
 static void print_summary(const moe4_judgement *j, FILE *out) {
@@ -143,31 +132,6 @@ static bool channel_is_off(const moe4_judgement *j, int64_t channel) {
     return j->assessment.channel_is_off[channel];
 }
 
-void moe4_print_set(const moe4_judgement *j, FILE *out, const char *name, const char *what,
-                    moe4_membership *has, int64_t total) {
-    int64_t count = 0;
-    for (int64_t i = 0; i < total; i++)
-        count += has(j, i);
-    if (count == 0)
-        return;
-    moe4_print_label(out, name);
-    fprintf(out, "%" PRId64 " of %" PRId64 " %s:", count, total, what);
-    for (int64_t i = 0, ranges = 0; count > 0 && ranges < MOST_RANGES; i++) {
-        if (!has(j, i))
-            continue;
-        int64_t first = i;
-        while (i + 1 < total && has(j, i + 1))
-            i++;
-        fprintf(out, "%s %" PRId64, ranges++ ? "," : "", first);
-        if (i > first)
-            fprintf(out, "-%" PRId64, i);
-        count -= i - first + 1;
-    }
-    if (count > 0)
-        fprintf(out, " and %" PRId64 " more", count);
-    fputc('\n', out);
-}
-
 static void print_not_finite(const moe4_judgement *j, FILE *out) {
     int64_t count = j->assessment.not_finite;
     if (count == 0)
@@ -208,14 +172,6 @@ static void print_factor(const moe4_judgement *j, FILE *out, int32_t expert, moe
         fprintf(out, "expert %d", j->first_expert + expert);
     fprintf(out, fabs(found.factor) < 100 ? " gives %.3f" : " gives %.3g", found.factor);
     fprintf(out, " times what it should (limit %s)\n", moe4_in_percent(found.limit).text);
-}
-
-bool moe4_begin_entry(FILE *out, const char *name, int64_t index, int64_t count, int64_t most) {
-    if (index <= most)
-        moe4_print_label(out, index ? "" : name);
-    if (index == most)
-        fprintf(out, "and %" PRId64 " more\n", count - most);
-    return index < most;
 }
 
 /* A route's factor says nothing more if it is that of its expert. */
