@@ -91,7 +91,7 @@ TEST(judge_kernels, a_tile_may_change_between_calls_but_not_within_one) {
 
 TEST(judge_kernels, a_scale_from_the_batch_needs_the_whole_call) {
     double *y;
-    moe4_case *c = case_under("vllm_triton_fp8_tensor+dynamic", with_tokens(3));
+    moe4_case *c = case_under("vllm_triton_fp8_tensor@0.36+dynamic", with_tokens(3));
     ((uint16_t *)c->inputs[MOE4_LAYER_X])[2 * c->desc.up->columns] = moe4_f32_to_bf16(41);
     moe4_judge_args args = case_args(c, &y);
     CHECK_CONTAINS(test_judge(args).text, "which depend on the batch\n");
@@ -173,7 +173,9 @@ TEST(judge_kernels, moe4s_own_recipes_may_be_expected) {
 
 TEST(judge_kernels, what_cannot_be_expected_is_an_error) {
     static const int64_t call_tokens[] = {RIG_TOKENS - 1, 1, 1};
-    rig *r = rig_run(rig_new());
+    rig *r = rig_new();
+    r->routed[MOE4_GATE].bank.global_scales = r->routed[MOE4_UP].global_scales;
+    rig_run(r)->y[0] = 0; /* equal bits would pass */
     CHECK_REFUSED(args.expect = "", ARGUMENT, "vllm_marlin");
     CHECK_REFUSED(args.expect = "triton", ARGUMENT, "'triton'");
     CHECK_REFUSED(args.expect = "vllm_humming@0.1", ARGUMENT, "that kernel has vllm_humming@");

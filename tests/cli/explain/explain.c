@@ -148,7 +148,7 @@ TEST(explain, names_what_is_out_of_range) {
 TEST(explain, gives_the_y_of_a_kernel_that_follows_its_batch) {
     const char *model = test_project_path("tests/data/layouts/modelopt_fp8/checkpoint");
     const char *input = test_project_path("tests/data/layouts/modelopt_fp8/input.safetensors");
-    const char *name = "vllm_triton_fp8_tensor+dynamic",
+    const char *name = "vllm_triton_fp8_tensor@0.36+dynamic",
                *path = test_format("%s/y.safetensors", test_folder());
     CHECK_EXIT(RUN_MOE4("run", model, "--layer", "1", "--input", input, "--device", "cpu",
                         "--variant", name, "--output", path),
