@@ -175,7 +175,8 @@ TEST(judge_kernels, what_cannot_be_expected_is_an_error) {
     static const int64_t call_tokens[] = {RIG_TOKENS - 1, 1, 1};
     rig *r = rig_new();
     r->routed[MOE4_GATE].bank.global_scales = r->routed[MOE4_UP].global_scales;
-    rig_run(r)->y[0] = 0; /* equal bits would pass */
+    float *y = rig_run(r)->y;
+    y[0] = moe4_bf16_to_f32(moe4_f32_to_bf16(y[0]) ^ 1); /* equal bits would pass */
     CHECK_REFUSED(args.expect = "", ARGUMENT, "vllm_marlin");
     CHECK_REFUSED(args.expect = "triton", ARGUMENT, "'triton'");
     CHECK_REFUSED(args.expect = "vllm_humming@0.1", ARGUMENT, "that kernel has vllm_humming@");
