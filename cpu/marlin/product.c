@@ -104,10 +104,11 @@ static void cut_stripes(const moe4_bank *bank, int32_t row_blocks, moe4_marlin_p
         cut = all % product->grid;
         cut += 3 * cut <= product->grid ? product->grid : 0;
     }
-    int group = moe4_bank_scale_columns(bank);
     product->first_cut_tile = all - cut;
-    product->stripe = round_up(divide_up(cut * product->columns, product->grid),
-                               group > product->tile.columns ? group : product->tile.columns);
+    product->stripe =
+        round_up(divide_up(cut * product->columns, product->grid), product->tile.columns);
+    if (bank->group_size) /* FP4's blocks divide every tile */
+        product->stripe = round_up(product->stripe, bank->group_size);
 }
 
 static moe4_marlin_product plan_product(const moe4_layer *layer, moe4_projection projection,
