@@ -69,8 +69,9 @@ static inline moe4_rule_traits moe4_layer_traits(const moe4_layer *layer,
 static inline bool moe4_layer_uses_input_scales(const moe4_layer *layer,
                                                 moe4_projection projection) {
     moe4_rule_traits traits = moe4_layer_traits(layer, projection);
-    if (moe4_peer_rules_of(layer->variant))
-        return layer->variant->peer->rules.quantizer.span == MOE4_SPAN_STATIC;
+    const moe4_peer_rules *rules = moe4_peer_rules_of(layer->variant);
+    if (rules)
+        return rules->quantizer.span == MOE4_SPAN_STATIC;
     return traits.input_scale_in_alpha ||
            (traits.has_segments && layer->banks[projection].input_scaling == MOE4_SCALING_STATIC);
 }

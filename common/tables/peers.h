@@ -142,7 +142,7 @@ typedef struct moe4_peer_kernel {
     int width_multiple; /* of H and I; 0: any */
     bool takes_biases, takes_weights_on_input;
     const char *other_mode; /* advice, if by default it runs in a mode that is not predicted */
-    bool loads_four_bits; /* by vLLM's loader, with one global scale for gate and up */
+    bool loads_four_bits;   /* by vLLM's loader, with one global scale for gate and up */
 } moe4_peer_kernel;
 
 /* A kernel in the releases that give the same bits. It stands for a variant for each set of its

@@ -26,8 +26,8 @@ def table(layer: Layer, variant: str, u: float) -> Array:
     """h for each g of INPUTS. Without a gate they are u."""
     rows = np.arange(2 * _WIDTH) % _WIDTH
     varying, constant = _picking(layer, rows), _picking(layer, rows + _WIDTH)
-    banks = (None, varying) if "relu2" in layer.traits else (varying, constant)
-    built = moe4.Layer(*banks, varying, device="cpu", variant=variant, **layer.activation.moe4)
+    gate, up = (None, varying) if "relu2" in layer.traits else (varying, constant)
+    built = moe4.Layer(gate, up, varying, device="cpu", variant=variant, **layer.activation.moe4)
     g = np.resize(INPUTS, (-(-len(INPUTS) // _WIDTH), _WIDTH))
     x = np.hstack([g, np.full(g.shape, u, bfloat16).view(np.uint16)])
     routes = np.zeros((len(x), 1), np.int32), np.ones((len(x), 1), np.float32)

@@ -19,13 +19,14 @@ TEST(peer_names, need_a_release_only_where_releases_differ) {
 }
 
 TEST(peer_names, a_wrong_one_gets_the_known_ones) {
-    static const char *const wrong[] = {"@0.2",  "@0.26.1", "@",        "+",
+    static const char *const wrong[] = {"@0.2",     "@0.26.1", "@",        "+",
                                         "+unfused", "+k6",     "+k32+k64", "@0.26,0.1"};
     const moe4_variant *variant = NULL;
     for (size_t i = 0; i < MOE4_COUNT_OF(wrong); i++)
         CHECK_FAILS(
             moe4_find_any_variant(test_format("vllm_triton_fp8_block%s", wrong[i]), &variant),
-            MOE4_ERROR_ARGUMENT, "has vllm_triton_fp8_block@0.26,0.36[+k64][+k32][+swap][+small_tile], ");
+            MOE4_ERROR_ARGUMENT,
+            "has vllm_triton_fp8_block@0.26,0.36[+k64][+k32][+swap][+small_tile], ");
     CHECK_FAILS(moe4_find_any_variant("vllm_triton", &variant), MOE4_ERROR_ARGUMENT,
                 "w4a8; on the CPU also vllm_triton_bf16, vllm_triton_fp8_block, ");
     CHECK_FAILS(moe4_check_peer_name("w4a16"), MOE4_ERROR_ARGUMENT, "known: vllm_triton_bf16, ");
