@@ -32,7 +32,7 @@ RECIPES = (
     Recipe("vllm_deep_gemm", (128, 128)),
     Recipe("vllm_triton_fp8_channel", (1, 0), "token"),
     Recipe("vllm_triton_fp8_tensor", (0, 0), "static"),
-    Recipe("vllm_triton_fp8_tensor+dynamic", (0, 0), "token"),
+    Recipe("vllm_triton_fp8_tensor@0.36+dynamic", (0, 0), "token"),
 )
 
 
