@@ -51,7 +51,7 @@ typedef struct moe4_arithmetic {
     float least_scale; /* of a block; with 0, a tiny block becomes zeros */
     bool weighs_h;     /* the routing weight multiplies h before that is quantized */
     int group;         /* the columns of MOE4_SCALE_GROUP */
-    bool requantizes; /* FP8 weights, to scales that are powers of two, as vLLM does for DeepGEMM */
+    bool requantizes;  /* FP8 weights, as vLLM: blocks to powers of two, tensors to one scale */
     moe4_input_rounding rounds;
     const struct moe4_arithmetic
         *shared; /* a row of a table, for the shared expert; NULL: 16 bits */

@@ -54,6 +54,9 @@ static const moe4_arithmetic EIGHT_BITS[] = {
      .source = MOE4_SCALE_GROUP,
      .group = 128,
      .requantizes = true},
+    {.rule = MOE4_RULE_E4M3, .source = MOE4_SCALE_OWN, .requantizes = true},
+    {.rule = MOE4_RULE_E4M3, .source = MOE4_SCALE_LARGEST, .requantizes = true},
+    {.rule = MOE4_RULE_E4M3, .source = MOE4_SCALE_BATCH, .requantizes = true},
 };
 
 enum {
@@ -366,10 +369,22 @@ static double likeness(const moe4_subject *subject, const double *exact, const d
 
 /* ---- Eight bits ---- */
 
-static bool can_have(const moe4_layer *layer, const moe4_arithmetic *arithmetic) {
+/* Whether the loader of a kernel with that rule would give the weights other codes. */
+static bool is_requantized(const moe4_layer *layer, moe4_block_rule rule) {
     const moe4_bank *up = &layer->banks[MOE4_UP];
-    if (arithmetic->requantizes)
-        return up->format == MOE4_FORMAT_FP8 && up->scales;
+    if (up->format != MOE4_FORMAT_FP8)
+        return false;
+    if (rule == MOE4_RULE_E4M3_POWER_OF_TWO)
+        return up->scales;
+    for (int32_t e = 0; layer->has_gate && !up->scales && e < up->experts; e++)
+        if (up->global_scales[e] != layer->banks[MOE4_GATE].global_scales[e])
+            return true;
+    return false;
+}
+
+static bool can_have(const moe4_layer *layer, const moe4_arithmetic *arithmetic) {
+    if (arithmetic->requantizes && !is_requantized(layer, arithmetic->rule))
+        return false;
     return arithmetic->source != MOE4_SCALE_LARGEST || has_several_input_scales(layer);
 }
 

@@ -3,6 +3,7 @@
 #include "common/core/bank.h"
 #include "common/core/block.h"
 #include "common/numeric/e4m3.h"
+#include "common/numeric/f16.h"
 #include "common/numeric/mxfp4.h"
 #include "cpu/matmul_f64.h"
 #include "judge/eight_bits.h"
@@ -92,6 +93,31 @@ static void read_runs(const moe4_bank *bank, int32_t expert, int64_t row, int64_
     }
 }
 
+static float nearest_f16(float value) {
+    return moe4_f16_to_f32(moe4_f32_to_f16(value));
+}
+
+/* Where each matrix has one scale, gate and up take the larger of theirs, by way of f16. */
+static void requantize(moe4_expert_view view, moe4_projection projection, int depth,
+                       double *weights) {
+    const moe4_bank *banks = view.layer->banks;
+    if (banks[projection].scales) {
+        for (int k = 0; k < depth; k++)
+            weights[k] = moe4_round_as_e4m3(weights[k]);
+        return;
+    }
+    if (projection == MOE4_DOWN || !view.layer->has_gate)
+        return;
+    int32_t expert = moe4_source_of(view, projection);
+    float own = banks[projection].global_scales[expert], narrow = nearest_f16(own);
+    float larger =
+        fmaxf(banks[MOE4_GATE].global_scales[expert], banks[MOE4_UP].global_scales[expert]);
+    for (int k = 0; k < depth && own > 0 && own < larger; k++) {
+        uint8_t code = moe4_f32_to_e4m3(nearest_f16((float)weights[k] * narrow) * (1 / larger));
+        weights[k] = E4M3_VALUES[code] * ((double)larger / (double)own);
+    }
+}
+
 /* Without the global scale. */
 static void read_weights(moe4_expert_view view, moe4_projection projection, int64_t row,
                          int64_t column, int depth, double *weights) {
@@ -104,8 +130,8 @@ static void read_weights(moe4_expert_view view, moe4_projection projection, int6
         read_fp4(bank, expert, row, column, depth, weights);
     else
         read_runs(bank, expert, row, column, depth, weights);
-    for (int k = 0; view.requantizes && k < depth; k++)
-        weights[k] = moe4_round_as_e4m3(weights[k]);
+    if (view.requantizes)
+        requantize(view, projection, depth, weights);
     for (int k = 0; kind == MOE4_CHANGE_SWAP_NIBBLES && k < depth; k += 2) {
         double even = weights[k];
         weights[k] = weights[k + 1];

@@ -74,7 +74,12 @@ static void print_arithmetic(const moe4_arithmetic *arithmetic, FILE *out) {
             arithmetic->weighs_h ? ", and h weighted first" : "");
     if (arithmetic->group && arithmetic->rule != MOE4_RULE_E4M3_POWER_OF_TWO)
         fprintf(out, ", with a scale from each %d columns", arithmetic->group);
-    fputs(arithmetic->requantizes ? ", and weights requantized to such scales\n" : "\n", out);
+    if (arithmetic->requantizes)
+        fputs(arithmetic->rule == MOE4_RULE_E4M3_POWER_OF_TWO
+                  ? ", and weights requantized to such scales"
+                  : ", and gate and up requantized to one scale",
+              out);
+    fputc('\n', out);
 }
 
 static void print_error(const moe4_judgement *j, FILE *out) {

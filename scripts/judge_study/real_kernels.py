@@ -4,6 +4,7 @@ code is 1 if a correct y was called wrong, or an expert's scale that is 5% off w
 
 import argparse
 import random
+import re
 import sys
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -57,8 +58,7 @@ def with_faulty_scale(bank: moe4.Bank, expert: int) -> moe4.Bank:
     return replace(bank, **{name: scales})
 
 
-def study(seed: int, tokens: int) -> bool:
-    recipe = RECIPES[seed % len(RECIPES)]
+def study(seed: int, recipe: Recipe, tokens: int) -> bool:
     plain, calibrated = granite.draw(seed, tokens)
     gate, up, down = (
         bank_of(
@@ -94,12 +94,21 @@ def main() -> int:
     parser.add_argument("--layers", type=int, default=granite.LAYERS)
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--only", default="", help="a pattern for the kernels' names")
     options = parser.parse_args()
     if not granite.CACHE.exists():
         granite.capture_states()
     print(f"layer {'kernel':44}{'correct':9}bound used  a scale 5% off")
     seeds = range(options.first_seed, options.first_seed + options.layers)
-    return int(sum(not study(seed, options.tokens) for seed in seeds) > 0)
+    turns = [(seed, RECIPES[seed % len(RECIPES)]) for seed in seeds]
+    passes = [
+        study(seed, recipe, options.tokens)
+        for seed, recipe in turns
+        if re.search(options.only, recipe.name)
+    ]
+    if not passes:
+        parser.error("none of these layers takes a kernel that --only names")
+    return int(not all(passes))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import eight_bits
 import layers
 import pytest
 import quantizers
+import real_kernels
 import torch
 from engines import EIGHT_BIT_KERNELS, Kernel
 from faults import FAULTS, correct
@@ -104,6 +105,22 @@ def test_the_shared_expert_may_have_eight_bits_of_its_own():
         y = correct(EIGHT_BIT_KERNELS[name], case).y
         assert assert_matches(y, layer_of(case), case.x).activation_bits == 8
         assert judge(with_noise(y.float(), 0.04), layer_of(case), case.x).verdict == "wrong"
+
+
+@pytest.mark.parametrize("recipe", real_kernels.RECIPES, ids=lambda recipe: recipe.name)
+def test_vllms_kernels_are_within_the_bounds_where_their_bits_are_hidden(recipe):
+    """By tensor, its loader gives gate or up other codes."""
+    draws = layers.Draws(3)
+    x, (weights, ids) = draws.normal(32, 256).bfloat16(), draws.normal(32, 4).softmax(1).topk(2)
+    scales = 0.05 * draws.spread(0.2, 4)
+    banks = [real_kernels.bank_of(draws.normal(4, 256, 256) / 16, scales, recipe) for _ in range(3)]
+    inputs, layer = (x, ids.int(), weights), moe4.Layer(*banks)
+    y = moe4.Layer(*banks, variant=recipe.name).forward(*inputs).float() * real_kernels.NEARLY_ONE
+    judgement = assert_matches(y, layer, *inputs)
+    requantizes = "tensor" in recipe.name or "deep_gemm" in recipe.name
+    assert judgement.verdict == "rounding"
+    assert judgement.details["quantizer"]["requantized_weights"] == requantizes
+    assert judge(with_noise(y, 0.03), layer, *inputs).verdict == "wrong"
 
 
 @pytest.mark.parametrize("part", ["latent", "weights_scale_input"])
