@@ -46,7 +46,7 @@ static inline void moe4_repack_run(const moe4_repacking *repacking, moe4_stored_
 }
 
 static inline uint16_t moe4_drop_operand(uint16_t operand, int drop) {
-    return operand & MOE4_BF16_MAGNITUDE ? (uint16_t)(operand - (drop << 7)) : operand;
+    return (uint16_t)(operand & MOE4_BF16_MAGNITUDE ? operand - (drop << 7) : operand);
 }
 
 #endif
