@@ -171,7 +171,7 @@ void moe4_noisy_multiply(moe4_expert_view view, moe4_projection projection, int6
     const moe4_bank *bank = &view.layer->banks[projection];
     double scale = (double)global_scale(view, projection);
     int64_t columns = columns_summed(view, projection);
-    double tile[TILE_ROWS][TILE_DEPTH];
+    double tile[TILE_ROWS][TILE_DEPTH] = {0};
     for (int64_t row = 0; row < bank->rows; row += TILE_ROWS)
         for (int64_t column = 0; column < columns; column += TILE_DEPTH) {
             int rows = (int)moe4_min(TILE_ROWS, bank->rows - row);
