@@ -59,6 +59,14 @@ static void set_references(moe4_explanation *explanation, const char *stage, con
     }
 }
 
+/* Some kernels' d has the route's weight in it. */
+static void weigh_routes(const moe4_replay *replay, const float *weights, double *d) {
+    if (!replay->peer || !moe4_peer_weighs(replay->peer, MOE4_DOWN))
+        return;
+    for (int64_t i = 0; i < replay->explanation->top_k * replay->layer->hidden; i++)
+        d[i] *= (double)weights[i / replay->layer->hidden];
+}
+
 /* The float64 layer gives its inner stages only from an x in bf16, so not behind a latent one. */
 static moe4_status compute_references(const moe4_replay *replay, double *y, size_t room) {
     const moe4_layer *layer = replay->layer;
@@ -75,6 +83,7 @@ static moe4_status compute_references(const moe4_replay *replay, double *y, size
         .weights = explanation->has_router ? traced[MOE4_BLOCK_WEIGHTS] : replay->token->weights};
     if (!traced[MOE4_BLOCK_LATENT_X]) {
         MOE4_TRY(moe4_reference_forward(layer, &args, stages, y));
+        weigh_routes(replay, args.weights, stages[MOE4_STAGE_D]);
         for (int stage = 0; stage < MOE4_COMMON_STAGE_COUNT; stage++)
             set_references(
                 explanation, replay->trace->signature.operands[MOE4_BLOCK_G + stage].name,

@@ -69,6 +69,15 @@ TEST(explain, replays_a_peers_activations) {
     }
 }
 
+TEST(explain, sets_a_weighted_d_beside_a_weighted_reference) {
+    const moe4_explanation *weighted = explain_y(peer_named("vllm_triton_bf16"), BLOCK);
+    const moe4_explanation *plain = explain_y(peer_named("transformers_grouped_mm"), BLOCK);
+    const moe4_part *d = &weighted->parts[1];
+    CHECK_TEXT(d->stage, "d");
+    CHECK(d->reference != 0 &&
+          d->reference == plain->parts[1].reference * (double)weighted->routes[d->slot].weight);
+}
+
 TEST(explain, takes_a_peers_most_routes) {
     moe4_case_spec spec = BLOCK;
     spec.experts = spec.top_k = MOE4_MAX_TOP_K;
