@@ -250,19 +250,38 @@ static moe4_status require_evidence(const moe4_subject *subject, const moe4_judg
                      subject->layer->first_expert + subject->layer->experts - 1);
 }
 
+/* Whether the tokens that are off are as far off under the expected recipe, as Marlin's tiny ones
+ * are. A fault that fits them is then the kernel's nature, and not why y lacks its bits. */
+static bool is_off_as_expected(const moe4_subject *subject, const moe4_judgement *j) {
+    static const double OWN_SHARE = 0.01; /* of a token's error */
+    const moe4_assessment *found = &j->assessment;
+    for (int64_t token = 0, i = 0; token < subject->tokens; token++) {
+        double own = 0, error = 0;
+        for (; i < (token + 1) * subject->width; i++) {
+            own += moe4_square(subject->y[i] - (double)moe4_bf16_to_f32(j->expected.y[i]));
+            error += moe4_square(subject->y[i] - found->reference[i]);
+        }
+        if (found->tokens[token].is_off && !(own <= moe4_square(OWN_SHARE) * error))
+            return false;
+    }
+    return found->tokens_off && !found->not_finite;
+}
+
 /* A y that is right is wrong after all without the expected bits, if those are known. */
 static moe4_status hold_to_expected(const moe4_subject *subject, moe4_judgement *j) {
     const moe4_bit_match *expected = &j->expected;
     if (!expected->differing)
         return MOE4_OK;
+    j->is_off_as_expected = j->ruling == MOE4_RULING_WRONG && is_off_as_expected(subject, j);
+    bool is_wrong = j->ruling == MOE4_RULING_WRONG && !j->is_off_as_expected;
     /* Without the batch's scale, the bounds are in doubt too. */
-    bool is_wrong = j->ruling == MOE4_RULING_WRONG;
     if (expected->doubt && (!is_wrong || moe4_scales_by_call(expected->of_calls[0])))
         return MOE4_FAIL(MOE4_ERROR_ARGUMENT, "y cannot be held to the bits of %s: %s",
                          subject->args->expect, expected->doubt);
     if (is_wrong)
         return MOE4_OK;
     j->ruling = MOE4_RULING_WRONG;
+    j->diagnosis.error = j->assessment.error;
     j->diagnosis.fault = moe4_make_fault(
         "other_bits", NO_CHANGE, "%" PRId64 " %s the bits of %s", expected->differing,
         expected->differing == 1 ? "value lacks" : "values lack", subject->args->expect);

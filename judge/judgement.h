@@ -26,8 +26,9 @@ struct moe4_judgement {
     int64_t tokens, width;
     int32_t top_k, experts, first_expert;
     bool has_shared, without_shared;
-    const double *y;       /* [T, W] */
-    int32_t *slot_experts; /* [T, k + 1], as moe4_slot_expert gives them */
+    bool is_off_as_expected; /* the tokens that are off are so under the expected recipe too */
+    const double *y;         /* [T, W] */
+    int32_t *slot_experts;   /* [T, k + 1], as moe4_slot_expert gives them */
     char *text, *json;
     moe4_pool pool;
 };

@@ -287,7 +287,9 @@ char *moe4_judgement_text(const moe4_judgement *j) {
         moe4_print_label(out, "Hint");
         fprintf(out, "%s\n", moe4_other_mode(j));
     }
-    if (j->ruling == MOE4_RULING_WRONG)
+    if (j->is_off_as_expected)
+        moe4_print_set(j, out, "Tokens", "off under that recipe too", token_is_off, j->tokens);
+    else if (j->ruling == MOE4_RULING_WRONG)
         print_symptoms(j, out);
     else if (!j->expected.of_calls)
         print_reach(&j->assessment, out);

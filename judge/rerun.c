@@ -20,7 +20,7 @@ static uint16_t *narrowed(const double *values, int64_t count, int64_t more, moe
 static moe4_status check_calls(const moe4_judge_args *args) {
     MOE4_TRY(moe4_check_alignment("call_tokens", args->call_tokens, sizeof *args->call_tokens));
     MOE4_TRY(moe4_check_alignment("cut_ids", args->cut_ids, sizeof *args->cut_ids));
-    MOE4_TRY(moe4_check_range("calls", args->calls, 1, args->tokens));
+    MOE4_TRY(moe4_check_range("calls", args->calls, 1, MOE4_MAX_TOKENS));
     int64_t before_last = 0, total = 0;
     for (int64_t call = 0; call < args->calls; call++) {
         MOE4_TRY(

@@ -144,6 +144,26 @@ TEST(judge_kernels, marlin_is_run_on_the_routes_that_were_cut_off) {
     CHECK_CONTAINS(info.text, "an order that atomics decide");
 }
 
+TEST(judge_kernels, a_token_that_marlin_flushes_is_not_the_fault) {
+    double *y;
+    const moe4_case *c = case_under("vllm_marlin", with_tokens(4));
+    int64_t width = c->desc.up->columns;
+    uint16_t *x = c->inputs[MOE4_LAYER_X];
+    for (int64_t i = width; i < 2 * width; i++)
+        x[i] = moe4_f32_to_bf16(0x1p-24f * moe4_bf16_to_f32(x[i]));
+    moe4_judge_args args = case_args(c, &y);
+    args.expect = "vllm_marlin";
+    CHECK_RULING(test_judge(args), MOE4_RULING_EXACT, NULL);
+    for (int token = 0; token < 2; token++) {
+        flip_last_bit(&y[token * width]);
+        moe4_judgement_info info = test_judge(args);
+        CHECK_RULING(info, MOE4_RULING_WRONG, "other_bits");
+        CHECK_CONTAINS(info.text, "1 of 4 off under that recipe too: 1\n");
+    }
+    memset(y + 2 * width, 0, (size_t)width * sizeof *y);
+    CHECK_RULING(test_judge(args), MOE4_RULING_WRONG, "dropped_route");
+}
+
 TEST(judge_kernels, moe4s_own_recipes_may_be_expected) {
     rig *r = rig_run(rig_new());
     moe4_judge_args args = rig_args(r, r);
