@@ -74,6 +74,9 @@ bool moe4_config_has_experts(const moe4_model_config *config, int32_t layer);
 /* The key that leaves the layer without experts, or NULL. */
 const char *moe4_dense_by_key(const moe4_model_config *config, int32_t layer);
 
+/* Whether the layer comes after the config's last, so that only speculative decoding runs it. */
+bool moe4_predicts_further_tokens(const moe4_model_config *config, int32_t layer);
+
 /* Whether the layer routes by a table of token ids. */
 bool moe4_config_has_table(const moe4_model_config *config);
 

@@ -94,9 +94,12 @@ static double layer_count(const moe4_model_config *config) {
                : json_real_value(moe4_json_setting(config->root, "num_hidden_layers"));
 }
 
+bool moe4_predicts_further_tokens(const moe4_model_config *config, int32_t layer) {
+    return layer_count(config) > 0 && layer >= layer_count(config);
+}
+
 const char *moe4_dense_by_key(const moe4_model_config *config, int32_t layer) {
-    /* Layers after the last predict further tokens, and these keys do not describe them. */
-    if (layer_count(config) > 0 && layer >= layer_count(config))
+    if (moe4_predicts_further_tokens(config, layer)) /* these keys do not describe it */
         return NULL;
     for (size_t i = 0; i < sizeof KEYS / sizeof *KEYS; i++)
         if (makes_dense(config, KEYS[i].rule, moe4_json_setting(config->root, KEYS[i].key), layer))

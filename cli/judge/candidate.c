@@ -258,6 +258,11 @@ static moe4_status fit_width(const moe4_tensor *x, moe4_checkpoint_info model,
     return MOE4_OK;
 }
 
+/* That tensor comes with its own x and weights, which take the place of the block's. */
+static bool asks_for_kernel(const moe4_judge_request *request) {
+    return request->tensor && strcmp(request->tensor, "kernel_y") == 0;
+}
+
 static moe4_status read_values(const moe4_judge_request *request, const moe4_tensor_file *input,
                                const moe4_tensor **x, moe4_candidate *c) {
     bool is_apart = input != &c->output;
@@ -265,7 +270,8 @@ static moe4_status read_values(const moe4_judge_request *request, const moe4_ten
     const moe4_tensor *y;
     MOE4_TRY(require(input, "x", is_apart && !input->safetensors,
                      is_apart ? "the tokens must be named x" : "give the tokens with --input", x));
-    MOE4_TRY(require(&c->output, request->tensor ? request->tensor : "y",
+    MOE4_TRY(require(&c->output,
+                     request->tensor && !asks_for_kernel(request) ? request->tensor : "y",
                      is_apart && !request->tensor, "name the output with --tensor", &y));
     MOE4_TRY(check_floats(*x));
     if (count_of(*x) == 0)
@@ -319,7 +325,8 @@ moe4_status moe4_candidate_read(const moe4_judge_request *request, moe4_checkpoi
     choose_defaults(request, routes_are_input, has_fused_shared, c);
     if (request->check_routes)
         MOE4_TRY(moe4_checkpoint_require_router(checkpoint, c->args.layer));
-    return fit_width(x, model, has_fused_shared, c);
+    MOE4_TRY(fit_width(x, model, has_fused_shared, c));
+    return asks_for_kernel(request) ? moe4_candidate_narrow_to_kernel(c) : MOE4_OK;
 }
 
 /* ---- The experts' kernel alone ---- */
@@ -332,16 +339,17 @@ bool moe4_candidate_has_kernel(const moe4_judge_request *request, const moe4_can
 
 moe4_status moe4_candidate_narrow_to_kernel(moe4_candidate *c) {
     const moe4_tensor *x, *y, *weights, *ids;
-    MOE4_TRY(require(&c->output, "kernel_y", false, "", &y));
+    MOE4_TRY(require(&c->output, "kernel_y", false, "leave out --tensor", &y));
     MOE4_TRY(require(&c->output, "kernel_x", false, "kernel_y needs it", &x));
     MOE4_TRY(require(&c->output, "kernel_weights", false, "kernel_y needs it", &weights));
     MOE4_TRY(require(&c->output, "ids", false, "kernel_y needs it", &ids));
     MOE4_TRY(check_floats(x));
     MOE4_TRY(check_like_x(y, x));
-    if (count_of(y) != c->args.tokens * width_of(y))
+    int64_t width = c->desc.up->columns;
+    if (width_of(y) != width || count_of(y) != c->args.tokens * width)
         return MOE4_FAIL(MOE4_ERROR_FILE,
-                         "%s: tensor 'kernel_y' has shape %s, but x has %" PRId64 " tokens",
-                         y->file, shape_of(y).text, c->args.tokens);
+                         "%s: tensor 'kernel_y' has shape %s, expected [%" PRId64 ", %" PRId64 "]",
+                         y->file, shape_of(y).text, c->args.tokens, width);
     MOE4_TRY(take_routes(ids, weights, c));
     keep_routed_experts(&c->desc);
     c->desc.output_norm = NULL;

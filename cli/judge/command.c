@@ -1,4 +1,5 @@
 /* moe4 judge: whether someone else's output of a layer is right, and if not, why. */
+#include "checkpoint/listing.h"
 #include "cli/commands.h"
 #include "cli/io/html_page.h"
 #include "cli/judge/candidate.h"
@@ -94,6 +95,18 @@ static moe4_status find_missing_layers(hearing *s) {
     return moe4_pool_check(&(moe4_pool){.failed = !is_whole});
 }
 
+/* Of those that a plain run of the model goes through. The missing ones ascend. */
+static moe4_status require_every_layer(const char *folder, const hearing *s) {
+    const json_t *first = json_array_get(s->results.missing, 0);
+    int32_t layer = (int32_t)json_integer_value(first);
+    if (!first || moe4_predicts_further_tokens(moe4_checkpoint_config(s->checkpoint), layer))
+        return MOE4_OK;
+    return MOE4_FAIL(MOE4_ERROR_FILE,
+                     "%s: it lacks layer %d, and --expect holds every layer to its bits; "
+                     "--layer judges one alone",
+                     folder, layer);
+}
+
 static moe4_status judge_folder(const moe4_judge_request *request, hearing *s) {
     moe4_judge_results *results = &s->results;
     moe4_path paths[2];
@@ -104,6 +117,8 @@ static moe4_status judge_folder(const moe4_judge_request *request, hearing *s) {
     }
     MOE4_TRY(moe4_list_layer_files(request->candidate, &s->layers, &results->files));
     MOE4_TRY(find_missing_layers(s));
+    if (request->expect)
+        MOE4_TRY(require_every_layer(request->candidate, s));
     for (size_t i = 0; i < results->files; i++) {
         moe4_progress((double)i / (double)results->files, "layer %d", s->layers[i]);
         MOE4_TRY(narrow_to_layer(request, s->layers[i], paths, &narrowed));

@@ -35,6 +35,7 @@ moe4_status moe4_judge_results_add(moe4_judge_results *results, moe4_judged_laye
                   strcspn(judgement->text, "\n"), layer.scope);
     bool is_whole = json_object_update_new(entry, moe4_judgement_json(judgement)) == 0;
     is_whole &= json_array_append_new(results->layers, entry) == 0;
+    results->has_scope |= *layer.scope != 0;
     if (!results->shown || judgement->ruling < results->ruling)
         results->ruling = judgement->ruling;
     if (!results->shown || is_more_telling(judgement, results->shown)) {
@@ -84,7 +85,9 @@ moe4_judge_headline moe4_judge_headline_of(const moe4_judge_results *results) {
     else
         (void)snprintf(line.text, sizeof line.text, "no layer is wrong (%zu judged)%s",
                        results->files,
-                       results->ruling == MOE4_RULING_EXACT ? ", and each is exact" : "");
+                       results->ruling != MOE4_RULING_EXACT ? ""
+                       : results->has_scope ? ", and each one's experts' kernel is exact"
+                                            : ", and each is exact");
     add_missing_layers(results->missing, &line);
     return line;
 }

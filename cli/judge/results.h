@@ -12,6 +12,7 @@ typedef struct moe4_judge_results {
     size_t files;       /* of which some may not have been judged */
     json_t *missing;    /* the model's layers of which a folder has no file; NULL for one file */
     moe4_ruling ruling; /* the worst */
+    bool has_scope;     /* some layer's verdict is of its experts' kernel alone */
     /* The first that is wrong, or else the one nearest to its bounds, and its entry of `layers`. */
     moe4_judgement *shown;
     const json_t *shown_entry;

@@ -248,6 +248,8 @@ TEST(judge_command, names_the_first_wrong_layer_of_a_folder) {
     CHECK(json_unpack(test_parse_json(JUDGE_FOLDER("--json").out), "{si s[ii!]}", "not_judged",
                       &not_judged, "missing", &missing[0], &missing[1]) == 0);
     CHECK(not_judged == 2 && missing[0] == 9 && missing[1] == 10);
+    check_refusal(JUDGE_FOLDER("--expect", "w4a16"), "it lacks layer 9, and --expect holds every");
+    CHECK_EXIT(JUDGE_FOLDER("--expect", "w4a16", "--layer", "3"), 0);
     CHECK_CONTAINS(test_read_file(page, NULL), "Layer 11, the nearest to its bounds");
 
     add_layer(folder, "9", 1.5f, "1");

@@ -69,6 +69,7 @@ def test_the_command_names_the_kernel_and_one_flipped_bit(tmp_path):
         ("vllm_marlin", None, "format is bf16"),
         (TRITON, "1,x", "call_tokens"),
         (TRITON, "1", "call_tokens add up to 1"),
+        (TRITON, ",".join("1" * 99), "call_tokens add up to 99"),
     ],
 )
 def test_the_command_never_passes_what_it_cannot_hold(tmp_path, name, calls, message):
@@ -76,6 +77,18 @@ def test_the_command_never_passes_what_it_cannot_hold(tmp_path, name, calls, mes
     options = ("--expect", name, "--junit", tmp_path / "junit.xml")
     assert message in command(checkpoint, tmp_path, seen, *options, status=2, calls=calls)
     assert message in (tmp_path / "junit.xml").read_text()
+
+
+@pytest.mark.parametrize("layers, status", [(2, 0), (3, 2)])
+def test_only_a_layer_for_further_tokens_may_be_missing(tmp_path, layers, status):
+    checkpoint, _, seen = family("qwen3_moe")
+    tensors = load_file(checkpoint / "model.safetensors")
+    tensors |= {key.replace("layers.1.", "layers.2."): t.clone() for key, t in tensors.items()}
+    config = json.loads((checkpoint / "config.json").read_text()) | {"num_hidden_layers": layers}
+    (model := tmp_path / "model").mkdir()
+    (model / "config.json").write_text(json.dumps(config))
+    save_file(tensors, model / "model.safetensors")
+    assert "lacks layer 2" in command(model, tmp_path, seen, "--expect", TRITON, status=status)
 
 
 def test_a_block_with_a_shared_expert_is_held_to_its_kernels_own_output(tmp_path):
@@ -87,6 +100,12 @@ def test_a_block_with_a_shared_expert_is_held_to_its_kernels_own_output(tmp_path
     assert "routed experts alone" in command(checkpoint, tmp_path, seen, *expect, status=2)
     printed = command(checkpoint, tmp_path, seen | kernel)
     assert f"exact: the bits of {TRITON}@" in printed and "whole block is within" in printed
+    assert "each one's experts' kernel is exact" in printed
+    alone = (*expect, "--tensor", "kernel_y")
+    assert "layer 1: exact" in command(checkpoint, tmp_path, seen | kernel, *alone)
+    assert "'kernel_y' is missing" in command(checkpoint, tmp_path, seen, *alone, status=2)
+    narrow = {name: kernel[name][:, :16] for name in ("kernel_x", "kernel_y")}
+    assert "expected [" in command(checkpoint, tmp_path, seen | kernel | narrow, *alone, status=2)
     lacking = seen | kernel | {"y": kernel["kernel_y"]}
     assert "lacks the shared expert" in command(checkpoint, tmp_path, lacking, *expect, status=1)
     kernel["kernel_y"] = flipped(kernel["kernel_y"])
