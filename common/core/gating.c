@@ -77,8 +77,10 @@ moe4_gating moe4_gating_of(moe4_activation activation, moe4_constants given) {
     } else if (activation == MOE4_ACTIVATION_SOFT_CAPPED_SILU) {
         gating.limit *= MOE4_TANH_END;
         gating.up_limit *= MOE4_TANH_END;
-        gating.inverse = 1 / constants.limit;
-        gating.up_inverse = 1 / constants.up_limit;
+        gating.inverse = MOE4_TANH_SCALE / constants.limit;
+        gating.up_inverse = MOE4_TANH_SCALE / constants.up_limit;
+        gating.least_g = 112 / gating.slope;
+        gating.most_g = -gating.least_g;
     }
     return gating;
 }

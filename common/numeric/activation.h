@@ -2,8 +2,8 @@
  * same bits. They have no division, whose slow path would put a branch in the GPU's epilogue.
  *
  * On every bf16 input the relative error is at most 2^-16 where the result is above 2^-40; in the
- * exact GELU it is 2^-15, and each soft cap adds 2^-14. A NaN or -Inf gives NaN, and +Inf gives
- * +Inf, as in PyTorch, unless a clamp or a cap bounds it. */
+ * exact GELU it is 2^-15, and with soft caps 2^-12. A NaN or -Inf gives NaN, and +Inf gives +Inf,
+ * as in PyTorch, unless a clamp or a cap bounds it. */
 #ifndef MOE4_NUMERIC_ACTIVATION_H
 #define MOE4_NUMERIC_ACTIVATION_H
 
@@ -98,7 +98,8 @@ typedef struct moe4_gating {
     float slope;               /* the sigmoid is 1 / (1 + 2^(slope * g)) */
     float limit, up_limit;     /* of g and u; under a soft cap, where its tanh is taken as 1 */
     float late_limit, offset;  /* of the clamped forms */
-    float inverse, up_inverse; /* of the soft caps */
+    float inverse, up_inverse; /* of the soft caps, times MOE4_TANH_SCALE */
+    float least_g, most_g;     /* under a soft cap: where that power is 2^112 and 2^-112 */
 } moe4_gating;
 
 MOE4_INLINE float moe4_at_most(float x, float limit) {
@@ -107,6 +108,15 @@ MOE4_INLINE float moe4_at_most(float x, float limit) {
     return x;
 #else
     return x > limit ? limit : x;
+#endif
+}
+
+MOE4_INLINE float moe4_at_least(float x, float limit) {
+#ifdef __CUDA_ARCH__
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+    return x;
+#else
+    return x < limit ? limit : x;
 #endif
 }
 
@@ -126,29 +136,50 @@ MOE4_INLINE float moe4_clamped(const moe4_gating *gating, float g, float u) {
     return (moe4_within(u, gating->up_limit) + gating->offset) * factor;
 }
 
+/* ---- Soft caps. Three functions make one value, so each is a little coarser than those above,
+ * and its square is completed: (a + b)^2 + c takes an instruction less than Horner's rule. ---- */
+
 #define MOE4_TANH_END 5.0f
+#define MOE4_TANH_SCALE 0x1.4a741cp-3f
 
 typedef struct moe4_fraction {
     float above, below;
 } moe4_fraction;
 
-/* cap * tanh(x / cap), by the minimax fit up to MOE4_TANH_END. `below` is from 1 to 20. An Inf
- * under an infinite cap gives NaN. */
+/* cap * tanh(x / cap) is 0.0525 times this, by the minimax fit up to MOE4_TANH_END. `below` is from
+ * 0.05 to 1.1. An Inf under an infinite cap gives NaN. */
 MOE4_INLINE moe4_fraction moe4_soft_cap(float x, float limit, float inverse) {
-    float bounded = moe4_within(x, limit);
-    float scaled = bounded * inverse, s = scaled * scaled;
-    moe4_fraction capped = {bounded * fmaf(fmaf(0x1.63610ap-11f, s, 0x1.a4cc1ap-4f), s, 1.0f),
-                            fmaf(fmaf(0x1.a6cfbcp-7f, s, 0x1.be4e4ep-2f), s, 1.0f)};
+    float bounded = moe4_within(x, limit), z = bounded * inverse;
+    float above = fmaf(z, z, 0x1.f91504p+0f), below = fmaf(z, z, 0x1.c24376p-2f);
+    moe4_fraction capped = {bounded * fmaf(above, above, -0x1.7241f6p+1f),
+                            fmaf(below, below, -0x1.2062a6p-3f)};
     return capped;
 }
 
-/* The two caps and the sigmoid share one reciprocal. */
+/* 2^(a * b) for a product within 125 of 0: the minimax cubic, good to 2^-13.7. */
+MOE4_INLINE float moe4_coarse_exp2(float a, float b) {
+    const float round_to_integer = 0x1.8p23f;
+    float shifted = fmaf(a, b, round_to_integer), f = fmaf(a, b, round_to_integer - shifted);
+    float p =
+        fmaf(fmaf(fmaf(0x1.c3f76cp-5f, f, 0x1.f0de2p-3f), f, 0x1.62f31ap-1f), f, 0x1.fff692p-1f);
+    return moe4_f32_from_bits((moe4_f32_bits(shifted) << 23) + moe4_f32_bits(p));
+}
+
+/* 0.0525^2 / d, for both caps: a guess and one cubic step, good to 2^-15. */
+MOE4_INLINE float moe4_caps_reciprocal(float d) {
+    float guess = moe4_f32_from_bits(0x7d88c652u - moe4_f32_bits(d));
+    float error = fmaf(d, guess, -0x1.af2576p-3f);
+    return guess * fmaf(error, error, 0x1.e2f3bcp-7f);
+}
+
+/* A very negative g, even -Inf, counts as `least_g`, whose factor is under 2^-95. */
 MOE4_INLINE float moe4_soft_capped(const moe4_gating *gating, float g, float u) {
-    moe4_fraction gate = moe4_soft_cap(g, gating->limit, gating->inverse);
+    float raised = moe4_at_least(g, gating->least_g);
+    moe4_fraction gate = moe4_soft_cap(raised, gating->limit, gating->inverse);
     moe4_fraction up = moe4_soft_cap(u, gating->up_limit, gating->up_inverse);
-    float t = g * gating->slope;
-    float r = moe4_reciprocal(gate.below * up.below * moe4_exp2_plus(t, -126.0f, 1.0f));
-    return gate.above * (t <= 116.0f ? r : 0.0f) * up.above;
+    float power = moe4_coarse_exp2(moe4_at_most(raised, gating->most_g), gating->slope);
+    float below = gate.below * up.below;
+    return gate.above * moe4_caps_reciprocal(fmaf(below, power, below)) * up.above;
 }
 
 MOE4_INLINE bool moe4_activation_needs_gate(moe4_activation activation) {
