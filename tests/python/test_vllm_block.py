@@ -34,6 +34,7 @@ MODELS = {
     "glm-nvfp4": replace(SHARED, family="glm4_moe"),
 }
 OTHERS = {
+    "glm-wide": replace(MODELS["glm"], hidden=512),
     "gpt-oss": models.MODELS["gpt-oss"].tiny(),
     "fp8-by-tensor": replace(SHARED, layout="fp8_tensor", shared="fp8_tensor"),
 }
@@ -93,6 +94,21 @@ def test_a_block_has_the_oracles_bits_also_after_a_reload(folder, log, name):
     reload_weights(model, config, folder(name, update=2))
     assert [module.quant_method.layer for module in ranks.routed_experts(model)] == layers
     assert_computes(model, config, name, folder(name, update=2))
+
+
+def test_a_router_that_vllm_widens_to_f32_has_the_checkpoints_bits(folder):
+    """Its chains differ from those of f32 weights only beyond 128 columns."""
+    config, path = configure(folder("glm-wide")), folder("glm-wide")
+    x = ranks.random_call(OTHERS["glm-wide"], 32)[0]
+    with ranks.loaded(config) as model:
+        layer = ranks.routed_experts(model)[0].quant_method.layer
+    assert same_bits(layer.trace(x)["logits"], moe4.Checkpoint(path).layer(0).trace(x)["logits"])
+
+    def in_f32(weights):
+        return ((n, t.float() * 1.001 if n.endswith("gate.weight") else t) for n, t in weights)
+
+    with pytest.raises(moe4.UnsupportedError, match="router began in bf16"):
+        reload_weights(model, config, path, in_f32)
 
 
 def test_a_block_is_taken_by_default(folder):

@@ -18,7 +18,7 @@ from vllm.model_executor.model_loader.reload import layerwise
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 
 from moe4._errors import UnsupportedError
-from moe4._weights import Router, SharedExpert
+from moe4._weights import Bank, Router, SharedExpert
 from moe4.vllm._known_blocks import DOWN, GATE_UP, LOGIT, ROUTER, LeftToVllmError, Parts, parts_of
 from moe4.vllm._linears import Taken
 from moe4.vllm._support import BLOCK_KEY
@@ -40,6 +40,7 @@ class Block:
         self._parts, self._needed = parts, {_EXPERTS, *parts.linears}
         self._arrived: dict[str, Any] = {}
         self._bias: Tensor | None = None
+        self._router_format: str | None = None
         for key, linear in parts.linears.items():
             name = getattr(linear, "prefix", f"{self._name}.gate")
             deliver = functools.partial(self._receive, key)
@@ -99,13 +100,29 @@ class Block:
         if self._needed <= self._arrived.keys() and not awaits_bias:
             self._pack()
 
+    def _logits(self, bank: Bank) -> Bank:
+        """vLLM widens some routers to f32. Like a checkpoint's, one that bf16 holds is read as
+        bf16. Graphs hold the first load's kernel, so a reload keeps that format."""
+        values = torch.as_tensor(bank.weights)
+        narrow = values.to(torch.bfloat16)
+        fits = bank.format == "bf16" or torch.equal(narrow.float(), values)
+        self._router_format = self._router_format or ("bf16" if fits else "f32")
+        if self._router_format == "f32":
+            return bank
+        if not fits:
+            raise UnsupportedError(
+                f"{self._name}'s router began in bf16, which does not hold this reload's values. "
+                f"Start from such values, or with --additional-config '{{\"{BLOCK_KEY}\": false}}'"
+            )
+        return Bank("bf16", narrow)
+
     def _pack(self) -> None:
         arrived, self._arrived = self._arrived, {}
         if self._bias is None and (stored := self._parts.bias) is not None:
             self._bias = stored.data.to("cpu", torch.float32, copy=True)
             stored.data = stored.data.new_empty(0)  # a write to it would change nothing
         bias, shared = arrived.get(_BIAS, self._bias), None
-        router = Router(arrived[ROUTER][0], selection_bias=bias, **self._parts.routing)
+        router = Router(self._logits(*arrived[ROUTER]), selection_bias=bias, **self._parts.routing)
         if DOWN in arrived:
             (logit,) = arrived.get(LOGIT, [None])
             shared = SharedExpert(*arrived[GATE_UP], *arrived[DOWN], logit=logit)
