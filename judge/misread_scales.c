@@ -42,6 +42,8 @@ void moe4_misread_weights(moe4_expert_view view, moe4_projection projection, int
     const moe4_bank *bank = &view.layer->banks[projection];
     int64_t rows = moe4_bank_scale_rows(bank), across = moe4_scales_across(bank);
     int log2_rows = moe4_bank_log2_group_rows(bank), columns = moe4_bank_scale_columns(bank);
+    if (columns == 0 || across == 0)
+        __builtin_unreachable(); /* only a bank with scales is misread */
     bool is_fused = projection != MOE4_DOWN && view.change->value & MOE4_GATE_ABOVE_UP;
     place wanted = {(row >> log2_rows) + (is_fused && projection == MOE4_UP ? rows : 0), 0};
     for (int k = 0; k < count; k += MOE4_RUN_COLUMNS) {

@@ -209,7 +209,8 @@ moe4_status moe4_list_mixed_experts(const moe4_subject *subject, const moe4_asse
     int32_t first = subject->layer->first_expert, experts = subject->layer->experts;
     int32_t *one = m.sources = new_sources(&m, 0, 1), *two = new_sources(&m, 0, 1);
     double *likenesses = MOE4_TAKE(pool, double, experts);
-    MOE4_TRY(moe4_pool_check(pool));
+    if (!one || !two || !likenesses)
+        return moe4_pool_check(pool);
     MOE4_TRY(compare_sources(&m, symptoms, own, likenesses));
     int32_t source = take_likeliest(likenesses, experts);
     if (source < 0)

@@ -91,9 +91,9 @@ static bool quantizes(const forecast *job, moe4_block_part part) {
 
 /* Under the wide bound of any quantizer, a projection with such scales may have four bits too. */
 static bool may_have_four_bits(const forecast *job, int64_t query, moe4_expert_view linear) {
-    const moe4_bank *bank = &linear.layer->banks[MOE4_DOWN];
-    return job->queries[query].arithmetic->rule == MOE4_RULE_ANY && moe4_is_fp4(bank) &&
-           bank->input_scales;
+    return linear.layer && job->queries[query].arithmetic->rule == MOE4_RULE_ANY &&
+           moe4_is_fp4(&linear.layer->banks[MOE4_DOWN]) &&
+           linear.layer->banks[MOE4_DOWN].input_scales;
 }
 
 /* Each rounding on the way moves the codes of the experts' input. */

@@ -76,7 +76,7 @@ moe4_status moe4_check_peer_release(const moe4_layer *layer, const char *name) {
     for (size_t i = 0; i < sizeof departures / sizeof *departures; i++) {
         const struct departure *row = &departures[i];
         if (layer->activation == row->activation &&
-            (!row->unless_limit || limit != row->unless_limit) &&
+            (row->unless_limit == 0 || limit != row->unless_limit) &&
             strncmp(name, row->kernels, strlen(row->kernels)) == 0 &&
             moe4_names_only_release(name, row->release))
             return MOE4_FAIL(MOE4_ERROR_UNSUPPORTED,

@@ -72,7 +72,7 @@ moe4_status moe4_seating_create(const moe4_layer *layer, const moe4_marlin_batch
         seating->options = calloc(seat_routes(layer, batch, products, ids, experts, seating) + 1,
                                   sizeof *seating->options);
     free(experts);
-    if (!seating->options)
+    if (!seating->routes || !seating->options)
         return MOE4_FAIL(MOE4_ERROR_MEMORY, "out of memory for the orders of Marlin's routes");
     moe4_seat_option *option = seating->options;
     for (int64_t i = 0; i < batch->routes; i++) {

@@ -76,7 +76,7 @@ static void sum_tile(const summing *task, moe4_row_block block, int64_t tile,
         if (!cut)
             continue;
         moe4_inputs alike = {.observer = inputs->observer};
-        int places[MOE4_BLOCK_INPUTS];
+        int places[MOE4_BLOCK_INPUTS] = {0};
         for (int i = first; i < inputs->count; i++)
             if (cuts[i] == cut) {
                 places[alike.count] = i;

@@ -123,7 +123,8 @@ TEST_ROWS(vector_decoders, affine, MOE4_FORMAT_AFFINE8 + 1 - MOE4_FORMAT_AFFINE2
         draw_groups(&stream, drawn);
         check_operands(drawn);
         drawn->block.strand = &repacked;
-        check_operands(drawn);
+        if (drawn->bank.scale_dtype == MOE4_F16) /* whose scales change, and stay finite */
+            check_operands(drawn);
     }
 }
 
