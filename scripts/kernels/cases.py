@@ -109,6 +109,7 @@ def _all() -> Iterator[list[Case]]:
     yield _cases("humming_invariant", "qwen-nvfp4", (1, 64, 1024))
     yield _cases("humming_invariant", "wide-nvfp4 wide-mxfp4 wide-int4", (3, 4096))
     yield _cases("humming_invariant", "small-mxfp4 small-int4", (200,))
+    yield _cases("humming_invariant", "trained-mxfp4 trained-int4", (1, 200))
     yield _varied("humming_invariant", "small-nvfp4", f"{_ACTIVATIONS} unequal spread", 200)
     yield _varied("humming_invariant", "small-mxfp4", "oss-biased", 200)
     yield _cases("humming", "small-nvfp4", (1, 32, 200))
