@@ -34,20 +34,21 @@ static void add_format(moe4_format format) {
     } batches[] = {{3, 2, MOE4_SCHEDULE_DECODE},
                    {8, 21, MOE4_SCHEDULE_DECODE},
                    {36, 2, MOE4_SCHEDULE_DECODE},
-                   {12, 2, MOE4_SCHEDULE_PREFILL}};
+                   {12, 2, MOE4_SCHEDULE_PREFILL},
+                   {1, 5, MOE4_SCHEDULE_DECODE}};
     moe4_case_spec spec = ragged;
     spec.gate_up_format = spec.down_format = format;
     spec.scale_dtype = (moe4_dtype)(format % MOE4_SCALE_DTYPE_COUNT);
     spec.experts = 2;
     for (size_t i = 0; i < sizeof batches / sizeof *batches; i++) {
-        int turn = (int)i + call_count / 4;
+        int turn = (int)i + call_count / 5;
         spec.tokens = batches[i].tokens;
         spec.top_k = batches[i].top_k;
         moe4_spec_set_activation(&spec, (moe4_activation)(turn % MOE4_ACTIVATION_COUNT));
         spec.gate = spec.activation == MOE4_ACTIVATION_RELU2 ? MOE4_GATE_NONE : MOE4_GATE_LIKE_UP;
         spec.bias = turn % 3 == 0;
         spec.fp8_scales = (moe4_fp8_scale_kind)(turn % MOE4_FP8_SCALE_KIND_COUNT);
-        add(spec, batches[i].schedule, turn % 2);
+        add(spec, batches[i].schedule, turn % 2 && spec.tokens > 1);
     }
 }
 
@@ -152,15 +153,16 @@ static void add_shared_panels(void) {
     add(spec, MOE4_SCHEDULE_PREFILL, true);
 }
 
-/* Runs both of the f32 router's kernels, over more segments than a CTA has warps. */
+/* Runs both of the f32 router's kernels, over more segments than a round has. */
 static void add_f32_router(void) {
     moe4_case_spec spec = ragged;
     spec.op = MOE4_OP_ROUTE;
     spec.block.format = MOE4_FORMAT_F32;
     spec.hidden = 1072;
     spec.tokens = 11;
-    add(spec, MOE4_SCHEDULE_DECODE, true);
     add(spec, MOE4_SCHEDULE_PREFILL, true);
+    spec.hidden = 8336;
+    add(spec, MOE4_SCHEDULE_DECODE, true);
 }
 
 /* Runs each kernel for a bf16 router, over more columns than its pipeline holds. On an H100 the
@@ -194,6 +196,8 @@ static void add_shared_routes(void) {
     add(spec, MOE4_SCHEDULE_PREFILL, false);
     spec.block.shared = MOE4_SHARED_GATED;
     spec.gate_up_format = spec.down_format = MOE4_FORMAT_BF16;
+    add(spec, MOE4_SCHEDULE_AUTO, false);
+    spec.tokens = 1;
     add(spec, MOE4_SCHEDULE_AUTO, false);
 }
 

@@ -66,8 +66,13 @@ static moe4_status try_schedule(moe4_runner *device, const moe4_case *c, moe4_sc
     check->schedules[schedule].ran = true;
     MOE4_TRY(try_batch(device, c, tapped, check));
     MOE4_TRY(try_batch(device, c, untapped, check));
-    bool has_others = c->dims[MOE4_DIM_TOKENS] > 1 && moe4_op_separates_tokens(c->op);
-    return has_others ? try_token_alone(device, c, tapped, check) : MOE4_OK;
+    if (c->dims[MOE4_DIM_TOKENS] <= 1 || !moe4_op_separates_tokens(c->op))
+        return MOE4_OK;
+    /* Without taps a lone token has a kernel of its own. Both calls share one comparison. */
+    MOE4_TRY(try_token_alone(device, c, untapped, check));
+    if (check->schedules[schedule].failure[0])
+        return MOE4_OK;
+    return try_token_alone(device, c, tapped, check);
 }
 
 moe4_status moe4_crosscheck_run(moe4_runner *device, moe4_runner *oracle, const moe4_case *c,

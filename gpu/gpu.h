@@ -111,17 +111,16 @@ void moe4_gpu_release_layer(moe4_layer *layer);
 
 /* linears.c */
 int moe4_find_router_cluster_ctas(void); /* of the current GPU, once its kernels are loaded */
-bool moe4_is_bf16_linear(const moe4_call *call); /* and one that the next function takes */
 moe4_status moe4_gpu_run_together(moe4_device *device, const moe4_call *steps, int count,
                                   int *taken);
 
 /* f32_router.c */
 size_t moe4_f32_router_bytes(const moe4_layer *layer);
 moe4_status moe4_upload_f32_router(const moe4_layer *layer);
-moe4_status moe4_launch_f32_logits(const moe4_kernel *kernel, const moe4_call *call);
+moe4_status moe4_launch_f32_logits(const moe4_call *call);
 
-/* operators.c. The call supplies the sizes, the shared term and the stream. */
-moe4_status moe4_launch_combine(const moe4_device *gpu, const moe4_call *call,
-                                moe4_combine_params params);
+/* operators.c. The call supplies the sizes and the shared term. */
+moe4_combine_params moe4_combine_of(const moe4_call *call, moe4_combine_params params);
+moe4_status moe4_launch_combine(const moe4_device *gpu, moe4_combine_params params, void *stream);
 
 #endif

@@ -3,6 +3,7 @@
 #include "kernels/linear/linear.h"
 #include "kernels/operators/dense.h"
 #include "kernels/operators/matrix.h"
+#include "kernels/router/f32_logits.h"
 #include "kernels/router/route.h"
 
 #include <inttypes.h>
@@ -12,8 +13,8 @@
 #define TWINNED(X)                                                                                 \
     X(moe4_top_k_kernel)                                                                           \
     X(moe4_router_norm_kernel)                                                                     \
-    X(moe4_f32_logits_kernel)                                                                      \
-    X(moe4_f32_logits_split_k_kernel)                                                              \
+    X(moe4_f32_logits_16_kernel)                                                                   \
+    X(moe4_f32_logits_64_kernel)                                                                   \
     X(moe4_lanes2_kernel)                                                                          \
     X(moe4_lanes16_kernel)                                                                         \
     X(moe4_pack_kernel)                                                                            \
@@ -49,7 +50,8 @@
     &moe4_##name##_kernels[MOE4_STREAM_FIRST], &moe4_##name##_kernels[MOE4_STREAM_SECOND],         \
         &moe4_##name##_kernels[MOE4_PREFILL],
 #define ADDRESSES_OF_DECODE_GEMMS(codec, name, decoder, packer)                                    \
-    &moe4_##name##_kernels[MOE4_DECODE_8], &moe4_##name##_kernels[MOE4_DECODE_32],
+    &moe4_##name##_kernels[MOE4_DECODE_8], &moe4_##name##_kernels[MOE4_DECODE_32],                 \
+        &moe4_##name##_kernels[MOE4_TOKEN_DOWN],
 #define ADDRESSES_OF_PORTABLE_GEMMS(codec, name, decoder, packer)                                  \
     &moe4_portable_gemms[MOE4_CODEC_##codec][MOE4_PORTABLE_8],                                     \
         &moe4_portable_gemms[MOE4_CODEC_##codec][MOE4_PORTABLE_32],
@@ -73,7 +75,8 @@ enum {
     FIRST_PORTABLE = KERNELS - TWINS - MOE4_BF16_CODEC_COUNT * MOE4_PORTABLE_KINDS
 };
 
-_Static_assert(MOE4_GEMM_KINDS == 5 && MOE4_PORTABLE_KINDS == 2 && MOE4_LINEAR_KERNELS == 4, "list each kind of GEMM above");
+_Static_assert(MOE4_GEMM_KINDS == 6 && MOE4_PORTABLE_KINDS == 2 && MOE4_LINEAR_KERNELS == 4,
+               "list each kind of GEMM above");
 
 static atomic_uint_least64_t launches[KERNELS];
 

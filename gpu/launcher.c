@@ -1,9 +1,10 @@
 #include "gpu/launcher.h"
 
 #include "common/base/parallel.h"
+#include "kernels/decode/token_down.h"
 #include "kernels/formats/segment_packing.h"
 
-enum { RUN_COLUMNS = 1024, LEAST_SM_TICKETS = 8 };
+enum { LONG_JOB_COLUMNS = 512, RUN_COLUMNS = 1024, LEAST_SM_TICKETS = 8 };
 
 _Static_assert(sizeof((moe4_counters){0}).tickets == MOE4_PROJECTION_COUNT * sizeof(uint32_t),
                "each projection may be a launch of its own");
@@ -102,8 +103,10 @@ static bool can_tile_h(const moe4_launcher *launcher, const moe4_gemm *up) {
 static uint32_t run_jobs(const moe4_launcher *launcher, const moe4_kernel *kernel,
                          const moe4_gemm *gemm) {
     int64_t sm_count = moe4_as_gpu(launcher->call->layer->device)->sm_count;
-    int64_t jobs = moe4_min(moe4_knob("RUN", RUN_COLUMNS) / gemm->packed.columns,
-                            job_count(launcher, kernel, gemm) / (moe4_knob("LEAST", LEAST_SM_TICKETS) * sm_count));
+    if (gemm->packed.columns >= LONG_JOB_COLUMNS)
+        return 1;
+    int64_t jobs = moe4_min(RUN_COLUMNS / gemm->packed.columns,
+                            job_count(launcher, kernel, gemm) / (LEAST_SM_TICKETS * sm_count));
     return jobs > 1 ? (uint32_t)jobs : 1;
 }
 
@@ -128,7 +131,6 @@ static moe4_status launch_prefill(moe4_launcher *launcher, moe4_projection proje
             gemm->packed.rows, (int64_t)kernel->cta_rows * params.run_jobs[i]);
         jobs += job_count(launcher, kernel, gemm);
     }
-    params.lag = moe4_knob("LAG", 0) ? (uint32_t)moe4_knob("LAG", 0) * 132 / params.chunk_tickets[0] : UINT32_MAX;
     return launch_persistent(launcher, kernel, jobs, &params);
 }
 
@@ -143,6 +145,14 @@ static moe4_status launch_stream(moe4_launcher *launcher, const moe4_kernel *ker
     return launch_persistent(launcher, kernel, job_count(launcher, kernel, gemm), &params);
 }
 
+static moe4_status launch_token_down(moe4_launcher *launcher, const moe4_gemm *down) {
+    moe4_token_down_params params = {launcher->routes, *down, launcher->combine,
+                                     launcher->plan.combined_tiles};
+    return launch(launcher, launcher->plan.kernels[MOE4_DOWN],
+                  moe4_divide_up(down->packed.rows, (int64_t)params.tiles * MOE4_TILE_ROWS),
+                  &params);
+}
+
 moe4_status moe4_launch_gemm(moe4_launcher *launcher, moe4_projection projection,
                              const moe4_gemm *gemm) {
     const moe4_kernel *kernel = launcher->plan.kernels[projection];
@@ -151,6 +161,8 @@ moe4_status moe4_launch_gemm(moe4_launcher *launcher, moe4_projection projection
         int64_t tiles = (int64_t)launcher->routes.count * (gemm->packed.rows / kernel->cta_rows);
         return launch(launcher, kernel, tiles < INT32_MAX ? tiles : INT32_MAX, &params);
     }
+    if (projection == MOE4_DOWN && launcher->plan.combined_tiles)
+        return launch_token_down(launcher, gemm);
     if (launcher->plan.prefill)
         return launch_prefill(launcher, projection, gemm, NULL);
     if (launcher->plan.streams)

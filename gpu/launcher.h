@@ -10,7 +10,8 @@ typedef struct moe4_launcher {
     moe4_launch_plan plan;
     moe4_routes routes;
     int32_t *histograms;
-    bool routes_are_final; /* there are no ids, or a kernel already launched waits for them */
+    bool routes_are_final;       /* there are no ids, or a kernel already launched waits for them */
+    moe4_combine_params combine; /* the caller sets this before down, whose kernel may run it */
 } moe4_launcher;
 
 moe4_launcher moe4_launcher_for(const moe4_call *call, uint8_t *workspace,

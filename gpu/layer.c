@@ -220,9 +220,10 @@ static moe4_status run_experts(layer_run *run, const moe4_gemm *down) {
     return moe4_launch_gemm(&run->launcher, MOE4_DOWN, down);
 }
 
-static moe4_status run_combine(const layer_run *run, const moe4_call *call, const moe4_gemm *down) {
-    return moe4_launch_combine(
-        run->layer->device, call,
+static moe4_combine_params describe_combine(const layer_run *run, const moe4_call *call,
+                                            const moe4_gemm *down) {
+    return moe4_combine_of(
+        call,
         (moe4_combine_params){
             .d = down->out_f32 ? (const void *)down->out_f32 : down->out,
             .d_is_f32 = down->out_f32 != NULL,
@@ -255,7 +256,6 @@ static moe4_e4m3_rows e4m3_rows_of(const layer_run *run, moe4_projection project
 }
 
 moe4_status moe4_gpu_layer(moe4_device *device, const moe4_call *call) {
-    (void)device;
     moe4_call widened = moe4_with_shared_route(call);
     MOE4_TRY(moe4_check_call_size(&widened));
     moe4_workspace_layout layout = moe4_lay_out_workspace(&widened);
@@ -278,8 +278,11 @@ moe4_status moe4_gpu_layer(moe4_device *device, const moe4_call *call) {
             e4m3_rows_of(&run, MOE4_DOWN, workspace + layout.h_codes, workspace + layout.h_scales);
     }
     moe4_gemm down = describe_down(&run);
+    run.launcher.combine = describe_combine(&run, call, &down);
     MOE4_TRY(clear_taps(&run));
     MOE4_TRY(moe4_launch_buckets(&run.launcher));
     MOE4_TRY(run_experts(&run, &down));
-    return call->op == MOE4_OP_FORWARD ? run_combine(&run, call, &down) : MOE4_OK;
+    if (call->op != MOE4_OP_FORWARD || run.launcher.plan.combined_tiles)
+        return MOE4_OK;
+    return moe4_launch_combine(device, run.launcher.combine, call->stream);
 }

@@ -4,11 +4,11 @@
 #include "gpu/plan.h"
 #include "kernels/formats/packing.h"
 #include "kernels/linear/linear.h"
-#include <stdlib.h>
-int moe4_knob(const char *name, int otherwise);
-int moe4_knob(const char *name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
 
-enum { LARGEST_WAVES = 2 /* of the largest CTAs, beyond which a shared expert takes prefill */ };
+enum {
+    LARGEST_WAVES = 2,       /* of the largest CTAs, beyond which a shared expert takes prefill */
+    MOST_CLUSTER_TOKENS = 16 /* with more clusters, a kernel for top-k is quicker */
+};
 
 typedef struct linear_launch {
     const moe4_call *first; /* gives the tokens, the schedule and the stream */
@@ -24,7 +24,7 @@ static int64_t ctas_of(const moe4_kernel *kernel, int64_t tokens, int64_t rows) 
     return moe4_divide_up(tokens, kernel->chunk_routes) * moe4_divide_up(rows, kernel->cta_rows);
 }
 
-bool moe4_is_bf16_linear(const moe4_call *call) {
+static bool is_bf16_linear(const moe4_call *call) {
     return call->op == MOE4_OP_LINEAR_F32 && !moe4_is_portable(call->layer->device) &&
            call->layer->banks[MOE4_DOWN].format == MOE4_FORMAT_BF16;
 }
@@ -45,7 +45,6 @@ static bool is_small_bf16_mlp(const moe4_call *call) {
 static const moe4_kernel *choose_kernel(const linear_launch *launch) {
     const moe4_kernel *kernel = moe4_linear_kernels, *largest = kernel + MOE4_LINEAR_KERNELS - 1;
     int64_t sm_count = moe4_as_gpu(launch->first->layer->device)->sm_count;
-    if (moe4_knob("LK", -1) >= 0) return kernel + moe4_knob("LK", -1);
     if (launch->first->schedule != MOE4_SCHEDULE_AUTO)
         return launch->first->schedule == MOE4_SCHEDULE_PREFILL ? largest : kernel;
     for (; kernel < largest && launch->params.tokens > kernel->chunk_routes; kernel++) {
@@ -82,7 +81,7 @@ static int32_t routing_cluster(const linear_launch *launch, const moe4_kernel *k
     int32_t ctas = rows <= MOE4_TILE_ROWS ? 2 : (int32_t)moe4_divide_up(rows, MOE4_TILE_ROWS);
     CUgreenCtx green = NULL;
     bool can = kernel == moe4_linear_kernels && rows <= MOE4_LINEAR_ROUTED_EXPERTS &&
-               ctas <= gpu->router_cluster_ctas && launch->params.tokens <= moe4_knob("CT", 64) &&
+               ctas <= gpu->router_cluster_ctas && launch->params.tokens <= MOST_CLUSTER_TOKENS &&
                gpu->contexts.get_green_context(launch->first->stream, &green) == CUDA_SUCCESS &&
                !green;
     return can ? ctas : 0;
@@ -93,7 +92,6 @@ static moe4_status launch_gemms(moe4_device *device, linear_launch *launch,
                                 const moe4_call *top_k) {
     moe4_linear_params *params = &launch->params;
     params->tokens = (int32_t)launch->first->dims[MOE4_DIM_TOKENS];
-    params->knob = moe4_knob("WARM", 0);
     const moe4_kernel *kernel = choose_kernel(launch);
     int32_t cluster = top_k ? routing_cluster(launch, kernel) : 0;
     for (int i = 0; i < MOE4_LINEAR_GEMMS; i++) {
@@ -143,9 +141,9 @@ moe4_status moe4_gpu_run_together(moe4_device *device, const moe4_call *steps, i
         const moe4_call *step = &steps[*taken];
         if (step->op == MOE4_OP_TOP_K && *taken == 1)
             top_k = step;
-        else if (moe4_is_bf16_linear(step))
+        else if (is_bf16_linear(step))
             add_linear(&launch, step);
-        else if (is_small_bf16_mlp(step) && moe4_knob("MLP", 1))
+        else if (is_small_bf16_mlp(step))
             down = add_mlp(&launch, step);
         else
             break;
@@ -153,4 +151,13 @@ moe4_status moe4_gpu_run_together(moe4_device *device, const moe4_call *steps, i
     if (launch.gemms)
         MOE4_TRY(launch_gemms(device, &launch, top_k));
     return down.gemms ? launch_gemms(device, &down, NULL) : MOE4_OK;
+}
+
+moe4_status moe4_gpu_linear_f32(moe4_device *device, const moe4_call *call) {
+    int taken = 0;
+    if (is_bf16_linear(call))
+        return moe4_gpu_run_together(device, call, 1, &taken);
+    if (call->layer->variant == &moe4_f32_router_variant)
+        return moe4_launch_f32_logits(call);
+    return moe4_gpu_layer(device, call);
 }

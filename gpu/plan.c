@@ -4,8 +4,8 @@
 #include "common/base/parallel.h"
 #include "gpu/gpu.h"
 #include "gpu/pack.h"
+#include "kernels/decode/token_down.h"
 #include "kernels/formats/segment_packing.h"
-#include "kernels/router/route.h"
 
 #include <string.h>
 
@@ -13,7 +13,6 @@ enum {
     AUTO_DECODE_ROUTES = 64,
     LARGE_MATRIX_WEIGHTS = 1 << 22,
     LEAST_PREFILL_ROUTES = 112, /* up to here, 4-bit weights have the deepest pipeline anyway */
-    ONE_CTA_ROUTES = 4096,      /* up to here, one CTA buckets sooner than two kernels do */
     BUCKET_CTA_ROUTES = 2048,
     MAX_BUCKET_CTAS = 128,
     MAX_HISTOGRAM_COUNTS = 1 << 17
@@ -120,7 +119,8 @@ static int64_t dense_chunk_routes(const moe4_call *call) {
     const moe4_layer *layer = call->layer;
     int64_t rows = layer->is_linear ? layer->hidden : (1 + layer->has_gate) * layer->intermediate;
     int64_t jobs = route_count(call->dims) * moe4_divide_up(rows, 2L * MOE4_PANEL_ROWS);
-    int64_t granules = moe4_divide_up(jobs, (int64_t)moe4_as_gpu(layer->device)->sm_count * MOE4_PREFILL_GRANULE);
+    int64_t granules =
+        moe4_divide_up(jobs, (int64_t)moe4_as_gpu(layer->device)->sm_count * MOE4_PREFILL_GRANULE);
     return granules * MOE4_PREFILL_GRANULE;
 }
 
@@ -133,6 +133,25 @@ static int64_t wanted_chunk_routes(const moe4_call *call, int64_t mean) {
     int64_t room = has_large_experts(call) ? 5 * mean / 2 : 3 * mean / 2;
     int64_t wanted = moe4_divide_up(room, MOE4_PREFILL_GRANULE) * MOE4_PREFILL_GRANULE;
     return wanted < LEAST_PREFILL_ROUTES ? LEAST_PREFILL_ROUTES : wanted;
+}
+
+/* A lone token's down runs the combine too if its weights fit the SMs, with one CTA on each. */
+static void fuse_combine(const moe4_call *call, moe4_launch_plan *plan) {
+    const moe4_layer *layer = call->layer;
+    if (call->op != MOE4_OP_FORWARD || call->dims[MOE4_DIM_TOKENS] != 1 || !plan->streams ||
+        call->tensors[MOE4_LAYER_D] || moe4_layer_recipe(layer, MOE4_DOWN)->sum != MOE4_SUM_CHAIN)
+        return;
+    moe4_packed down = moe4_packed_sizes((moe4_pack_source){layer, {MOE4_DOWN, MOE4_DOWN}});
+    const moe4_kernel *kernel = moe4_gemm_kernel_of(down.codec, MOE4_TOKEN_DOWN);
+    int64_t routes = route_count(call->dims);
+    int32_t tiles = 1;
+    while (tiles * MOE4_TILE_ROWS * moe4_as_gpu(layer->device)->sm_count < down.rows)
+        tiles *= 2;
+    if (routes > kernel->chunk_routes || tiles > MOE4_PANEL_TILES ||
+        routes * moe4_token_down_route_bytes(&down, tiles) > kernel->smem_bytes)
+        return;
+    plan->kernels[MOE4_DOWN] = kernel;
+    plan->combined_tiles = tiles;
 }
 
 moe4_launch_plan moe4_plan_call(const moe4_call *call) {
@@ -160,7 +179,7 @@ moe4_launch_plan moe4_plan_call(const moe4_call *call) {
             break;
         case MOE4_SUM_WARPS:
         case MOE4_SUM_FP4_UNIT:     /* only the oracle has these */
-        case MOE4_SUM_SPLIT_CHAINS: /* only a router has it: see moe4_plan_f32_router */
+        case MOE4_SUM_SPLIT_CHAINS: /* only a router has it: see f32_router.c */
             break;
         }
     }
@@ -168,6 +187,7 @@ moe4_launch_plan moe4_plan_call(const moe4_call *call) {
     plan.chunk_granule = plan.prefill ? MOE4_PREFILL_GRANULE : MOE4_DECODE_GRANULE;
     plan.weights_read_once = mean < chunk_routes;
     plan.most_experts_used = mean >= 2;
+    fuse_combine(call, &plan);
     return plan;
 }
 
@@ -176,20 +196,6 @@ bool moe4_fuses_up_and_down(const moe4_layer *layer, const moe4_launch_plan *pla
     return plan->prefill && moe4_takes_tensor_cores(layer, MOE4_UP) &&
            plan->kernels[MOE4_UP] == plan->kernels[MOE4_DOWN] &&
            gemms[MOE4_UP].unit_bytes == gemms[MOE4_DOWN].unit_bytes;
-}
-
-int64_t moe4_f32_logits_ctas(const moe4_kernel *kernel, const moe4_call *call) {
-    return moe4_divide_up(call->dims[MOE4_DIM_TOKENS], kernel->chunk_routes) *
-           moe4_divide_up(call->layer->hidden, kernel->cta_rows);
-}
-
-/* Split-K is taken while whole rows would leave most of the SMs idle. */
-const moe4_kernel *moe4_plan_f32_router(const moe4_call *call) {
-    bool splits_k = call->schedule == MOE4_SCHEDULE_AUTO
-                        ? 2 * moe4_f32_logits_ctas(&moe4_f32_logits_kernel, call) <
-                              moe4_as_gpu(call->layer->device)->sm_count
-                        : call->schedule == MOE4_SCHEDULE_DECODE;
-    return splits_k ? &moe4_f32_logits_split_k_kernel : &moe4_f32_logits_kernel;
 }
 
 static bool are_packed_alike(const moe4_packed *a, const moe4_packed *b) {
@@ -207,7 +213,6 @@ static bool have_one_gating(const moe4_gating *a, const moe4_gating *b) {
  * alphas and biases. It has no input scales there, nor an x of its own. */
 bool moe4_gpu_runs_as_route(const moe4_layer *layer, const moe4_layer *shared) {
     const moe4_gpu_weights *ours = layer->packed, *its = shared->packed;
-    if (!moe4_knob("FUSE", 1)) return false;
     if (layer->variant->recipe != shared->variant->recipe || layer->has_gate != shared->has_gate ||
         !have_one_gating(&layer->gating, &shared->gating) || layer->weights_scale_input ||
         layer->experts == MOE4_MAX_EXPERTS || ours->first != MOE4_UP || its->first != MOE4_UP)
@@ -252,7 +257,7 @@ int32_t moe4_max_chunks(const int64_t *dims, int32_t chunk_routes) {
 }
 
 int32_t moe4_bucket_ctas(const int64_t *dims) {
-    if (route_count(dims) <= ONE_CTA_ROUTES)
+    if (route_count(dims) <= MOE4_BUCKET_BATCH_ROUTES)
         return 1;
     int64_t most = moe4_min(MAX_BUCKET_CTAS, MAX_HISTOGRAM_COUNTS / dims[MOE4_DIM_EXPERTS]);
     return (int32_t)moe4_min(moe4_divide_up(route_count(dims), BUCKET_CTA_ROUTES), most);

@@ -11,6 +11,7 @@ typedef struct moe4_launch_plan {
     bool bucketed;
     int32_t chunk_routes, chunk_granule;       /* that suit all of those GEMMs */
     bool weights_read_once, most_experts_used; /* guesses, which only the speed depends on */
+    int32_t combined_tiles; /* if down's kernel runs the combine too, each CTA's tiles; else 0 */
 } moe4_launch_plan;
 
 /* Fails, naming the rules, if no kernel computes the recipe. */
@@ -45,9 +46,6 @@ bool moe4_gpu_runs_as_route(const moe4_layer *layer, const moe4_layer *shared);
  * here take calls in that form. */
 moe4_call moe4_with_shared_route(const moe4_call *call);
 
-const moe4_kernel *moe4_plan_f32_router(const moe4_call *call);
-int64_t moe4_f32_logits_ctas(const moe4_kernel *kernel, const moe4_call *call);
-
 /* The bytes that a route needs between kernels. */
 typedef struct moe4_scratch {
     size_t g;                      /* only where gate and up are separate GEMMs */
@@ -75,7 +73,6 @@ static inline uint8_t *moe4_aligned_workspace(const moe4_call *call) {
 
 moe4_workspace_layout moe4_lay_out_scratch(const int64_t *dims, moe4_scratch scratch);
 moe4_workspace_layout moe4_lay_out_workspace(const moe4_call *call);
-int moe4_knob(const char *name, int otherwise);
 
 /* The most chunks that any ids can give. */
 int32_t moe4_max_chunks(const int64_t *dims, int32_t chunk_routes);

@@ -52,7 +52,7 @@ typedef struct moe4_routes {
     int32_t slots_with_shared;
     /* Bucketing writes the fields below. All are NULL where decode does without it: for up to
      * MOE4_UNBUCKETED_ROUTES, or with no ids. */
-    int32_t *order;     /* the routes that are not skipped, by expert, then ascending */
+    int32_t *order;     /* the routes that are not skipped, by expert */
     moe4_chunk *chunks; /* those after the last have a count of 0 */
     moe4_counters *counters;
     int32_t max_chunks;
@@ -61,7 +61,7 @@ typedef struct moe4_routes {
 enum {
     MOE4_UNBUCKETED_ROUTES = 160,
     MOE4_BUCKET_THREADS = 1024,
-    MOE4_BUCKET_SMEM_COUNTS = 5 * MOE4_MAX_EXPERTS
+    MOE4_BUCKET_BATCH_ROUTES = 4096 /* the most that need no histogram kernel */
 };
 
 typedef struct moe4_bucket_params {
@@ -158,7 +158,6 @@ typedef struct moe4_prefill_params {
     int32_t gemm_count;
     /* For each GEMM: a ticket stands for a run of this many of a chunk's jobs, and the runs. */
     uint32_t run_jobs[2], chunk_tickets[2];
-    uint32_t lag;
     uint32_t *tickets;      /* the tile scheduler's counter, one of moe4_counters' */
     bool weights_read_once; /* most experts have one chunk, so L2 need not keep their weights */
     bool most_experts_used; /* so the first experts' weights are worth a prefetch into L2 */
@@ -169,8 +168,9 @@ typedef enum moe4_gemm_kind {
     MOE4_STREAM_FIRST, /* for gate and up */
     MOE4_STREAM_SECOND,
     MOE4_PREFILL,
-    MOE4_DECODE_8, /* these two run on mma.sync, so only on bf16 operands */
+    MOE4_DECODE_8, /* these three run on mma.sync, so only on bf16 operands */
     MOE4_DECODE_32,
+    MOE4_TOKEN_DOWN,
     MOE4_GEMM_KINDS
 } moe4_gemm_kind;
 

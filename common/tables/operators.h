@@ -159,8 +159,8 @@ typedef struct moe4_call {
     moe4_shared_term shared; /* of a forward or a combine */
     /* Of a forward without taps, which then computes the shared term's d as one more route. */
     const moe4_layer *shared_expert;
-    moe4_token_table table;  /* of a top_k */
-    int32_t first_expert;    /* of a combine */
+    moe4_token_table table; /* of a top_k */
+    int32_t first_expert;   /* of a combine */
 } moe4_call;
 
 static inline int moe4_int_setting(const moe4_call *call, moe4_setting setting) {

@@ -55,8 +55,12 @@ const char *const moe4_router_kind_names[MOE4_ROUTER_KIND_COUNT] = {
     [MOE4_ROUTER_SIGMOID_LOGIT_BIASED] = "sigmoid_logit_biased",
 };
 
-const char *const moe4_shared_kind_names[MOE4_SHARED_KIND_COUNT] = {
-    [MOE4_SHARED_NONE] = "none", [MOE4_SHARED_PLAIN] = "plain", [MOE4_SHARED_GATED] = "gated", [MOE4_SHARED_ALIKE] = "alike", [MOE4_SHARED_ALIKE_GATED] = "alike_gated"};
+const char *const moe4_shared_kind_names[MOE4_SHARED_KIND_COUNT] = {[MOE4_SHARED_NONE] = "none",
+                                                                    [MOE4_SHARED_PLAIN] = "plain",
+                                                                    [MOE4_SHARED_GATED] = "gated",
+                                                                    [MOE4_SHARED_ALIKE] = "alike",
+                                                                    [MOE4_SHARED_ALIKE_GATED] =
+                                                                        "alike_gated"};
 
 const char *const moe4_scale_dtype_names[MOE4_SCALE_DTYPE_COUNT] = {
     [MOE4_BF16] = "bf16", [MOE4_F16] = "f16", [MOE4_F32] = "f32"};

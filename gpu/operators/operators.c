@@ -1,16 +1,19 @@
 /* The combine and the tensor-core step: from a checked call to a launch on its stream. */
 #include "gpu/gpu.h"
 
-moe4_status moe4_launch_combine(const moe4_device *gpu, const moe4_call *call,
-                                moe4_combine_params params) {
+moe4_combine_params moe4_combine_of(const moe4_call *call, moe4_combine_params params) {
     params.tokens = (int32_t)call->dims[MOE4_DIM_TOKENS];
     params.top_k = (int32_t)call->dims[MOE4_DIM_TOP_K];
     params.hidden = (int32_t)call->dims[MOE4_DIM_HIDDEN];
     params.experts = (int32_t)call->dims[MOE4_DIM_EXPERTS];
     params.shared = call->shared;
     params.shared_is_route = call->shared_expert != NULL;
+    return params;
+}
+
+moe4_status moe4_launch_combine(const moe4_device *gpu, moe4_combine_params params, void *stream) {
     int64_t threads = (int64_t)params.tokens * (params.hidden / MOE4_COMBINE_COLUMNS);
-    return moe4_launch_threads(gpu, &moe4_combine_kernel, threads, &params, call->stream);
+    return moe4_launch_threads(gpu, &moe4_combine_kernel, threads, &params, stream);
 }
 
 moe4_status moe4_gpu_combine(moe4_device *device, const moe4_call *call) {
@@ -21,7 +24,7 @@ moe4_status moe4_gpu_combine(moe4_device *device, const moe4_call *call) {
         .y = call->tensors[MOE4_COMBINE_Y],
         .first_expert = call->first_expert,
     };
-    return moe4_launch_combine(device, call, params);
+    return moe4_launch_combine(device, moe4_combine_of(call, params), call->stream);
 }
 
 moe4_status moe4_gpu_step(moe4_device *device, const moe4_call *call) {

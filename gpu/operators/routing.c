@@ -1,16 +1,6 @@
 /* The router's own operators on the GPU. */
 #include "gpu/gpu.h"
-#include "gpu/plan.h"
 #include "kernels/router/route.h"
-
-moe4_status moe4_gpu_linear_f32(moe4_device *device, const moe4_call *call) {
-    int taken = 0;
-    if (moe4_is_bf16_linear(call))
-        return moe4_gpu_run_together(device, call, 1, &taken);
-    if (call->layer->variant == &moe4_f32_router_variant)
-        return moe4_launch_f32_logits(moe4_plan_f32_router(call), call);
-    return moe4_gpu_layer(device, call);
-}
 
 moe4_status moe4_gpu_top_k(moe4_device *device, const moe4_call *call) {
     moe4_routing routing = moe4_routing_of(call);

@@ -22,30 +22,13 @@ struct Consumer {
     int place; /* of this warp's tile, in the job's run */
     PipelineState state = {};
 
-    struct Operands {
-        Decoder decoder;
-        uint32_t b[MOE4_UNIT_STEPS / 2][4];
-    };
+    using Operands = stream::Operands<Decoder>;
 
     MOE4_DEVICE Operands fetch(int stage, int unit) const {
         const typename Pipeline::Stage &filled = pipeline.stages[stage];
-        uint32_t lane = threadIdx.x % 32, unit_bytes = Decoder::unit_bytes(gemm.packed);
-        Operands operands;
-        operands.decoder.fetch(filled.weights[unit] + place * unit_bytes, unit_bytes);
-#pragma unroll
-        for (int half = 0; half < 2; half++)
-            ldmatrix(operands.b[half], &filled.inputs[lane % 8][8 * unit + 4 * half + lane / 8]);
-        return operands;
-    }
-
-    static MOE4_DEVICE void multiply_unit(float (&acc)[4], const Operands &operands) {
-#pragma unroll
-        for (int step = 0; step < MOE4_UNIT_STEPS; step++) {
-            uint32_t a[4];
-            operands.decoder.decode(step, a);
-            Decoder::Step::mma(acc, a, operands.b[step / 2][step % 2 * 2],
-                               operands.b[step / 2][step % 2 * 2 + 1]);
-        }
+        uint32_t unit_bytes = Decoder::unit_bytes(gemm.packed);
+        return {filled.weights[unit] + place * unit_bytes, unit_bytes,
+                &filled.inputs[threadIdx.x % 8][8 * unit]};
     }
 
     /* A warp may be alone on its warp scheduler, with no other to hide its latency. So each unit is
@@ -64,7 +47,7 @@ struct Consumer {
                 if (unit == UNITS)
                     pipeline.full[state.stage].wait(state.phase);
                 next = unit < UNITS ? fetch(stage, unit) : fetch(state.stage, 0);
-                multiply_unit(acc, now);
+                now.multiply(acc);
             }
             pipeline.empty[stage].arrive();
         }
@@ -73,7 +56,7 @@ struct Consumer {
             Operands now = next;
             if (unit < UNITS)
                 next = fetch(state.stage, unit); /* not used if it is past K */
-            multiply_unit(acc, now);
+            now.multiply(acc);
             if (unit == left)
                 break;
         }

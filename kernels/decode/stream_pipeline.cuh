@@ -13,8 +13,10 @@ namespace stream {
 struct First {
     static constexpr bool IS_FIRST = true;
     static constexpr int TILES = 8, PRODUCERS = 1, INPUT_PRODUCERS = 1, UNITS = 2,
-                         SMEM_BYTES = 116 << 10, REGISTERS = 56;
+                         SMEM_BYTES = 114 << 10, REGISTERS = 56;
 };
+
+constexpr int SMEM_BYTES_BESIDE_FIRST = 112 << 10;
 
 struct Second {
     static constexpr bool IS_FIRST = false;
@@ -31,12 +33,36 @@ struct PromotedFirst {
 
 struct PromotedSecond : PromotedFirst {
     static constexpr bool IS_FIRST = false;
-    static constexpr int SMEM_BYTES = 112 << 10, REGISTERS = 88;
+    static constexpr int SMEM_BYTES = SMEM_BYTES_BESIDE_FIRST, REGISTERS = 88;
 };
 
 /* There is a consumer warp for each tile of a job. PRODUCERS load the weights. */
 template <class Kind>
 constexpr int THREADS = 32 * (Kind::TILES + Kind::PRODUCERS + Kind::INPUT_PRODUCERS);
+
+/* A unit of a tile, and the B fragments that it multiplies. */
+template <class Decoder>
+struct Operands {
+    Decoder decoder;
+    uint32_t b[MOE4_UNIT_STEPS / 2][4];
+
+    /* `inputs` is this lane's row for ldmatrix, at the unit's first column. */
+    MOE4_DEVICE Operands(const uint8_t *unit, uint32_t unit_bytes, const uint4 *inputs) {
+        decoder.fetch(unit, unit_bytes);
+#pragma unroll
+        for (int half = 0; half < 2; half++)
+            ldmatrix(b[half], inputs + 4 * half + threadIdx.x % 32 / 8);
+    }
+
+    MOE4_DEVICE void multiply(float (&acc)[4]) const {
+#pragma unroll
+        for (int step = 0; step < MOE4_UNIT_STEPS; step++) {
+            uint32_t a[4];
+            decoder.decode(step, a);
+            Decoder::Step::mma(acc, a, b[step / 2][step % 2 * 2], b[step / 2][step % 2 * 2 + 1]);
+        }
+    }
+};
 
 /* `SCALE` is the codec's number of units that make about 1 KB. */
 template <class DecoderType, class KindType, int SCALE>

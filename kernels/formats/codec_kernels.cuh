@@ -3,6 +3,7 @@
 
 #include "kernels/decode/decode.cuh"
 #include "kernels/decode/stream.cuh"
+#include "kernels/decode/token_down.cuh"
 #include "kernels/prefill/prefill.cuh"
 
 // clang-format off
@@ -25,6 +26,8 @@ MOE4_CODECS(MOE4_NAME_DECODER)
         MOE4_PREFILL_KERNEL(#name "_prefill", Decoder),                                            \
         MOE4_DECODE_KERNEL(#name "_decode_8", Decode<Decoder, 2, 1, 2 * (units), 2>),              \
         MOE4_DECODE_KERNEL(#name "_decode_32", Decode<Decoder, 2, 4, units, 3>),                   \
+        {#name "_token_down", (const void *)token_down::down_and_combine<Decoder>,                 \
+         token_down::THREADS, token_down::SMEM_BYTES, MOE4_TOKEN_DOWN_ROUTES, MOE4_TILE_ROWS},     \
     }
 
 #define MOE4_E4M3_CODEC_KERNELS(name)                                                              \

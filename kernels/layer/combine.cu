@@ -1,6 +1,5 @@
 /* The combine: y = bf16(sum), where sum = fmaf(weight, d, sum) over a token's routes in slot order,
  * and then over the shared expert. */
-#include "common/numeric/activation.h"
 #include "kernels/builds.cuh"
 #include "kernels/layer/combine.cuh"
 #include "kernels/layer/combine.h"
@@ -44,12 +43,7 @@ MOE4_DEVICE SharedPiece find_shared(const moe4_combine_params &params, size_t to
                               ? static_cast<const uint16_t *>(params.d) +
                                     (first_row_of(params, token) + params.top_k) * params.hidden
                               : term.d + token * params.hidden;
-    size_t slot = token * term.stride;
-    bool is_fused = term.weights && (!term.ids || __ldcg(term.ids + slot) == term.id);
-    return {reinterpret_cast<const uint4 *>(row) + run,
-            is_fused      ? __ldcg(term.weights + slot)
-            : term.logits ? moe4_sigmoid(__ldcg(term.logits + token))
-                          : 1.0f};
+    return {reinterpret_cast<const uint4 *>(row) + run, shared_weight(term, token)};
 }
 
 /* `held` has a bit for each of the batch's rows that is not skipped. */
@@ -107,7 +101,8 @@ MOE4_DEVICE void discard_routes(const moe4_combine_params &params, size_t token,
     const uint16_t *lines =
         static_cast<const uint16_t *>(params.d) + run / LINE_RUNS * MOE4_COMBINE_LINE_COLUMNS;
     __syncwarp();
-    for (int slot = run % LINE_RUNS; slot < params.top_k + params.shared_is_route; slot += LINE_RUNS)
+    for (int slot = run % LINE_RUNS; slot < params.top_k + params.shared_is_route;
+         slot += LINE_RUNS)
         discard_line(lines + (first_row_of(params, token) + slot) * params.hidden);
 }
 

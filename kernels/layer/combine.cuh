@@ -2,7 +2,8 @@
  * at +0, takes fmaf(weight, value, sum) for each row in turn, and is rounded once. */
 #pragma once
 
-#include "common/moe4.h"
+#include "common/core/shared_term.h"
+#include "common/numeric/activation.h"
 #include "kernels/ptx/ptx.cuh"
 
 #include <cuda_fp16.h>
@@ -26,6 +27,14 @@ MOE4_DEVICE void accumulate_piece(float *acc, float weight, uint4 piece) {
             acc[2 * i + 1] = fmaf(weight, pair.y, acc[2 * i + 1]);
         }
     }
+}
+
+MOE4_DEVICE float shared_weight(const moe4_shared_term &term, size_t token) {
+    size_t slot = token * term.stride;
+    bool is_fused = term.weights && (!term.ids || __ldcg(term.ids + slot) == term.id);
+    return is_fused      ? __ldcg(term.weights + slot)
+           : term.logits ? moe4_sigmoid(__ldcg(term.logits + token))
+                         : 1.0f;
 }
 
 /* A NaN comes out canonical: the GPU's fmaf and its conversions give no other. */

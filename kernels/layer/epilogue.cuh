@@ -9,7 +9,8 @@
 
 /* An expert's `count` values in one of a packing's arrays. */
 template <class Value>
-MOE4_DEVICE const Value *of_expert(const Value *own, const Value *shared, int expert, size_t count) {
+MOE4_DEVICE const Value *of_expert(const Value *own, const Value *shared, int expert,
+                                   size_t count) {
     int place = expert - (shared != nullptr);
     return place < 0 ? shared : own + static_cast<uint32_t>(place) * count;
 }

@@ -12,19 +12,37 @@ MOE4_DEVICE int held_expert(int32_t id, int32_t first_expert, int32_t experts) {
     return place < static_cast<uint32_t>(experts) ? static_cast<int>(place) : SKIPPED;
 }
 
-/* The load bypasses L1, which may be stale in a kernel that PDL started early. */
+/* Of COUNT routes that are `stride` apart. The loads are in flight together, and bypass L1, which
+ * may be stale in a kernel that PDL started early. */
+template <int COUNT>
+MOE4_DEVICE void experts_of_routes(const moe4_routes &routes, int first, int stride, int end,
+                                   int (&experts)[COUNT]) {
+    uint32_t slots = routes.slots_with_shared, shared_so_far[COUNT] = {};
+    int32_t ids[COUNT];
+    if (slots)
+#pragma unroll
+        for (int i = 0; i < COUNT; i++)
+            shared_so_far[i] = (first + i * stride + 1u) / slots;
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) /* a shared slot reads its neighbour's id */
+        ids[i] = routes.ids && first + i * stride < end
+                     ? __ldcg(routes.ids + (first + i * stride - shared_so_far[i]))
+                     : routes.first_expert;
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) {
+        int route = first + i * stride, before = slots != 0; /* the shared expert is number 0 */
+        int own = held_expert(ids[i], routes.first_expert, routes.experts - before);
+        experts[i] = shared_so_far[i] * slots == route + 1u ? 0
+                     : own == SKIPPED                       ? SKIPPED
+                                                            : own + before;
+        experts[i] = route < end ? experts[i] : SKIPPED;
+    }
+}
+
 MOE4_DEVICE int expert_of_route(const moe4_routes &routes, int route, int end) {
-    if (route >= end)
-        return SKIPPED;
-    if (!routes.slots_with_shared)
-        return routes.ids
-                   ? held_expert(__ldcg(routes.ids + route), routes.first_expert, routes.experts)
-                   : 0;
-    /* The shared slot reads its neighbour's id, so that no load waits for a branch. */
-    uint32_t slots = routes.slots_with_shared, shared_so_far = (route + 1u) / slots;
-    int own = held_expert(__ldcg(routes.ids + (route - shared_so_far)), routes.first_expert,
-                          routes.experts - 1);
-    return shared_so_far * slots == route + 1u ? 0 : own == SKIPPED ? SKIPPED : own + 1;
+    int experts[1];
+    experts_of_routes(routes, route, 0, end, experts);
+    return experts[0];
 }
 
 MOE4_DEVICE moe4_chunk load_chunk(const moe4_routes &routes, int index) {

@@ -17,6 +17,8 @@ using Large = Pipeline<2, 2, 2, 8>;
 using Largest = Pipeline<2, 4, 1, 8>;
 
 constexpr int PRODUCERS = 2;
+/* With more, the CTAs of top-k would crowd onto the few SMs that this kernel leaves free. */
+constexpr int EARLY_LAUNCH_TOKENS = 64;
 
 struct Router {
     static constexpr int TOKENS = Smallest::TOKENS, EXPERTS = MOE4_LINEAR_ROUTED_EXPERTS;
@@ -26,21 +28,13 @@ struct Router {
     alignas(16) uint32_t keys[TOKENS][EXPERTS];
     uint32_t group_keys[TOKENS][EXPERTS / 2];
 
-    /* The cluster must synchronize after this, before a CTA may send. */
-    MOE4_DEVICE void expect(int tokens, int tiles) {
-        has_logits.init(1);
-        has_logits.arrive_expect_tx(tokens * tiles * MOE4_TILE_ROWS * sizeof(float));
-    }
-
-    MOE4_DEVICE void route(const moe4_routing &routing, const Job &job, int token, int knob) {
-#pragma unroll 1
-        for (int pass = knob & 1 ? 0 : 1; pass < 2; pass++) {
-            if (pass)
-                has_logits.wait_for_cluster(0);
-            routing::Token<true> own = {routing, logits[token], keys[token], group_keys[token]};
-            own.stores = pass;
-            own.route(job.first_token + token);
-        }
+    /* The cluster must synchronize between `has_logits.init(1)` and this, or any CTA's sending. */
+    MOE4_DEVICE void route(const moe4_routing &routing, const Job &job, int tiles, int token) {
+        if (token == 0 && elect_one())
+            has_logits.arrive_expect_tx(job.tokens * tiles * MOE4_TILE_ROWS * sizeof(float));
+        has_logits.wait_for_cluster(0);
+        routing::Token<true>{routing, logits[token], keys[token], group_keys[token]}.route(
+            job.first_token + token);
     }
 };
 
@@ -58,8 +52,8 @@ struct SharedStorage<Smallest> {
 };
 
 template <class Pipeline>
-constexpr int THREADS =
-    32 * (Pipeline::CONSUMERS + PRODUCERS + SharedStorage<Pipeline>::ROUTING_WARPS);
+constexpr int THREADS = 32 *
+                        (Pipeline::CONSUMERS + PRODUCERS + SharedStorage<Pipeline>::ROUTING_WARPS);
 
 /* In place of a list of routes. */
 struct Tokens {
@@ -77,19 +71,23 @@ __global__ void __maxnreg__(SharedStorage<Pipeline>::REGISTERS)
     extern __shared__ __align__(128) uint8_t linear_memory[];
     auto &smem = *reinterpret_cast<SharedStorage<Pipeline> *>(linear_memory);
     int chunk = blockIdx.x / params.chunk_ctas, cta = blockIdx.x % params.chunk_ctas;
-    pdl_launch_dependents();
+    if (params.tokens <= EARLY_LAUNCH_TOKENS)
+        pdl_launch_dependents();
     if (cta >= params.ends[MOE4_LINEAR_GEMMS - 1])
         return;
     int which = (cta >= params.ends[0]) + (cta >= params.ends[1]);
     int first_token = chunk * Pipeline::TOKENS;
-    Job job = {params.gemms[which], (cta - (which ? params.ends[which - 1] : 0)) * Pipeline::TILES,
-               first_token,         min(params.tokens - first_token, Pipeline::TOKENS),
-               chunk,               static_cast<int>(gridDim.x) / params.chunk_ctas};
+    Job job = {params.gemms[which],
+               (cta - (which ? params.ends[which - 1] : 0)) * Pipeline::TILES,
+               first_token,
+               min(params.tokens - first_token, Pipeline::TOKENS),
+               chunk,
+               static_cast<int>(gridDim.x) / params.chunk_ctas};
     bool routes = CAN_ROUTE && which == 0 && params.routing.ids;
     smem.pipeline.init();
     if constexpr (CAN_ROUTE)
         if (routes && cta == 0 && threadIdx.x == 32)
-            smem.router.expect(job.tokens, params.ends[0]);
+            smem.router.has_logits.init(1);
     if (routes)
         cluster_sync();
     else
@@ -97,25 +95,26 @@ __global__ void __maxnreg__(SharedStorage<Pipeline>::REGISTERS)
 
     int warp = uniform(threadIdx.x / 32) - Pipeline::CONSUMERS;
     if (warp < 0) {
-        smem.pipeline.consume(job, [&](int tile, int token, const TileScaling &scaling,
-                                       float(&acc)[4]) __attribute__((always_inline)) {
-            if constexpr (CAN_ROUTE)
-                if (routes)
-                    for_each_scaled_acc(job.tokens, tile, scaling, acc,
-                                        [&](int row, int expert, float logit) {
-                                            send_to_first_cta(&smem.router.logits[row][expert],
-                                                              logit, smem.router.has_logits);
-                                        });
-            store_fragment<CalledPair>(job.gemm, Tokens{job.first_token + token},
-                                       job.tokens - token, tile, scaling, acc);
-        });
+        smem.pipeline.consume(
+            job, [&](int tile, int token, const TileScaling &scaling,
+                     float(&acc)[4]) __attribute__((always_inline)) {
+                if constexpr (CAN_ROUTE)
+                    if (routes)
+                        for_each_scaled_acc(job.tokens, tile, scaling, acc,
+                                            [&](int row, int expert, float logit) {
+                                                send_to_first_cta(&smem.router.logits[row][expert],
+                                                                  logit, smem.router.has_logits);
+                                            });
+                store_fragment<CalledPair>(job.gemm, Tokens{job.first_token + token},
+                                           job.tokens - token, tile, scaling, acc);
+            });
     } else if (warp == 0) {
         smem.pipeline.produce_weights(job);
     } else if (warp == 1) {
         smem.pipeline.produce_inputs(job);
     } else if constexpr (CAN_ROUTE) {
         if (routes && cta == 0 && warp - PRODUCERS < job.tokens)
-            smem.router.route(params.routing, job, warp - PRODUCERS, params.knob);
+            smem.router.route(params.routing, job, params.ends[0], warp - PRODUCERS);
     }
 }
 
@@ -125,8 +124,11 @@ static_assert(sizeof(SharedStorage<Smallest>) <= 108 << 10);
 } // namespace linear
 
 #define LINEAR_KERNEL(name, Pipeline)                                                              \
-    {name, (const void *)linear::linear_gemms<Pipeline>, linear::THREADS<Pipeline>,                \
-     sizeof(linear::SharedStorage<Pipeline>), Pipeline::TOKENS, Pipeline::TILES * MOE4_TILE_ROWS}
+    {                                                                                              \
+        name, (const void *)linear::linear_gemms<Pipeline>, linear::THREADS<Pipeline>,             \
+            sizeof(linear::SharedStorage<Pipeline>), Pipeline::TOKENS,                             \
+            Pipeline::TILES *MOE4_TILE_ROWS                                                        \
+    }
 
 const moe4_kernel moe4_linear_kernels[] = {
     LINEAR_KERNEL("linear_8", linear::Smallest), LINEAR_KERNEL("linear_16", linear::Small),

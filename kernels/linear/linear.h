@@ -22,7 +22,6 @@ typedef struct moe4_linear_params {
     /* Of the first GEMM's logits. Only the first kernel routes, and only if this has ids. That
      * GEMM's CTAs must then be one cluster, of two or more, and `chunk_ctas` whole clusters. */
     moe4_routing routing;
-    int32_t knob;
 } moe4_linear_params;
 
 /* Each takes more tokens and rows at a time than the one before. */

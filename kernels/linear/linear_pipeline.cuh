@@ -47,8 +47,9 @@ struct Pipeline {
      * are prefetched into L2, by each chunk's CTA in turn. */
     MOE4_DEVICE void produce_weights(const Job &job) {
         const moe4_packed &packed = job.gemm.packed;
-        const uint8_t *from = panel_start(packed, 0, job.first_tile / MOE4_PANEL_TILES, PANEL_BYTES) +
-                              job.first_tile % MOE4_PANEL_TILES * UNIT_BYTES;
+        const uint8_t *from =
+            panel_start(packed, 0, job.first_tile / MOE4_PANEL_TILES, PANEL_BYTES) +
+            job.first_tile % MOE4_PANEL_TILES * UNIT_BYTES;
         uint64_t policy = job.chunks == 1 ? evict_first_policy() : evict_normal_policy();
         PipelineState state;
         if (!elect_one())
@@ -120,8 +121,9 @@ struct Pipeline {
                                   UNIT_BYTES);
                     decoder.decode(step % MOE4_UNIT_STEPS, a[i][own]);
                     if (i % 2 == 0)
-                        ldmatrix(b[i / 2][own],
-                                 &stage.inputs[warp_token() + 8 * own + lane % 8][2 * step + lane / 8]);
+                        ldmatrix(
+                            b[i / 2][own],
+                            &stage.inputs[warp_token() + 8 * own + lane % 8][2 * step + lane / 8]);
                 }
         }
 

@@ -14,6 +14,7 @@
 #include "kernels/formats/packers.h"
 #include "kernels/layer/combine.cuh"
 #include "kernels/layer/combine.h"
+#include "kernels/layer/counting_sort.cuh"
 #include "kernels/layer/epilogue.cuh"
 #include "kernels/layer/routes.cuh"
 #include "kernels/operators/dense.h"
@@ -21,6 +22,7 @@
 #include "kernels/operators/matrix.h"
 #include "kernels/ptx/ptx.cuh"
 #include "kernels/ptx/wgmma.cuh"
+#include "kernels/router/f32_logits.h"
 #include "kernels/router/route.h"
 
 #include <cuda_fp16.h>
@@ -30,6 +32,9 @@ namespace affine_operators_file {
 }
 namespace bucket_file {
 #include "kernels/layer/bucket.cu"
+}
+namespace bucket_lists_file {
+#include "kernels/operators/bucket_lists.cu"
 }
 namespace combine_file {
 #include "kernels/layer/combine.cu"

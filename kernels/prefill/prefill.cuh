@@ -25,12 +25,10 @@
 namespace prefill {
 
 constexpr int CONSUMER_REGISTERS = 216;
-
-/* The epilogue warps get the rest of the SM's. Promoted sums leave them half the time, and with
- * fewer registers ptxas computes one activation after the other. */
-template <class Decoder>
 constexpr int PRODUCER_REGISTERS = 32;
-constexpr int SPARE_REGISTERS = 65536 / 128 - CONSUMERS * CONSUMER_REGISTERS;
+/* The rest of the SM's. With fewer, ptxas computes one activation after the other. */
+constexpr int EPILOGUE_REGISTERS =
+    65536 / 128 - CONSUMERS * CONSUMER_REGISTERS - PRODUCER_REGISTERS;
 
 template <class Decoder>
 struct Consumer {
@@ -204,11 +202,14 @@ template <class Decoder>
 __global__ void __launch_bounds__(THREADS, 1)
     prefill_gemms(const __grid_constant__ moe4_prefill_params params) {
     extern __shared__ __align__(1024) uint8_t memory[];
-    uint32_t panel_bytes = MOE4_PANEL_TILES * Decoder::unit_bytes(params.gemms[0].packed);
+    /* Computed once for all the roles, it would be spilled. */
+    auto panel_bytes = [&] {
+        return MOE4_PANEL_TILES * Decoder::unit_bytes(params.gemms[0].packed);
+    };
     if (threadIdx.x == 0)
         control_in(memory).init_barriers();
     if (threadIdx.x / 32 == 1 && params.most_experts_used)
-        prefetch_weights(params, panel_bytes);
+        prefetch_weights(params, panel_bytes());
     if constexpr (PROMOTES<Decoder>)
         if (Decoder::FOLDS)
             control_in(memory).fold_table.fill();
@@ -216,10 +217,10 @@ __global__ void __launch_bounds__(THREADS, 1)
     pdl_wait_and_launch_dependents();
 
     /* Making a Cta waits for a global load, which must not hold up the scheduler warp. */
-    auto cta = [&] { return Cta(memory, params, panel_bytes, PROMOTES<Decoder>); };
+    auto cta = [&] { return Cta(memory, params, panel_bytes(), PROMOTES<Decoder>); };
     int warpgroup = uniform(threadIdx.x / 128);
     if (warpgroup == 0) {
-        setmaxnreg_dec<PRODUCER_REGISTERS<Decoder>>();
+        setmaxnreg_dec<PRODUCER_REGISTERS>();
         int warp = uniform(threadIdx.x / 32);
         if (warp < GATHER_THREADS / 32) {
             if constexpr (PROMOTES<Decoder>)
@@ -231,7 +232,7 @@ __global__ void __launch_bounds__(THREADS, 1)
         else
             produce_jobs(cta());
     } else if (warpgroup == 1) {
-        setmaxnreg_dec<SPARE_REGISTERS - PRODUCER_REGISTERS<Decoder>>();
+        setmaxnreg_dec<EPILOGUE_REGISTERS>();
         run_epilogues<PROMOTES<Decoder>>(cta());
     } else {
         setmaxnreg_inc<CONSUMER_REGISTERS>();

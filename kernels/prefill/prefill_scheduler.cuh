@@ -80,15 +80,9 @@ MOE4_DEVICE bool start_run(const moe4_prefill_params &params, Job &job, uint32_t
             job.count = 0;
         return false;
     }
-    uint32_t lag = min(params.lag, chunks), which = 0;
-    if (ticket >= chunks * (ups + downs) - lag * downs) {
-        which = 1, ticket -= chunks * ups;
-    } else if (ticket >= lag * ups) {
-        uint32_t passed = (ticket - lag * ups) / (ups + downs);
-        which = ticket - passed * downs >= (lag + passed + 1) * ups;
-        ticket -= which ? (lag + passed + 1) * ups : passed * downs;
-    }
-    describe_job<(MOST_ROUTES + 31) / 32>(params, job, which, ticket);
+    bool is_down = ticket >= chunks * ups;
+    describe_job<(MOST_ROUTES + 31) / 32>(params, job, is_down,
+                                          is_down ? ticket - chunks * ups : ticket);
     return true;
 }
 

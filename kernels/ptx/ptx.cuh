@@ -85,12 +85,6 @@ struct Mbarrier {
                      : "memory");
     }
 
-    MOE4_DEVICE void arrive_for(uint32_t threads) {
-        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(smem_address(this)),
-                     "r"(threads)
-                     : "memory");
-    }
-
     /* One arrival for the whole warp. It has no branch, which would serialize wgmma around it. */
     MOE4_DEVICE void arrive_warp() {
         __syncwarp();

@@ -115,7 +115,6 @@ struct Token {
     uint32_t *keys, *group_keys; /* room for as many as there are experts, and groups */
     uint32_t highest_key = MOE4_KEY_NONE;
     moe4_softmax softmax = {};
-    bool stores = true;
 
     MOE4_DEVICE bool has_f32_logits() const {
         return SMEM_LOGITS || params.dtype == MOE4_F32;
@@ -201,7 +200,8 @@ struct Token {
 #pragma unroll 1
             for (int apart = 1; apart < lanes; apart *= 2) {
                 uint32_t other = __shfl_xor_sync(ALL_LANES, best, apart);
-                second = max(max(second, __shfl_xor_sync(ALL_LANES, second, apart)), min(best, other));
+                second =
+                    max(max(second, __shfl_xor_sync(ALL_LANES, second, apart)), min(best, other));
                 best = max(best, other);
             }
             if (own == 0 && group < rule.groups)
@@ -308,7 +308,7 @@ struct Token {
 #pragma unroll
         for (int i = 0; i < SLOTS; i++) {
             size_t route = index * rule.top_k + 32 * i + lane();
-            if (32 * i + lane() < rule.top_k && stores) {
+            if (32 * i + lane() < rule.top_k) {
                 params.ids[route] = static_cast<int32_t>(chosen[i].index);
                 params.weights[route] = moe4_slot_weight(&rule, is_nan, terms[i], total, scales[i]);
             }

@@ -15,7 +15,8 @@ static uint64_t launches_of(const char *word) {
 
 /* K ends at each place in a stage, and on both sides of what the pipelines hold. */
 TEST(gpu_linears, at_the_edges_of_tiles_and_pipelines) {
-    static const int64_t widths[] = {16, 80, 144, 208, 512, 528, 1024, 1040, 1792, 1808, 2064, 7184};
+    static const int64_t widths[] = {16,   80,   144,  208,  512,  528,
+                                     1024, 1040, 1792, 1808, 2064, 7184};
     static const int64_t token_counts[] = {1, 8, 9, 177, 500, 1450};
     for (size_t i = 0; i < MOE4_COUNT_OF(widths); i++)
         for (size_t j = 0; j < MOE4_COUNT_OF(token_counts); j++)
@@ -63,13 +64,66 @@ static uint64_t launches_for(moe4_case_spec spec) {
     return launches_of("") - before;
 }
 
-TEST(gpu_block, takes_four_launches_and_one_more_for_a_shared_expert_in_bf16) {
+TEST(gpu_block, takes_four_launches_but_one_token_three_and_a_bf16_shared_expert_five) {
     moe4_case_spec spec = block;
     spec.experts = 256;
     CHECK_EQUAL(launches_for(spec), 4);
+    spec.tokens = 1;
+    CHECK_EQUAL(launches_for(spec), 3);
+    spec.tokens = 3;
     spec.block.shared = MOE4_SHARED_GATED;
     spec.gate_up_format = spec.down_format = MOE4_FORMAT_BF16;
     CHECK_EQUAL(launches_for(spec), 5);
+}
+
+/* The widths lie round those at which a CTA takes more tiles, on 132 SMs. With the longest rows or
+ * the most routes, down and the combine are two kernels again. */
+TEST(gpu_block, one_token_at_the_edges_of_its_kernel) {
+    static const int64_t widths[] = {16, 2112, 2128, 4240, 8464, 16896, 16912};
+    static const int64_t depths[] = {16, 80, 704, 720};
+    static const int32_t top_ks[] = {1, 8, 15, 16, 17};
+    static const moe4_shared_kind shared[] = {MOE4_SHARED_NONE, MOE4_SHARED_ALIKE_GATED,
+                                              MOE4_SHARED_GATED};
+    moe4_case_spec spec = block;
+    spec.op = MOE4_OP_BLOCK_WITH_ROUTES;
+    spec.experts = 18;
+    spec.tokens = 1;
+    size_t turn = 0;
+    for (size_t i = 0; i < MOE4_COUNT_OF(widths); i++)
+        for (size_t j = 0; j < MOE4_COUNT_OF(top_ks); j++, turn++) {
+            spec.hidden = widths[i];
+            spec.intermediate = depths[turn % (i < 3 ? MOE4_COUNT_OF(depths) : 2)];
+            spec.top_k = top_ks[j];
+            spec.block.shared = shared[turn % MOE4_COUNT_OF(shared)];
+            spec.routes = (moe4_route_kind)(turn % MOE4_ROUTE_KIND_COUNT);
+            spec.bias = turn / 2 % 2;
+            check_auto(spec);
+        }
+}
+
+TEST(gpu_block, one_token_in_every_kind_of_layer) {
+    moe4_case_spec spec = {
+        .experts = 9, .hidden = 2192, .intermediate = 208, .tokens = 1, .top_k = 6};
+    for (int kind = 0; kind < kinds_on((target){.device = test_gpu()}); kind++)
+        check_auto(of_kind(spec, kind));
+}
+
+/* K and the tokens end on both sides of a round and of a CTA, in both of the kernels. */
+TEST(gpu_f32_router, at_the_edges_of_rounds_and_tiles) {
+    static const int64_t widths[] = {16, 144, 1024, 1040, 2064, 8192, 8208};
+    static const int64_t token_counts[] = {1, 16, 17, 65};
+    moe4_device *devices[] = {test_gpu(), test_portable_gpu()};
+    for (size_t i = 0; i < MOE4_COUNT_OF(widths); i++)
+        for (size_t j = 0; j < 2 * MOE4_COUNT_OF(token_counts); j++)
+            check_spec((target){devices[(i + j / 2) % 2],
+                                j % 2 ? MOE4_SCHEDULE_PREFILL : MOE4_SCHEDULE_DECODE},
+                       (moe4_case_spec){.op = MOE4_OP_ROUTE,
+                                        .block.format = MOE4_FORMAT_F32,
+                                        .experts = i % 2 ? 33 : 71,
+                                        .hidden = widths[i],
+                                        .intermediate = 16,
+                                        .tokens = token_counts[j / 2],
+                                        .top_k = 4});
 }
 
 /* 20 tokens are the last that need no bucketing, and 600 take several CTAs for it. */
@@ -99,6 +153,7 @@ TEST(gpu_block, shared_expert_as_a_route_beside_every_kind_of_routes) {
             spec.tokens = block_tokens[i];
             check_auto(spec);
         }
+    spec.first_expert = 0;
     spec.hidden = spec.intermediate = 16;
     spec.top_k = MOE4_MAX_TOP_K;
     for (spec.experts = MOE4_MAX_EXPERTS - 1; spec.experts <= MOE4_MAX_EXPERTS; spec.experts++)
