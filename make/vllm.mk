@@ -12,10 +12,11 @@ $(BUILD)/vllm/%/ready: scripts/setup/vllm-requirements.txt make/vllm.mk | $(PYTH
 	    -r $< vllm==$* $(VLLM_NEEDS_$*)
 	@touch $@
 
-.PHONY: test-vllm
-test-vllm: $(VLLM_RELEASES:%=$(BUILD)/vllm/%/ready) ## test the plugin with vLLM, after test-python
-	@for release in $(VLLM_RELEASES); do \
-	    echo "vLLM $$release"; \
-	    PYTHONPATH=$(BUILD)/vllm/$$release $(PYTHON_VENV)/bin/pytest tests/python/test_vllm*.py \
-	        $(PYTEST) || exit; \
-	done
+VLLM_TESTS := $(VLLM_RELEASES:%=test-vllm-%)
+
+.PHONY: test-vllm $(VLLM_TESTS)
+test-vllm: ## test the plugin with vLLM, after test-python
+	@$(MAKE) $(JOBS) --output-sync=target $(VLLM_TESTS)
+
+$(VLLM_TESTS): test-vllm-%: $(BUILD)/vllm/%/ready
+	PYTHONPATH=$(<D) $(PYTHON_VENV)/bin/pytest tests/python/test_vllm*.py $(PYTEST)
