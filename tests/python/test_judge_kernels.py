@@ -39,6 +39,16 @@ def command(checkpoint, folder, tensors, *options, status=0, calls=None):
     return run(FOLDER / "moe4", "judge", checkpoint, "--candidate", folder, *options, status=status)
 
 
+def test_exact_passes_only_moe4s_own_bits_unless_a_kernel_is_expected():
+    _, layer, seen = family("qwen3_moe")
+    y, call = seen.pop("y"), seen
+    assert assert_matches(y, layer, **call).kernel == TRITON
+    with pytest.raises(Mismatch, match="another project's kernel"):
+        assert_matches(y, layer, **call, exact=True)
+    assert assert_matches(y, layer, **call, exact=True, expect=TRITON).kernel == TRITON
+    assert assert_matches(layer.forward(**call), layer, **call, exact=True).recipe == "w4a16"
+
+
 def test_the_command_names_the_kernel_and_one_flipped_bit(tmp_path):
     checkpoint, _, seen = family("qwen3_moe")
     assert f"layer 1: exact: the bits of {TRITON}@" in command(checkpoint, tmp_path, seen)

@@ -174,9 +174,14 @@ def judge(
 
 
 def objection(judgement: Judgement, exact: bool) -> Mismatch | None:
-    if judgement.verdict == "exact" or (judgement.verdict == "rounding" and not exact):
+    """`exact` asks for the bits of one of moe4's own recipes, unless another is expected."""
+    is_of_peer = judgement.details["kernel"] and not judgement.details["expected"]
+    is_exact = judgement.verdict == "exact" and not is_of_peer
+    if judgement.verdict != "wrong" and (is_exact or not exact):
         return None
     opening = "" if judgement.verdict == "wrong" else "y is right, but not exact.\n"
+    if judgement.verdict == "exact":
+        opening = "y has the bits of another project's kernel, which only `expect` accepts.\n"
     mismatch = Mismatch(opening + judgement.text)
     mismatch.judgement = judgement
     return mismatch
@@ -198,7 +203,8 @@ def assert_matches(
     exact: bool = False,
     expect: str | None = None,
 ) -> Judgement:
-    """Raises `Mismatch` with the report if `judge` finds `y` wrong, or with `exact`, not exact."""
+    """Raises `Mismatch` with the report if `judge` finds `y` wrong. With `exact`, it also does
+    unless `y` has the bits of one of moe4's own recipes."""
     __tracebackhide__ = True  # for pytest
     judgement = judge(
         y,
