@@ -6,7 +6,6 @@ python -m scripts.kernels.check FOLDER [--trained FILE.npz] [--only 'triton.smal
 import argparse
 import collections
 import dataclasses
-import fnmatch
 import functools
 import os
 import sys
@@ -21,6 +20,7 @@ from scripts.kernels import goldens, predict
 from scripts.kernels.cases import Case
 from scripts.kernels.layers import Array, Layer
 from scripts.kernels.records import Record, load, row_hashes
+from scripts.vllm.patterns import is_chosen
 
 
 class Result(NamedTuple):
@@ -118,17 +118,14 @@ def _products(record: Record) -> int:
 def main() -> int:
     arguments = _arguments()
 
-    def is_chosen(record: Record) -> bool:
+    def is_checked(record: Record) -> bool:
         name = f"{record.case.name}.{record.release}"
-        only, skip = (
-            any(fnmatch.fnmatch(name, pattern) for pattern in patterns)
-            for patterns in (arguments.only, arguments.skip)
-        )
+        is_named = is_chosen(name, arguments.only, arguments.skip)
         has_weights = arguments.trained or not Layer(record.case.layer).is_trained
-        return bool(only and not skip and has_weights and predict.variant(record))
+        return bool(is_named and has_weights and predict.variant(record))
 
     tables = (r for r in load(arguments.folder / "layers") if "activation" in r.arrays)
-    records = list(filter(is_chosen, [*load(arguments.folder / "records"), *tables]))
+    records = list(filter(is_checked, [*load(arguments.folder / "records"), *tables]))
     if not records:
         raise SystemExit(f"{arguments.folder}: it has no such records")
     # A layer's records stay together, since building it takes time. The slowest layers come first.

@@ -7,7 +7,6 @@ Each SITE holds that release of vLLM as `pip install --target` leaves it, and ma
 
 import argparse
 import contextlib
-import fnmatch
 import json
 import os
 import signal
@@ -15,12 +14,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from scripts.kernels.cases import CASES, KERNELS, LACKING, Case
 from scripts.vllm.on_gpu import SETTINGS
+from scripts.vllm.patterns import is_chosen, matches
 
 _CAPTURED = ("small-bf16", "small-fp8", "small-nvfp4", "small-shared")
 # Compiling takes most of the time. These kernels share their layers among so many processes.
@@ -51,10 +50,6 @@ def _arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def _matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatch.fnmatch(name, pattern) for pattern in patterns)
-
-
 class _Driver:
     def __init__(self, arguments: argparse.Namespace, scratch: Path) -> None:
         self._arguments, self._scratch = arguments, scratch
@@ -71,7 +66,7 @@ class _Driver:
             (scratch / "scripts" / part).symlink_to(Path(__file__).resolve().parents[1] / part)
 
     def _wants(self, name: str, result: Path) -> bool:
-        if not _matches(name, self._arguments.only) or _matches(name, self._arguments.skip):
+        if not is_chosen(name, self._arguments.only, self._arguments.skip):
             return False
         self.expected.append(result)
         return not result.exists()
@@ -81,7 +76,7 @@ class _Driver:
             case
             for case in CASES
             if (self._arguments.trained or not case.layer.startswith("trained"))
-            and not _matches(f"{case.kernel}.{case.layer}", LACKING.get(release, ()))
+            and not matches(f"{case.kernel}.{case.layer}", LACKING.get(release, ()))
             and (is_first or KERNELS[case.kernel].backend != "transformers")
             and self._wants(name := f"{case.name}.{release}", self._folder / f"records/{name}.npz")
         ]

@@ -168,7 +168,7 @@ def block_job(job: Job) -> None:
     """Whole blocks under torch.compile, even where the other jobs go without it."""
     from safetensors.torch import load_file
 
-    llm = _recorded_engine(replace(job, uncompiled=False), additional_config={"moe4_block": True})
+    llm = _recorded_engine(replace(job, uncompiled=False))
     updated, layers = f"{job.subject}-updated", MODELS[job.subject].layers
     with job.check("bits") as result:
         result["text"] = _compare_calls(job, llm, job.subject, layers)

@@ -8,7 +8,6 @@ PYTHONPATH. `0.26.0=FOLDER --only '*fp8*' '*int4*'` runs the FP8 and integer mod
 
 import argparse
 import contextlib
-import fnmatch
 import importlib.metadata
 import json
 import os
@@ -21,6 +20,7 @@ import time
 from pathlib import Path
 
 from scripts.vllm.job import file_name, model_of
+from scripts.vllm.patterns import is_chosen
 from scripts.vllm.report import report
 
 _MODELS = ("qwen3-modelopt", "qwen3-compressed", "gemma4", "gpt-oss", "glm4-bf16", "qwen3-fp8")
@@ -111,12 +111,9 @@ class _Driver:
             _announce_plugin(scratch / "root" / "moe4-0.dist-info")
 
     def chosen(self, jobs: list[str]) -> list[str]:
-        def matches(job: str, patterns: list[str]) -> bool:
-            return any(fnmatch.fnmatch(job, pattern) for pattern in patterns)
-
         only, skip = self._arguments.only, [*self._arguments.skip, *_LACKING]
         present = (job for job in jobs if job.partition("/")[0] in self._paths)
-        return [job for job in present if matches(job, only) and not matches(job, skip)]
+        return [job for job in present if is_chosen(job, only, skip)]
 
     def waves(self) -> list[list[str]]:
         """The first holds the checks, the slowest first, and the large engines' rehearsals."""

@@ -152,8 +152,7 @@ def check_ranks(model: Model, folder: Path, kind: str, counts: tuple[int, ...] =
     is_cut = layout.scaling not in (None, "static") and layout.block != (128, 128)
     bound = 2**-4 if kind == "tensors" and is_cut else 2**-7
     banks = first_banks(model)
-    settings = {"moe4_block": True}
-    config = configure(folder, enable_expert_parallel=kind == "experts", additional_config=settings)
+    config = configure(folder, enable_expert_parallel=kind == "experts")
     errors, blocks = [], 0
 
     def check_sum(parts: list[Tensor], total: Tensor) -> None:
