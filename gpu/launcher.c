@@ -4,7 +4,7 @@
 #include "kernels/decode/token_down.h"
 #include "kernels/formats/segment_packing.h"
 
-enum { LONG_JOB_COLUMNS = 512, RUN_COLUMNS = 1024, LEAST_SM_TICKETS = 8 };
+enum { LONG_TILE_COLUMNS = 512, RUN_COLUMNS = 1024, LEAST_SM_JOBS = 8 };
 
 _Static_assert(sizeof((moe4_counters){0}).tickets == MOE4_PROJECTION_COUNT * sizeof(uint32_t),
                "each projection may be a launch of its own");
@@ -75,8 +75,8 @@ moe4_status moe4_launch_quantize(moe4_launcher *launcher, moe4_quantize_e4m3_par
                   moe4_divide_up(threads, moe4_quantize_e4m3_kernel.threads), &params);
 }
 
-static int64_t job_count(const moe4_launcher *launcher, const moe4_kernel *kernel,
-                         const moe4_gemm *gemm) {
+static int64_t work_tiles(const moe4_launcher *launcher, const moe4_kernel *kernel,
+                          const moe4_gemm *gemm) {
     const moe4_routes *routes = &launcher->routes;
     int64_t chunks = routes->chunks ? routes->max_chunks
                      : routes->ids  ? routes->count
@@ -98,16 +98,16 @@ static bool can_tile_h(const moe4_launcher *launcher, const moe4_gemm *up) {
            !launcher->call->tensors[MOE4_LAYER_H];
 }
 
-/* Looking up a ticket takes longer than a job of few columns does, so it then stands for several,
- * as long as each SM has a few tickets. */
-static uint32_t run_jobs(const moe4_launcher *launcher, const moe4_kernel *kernel,
-                         const moe4_gemm *gemm) {
+/* Looking up a job takes longer than a work tile of few columns does, so it is then a run of
+ * several, as long as each SM has a few jobs. */
+static int64_t tiles_in_job(const moe4_launcher *launcher, const moe4_kernel *kernel,
+                            const moe4_gemm *gemm) {
     int64_t sm_count = moe4_as_gpu(launcher->call->layer->device)->sm_count;
-    if (gemm->packed.columns >= LONG_JOB_COLUMNS)
+    if (gemm->packed.columns >= LONG_TILE_COLUMNS)
         return 1;
-    int64_t jobs = moe4_min(RUN_COLUMNS / gemm->packed.columns,
-                            job_count(launcher, kernel, gemm) / (LEAST_SM_TICKETS * sm_count));
-    return jobs > 1 ? (uint32_t)jobs : 1;
+    int64_t tiles = moe4_min(RUN_COLUMNS / gemm->packed.columns,
+                             work_tiles(launcher, kernel, gemm) / (LEAST_SM_JOBS * sm_count));
+    return tiles > 1 ? tiles : 1;
 }
 
 /* Launches one GEMM, or two of which the second reads the first's output. `second` may be NULL. */
@@ -126,10 +126,10 @@ static moe4_status launch_prefill(moe4_launcher *launcher, moe4_projection proje
     int64_t jobs = 0;
     for (int i = 0; i < params.gemm_count; i++) {
         const moe4_gemm *gemm = &params.gemms[i];
-        params.run_jobs[i] = run_jobs(launcher, kernel, gemm);
-        params.chunk_tickets[i] = (uint32_t)moe4_divide_up(
-            gemm->packed.rows, (int64_t)kernel->cta_rows * params.run_jobs[i]);
-        jobs += job_count(launcher, kernel, gemm);
+        int64_t rows = kernel->cta_rows * tiles_in_job(launcher, kernel, gemm);
+        params.job_panels[i] = (uint32_t)(rows / MOE4_PANEL_ROWS);
+        params.chunk_jobs[i] = (uint32_t)moe4_divide_up(gemm->packed.rows, rows);
+        jobs += (int64_t)params.routes.max_chunks * params.chunk_jobs[i];
     }
     return launch_persistent(launcher, kernel, jobs, &params);
 }
@@ -142,7 +142,7 @@ static moe4_status launch_stream(moe4_launcher *launcher, const moe4_kernel *ker
         .routes_are_final = launcher->routes_are_final,
         .one_token = launcher->call->dims[MOE4_DIM_TOKENS] == 1,
     };
-    return launch_persistent(launcher, kernel, job_count(launcher, kernel, gemm), &params);
+    return launch_persistent(launcher, kernel, work_tiles(launcher, kernel, gemm), &params);
 }
 
 static moe4_status launch_token_down(moe4_launcher *launcher, const moe4_gemm *down) {
@@ -167,7 +167,7 @@ moe4_status moe4_launch_gemm(moe4_launcher *launcher, moe4_projection projection
         return launch_prefill(launcher, projection, gemm, NULL);
     if (launcher->plan.streams)
         return launch_stream(launcher, kernel, gemm);
-    return launch(launcher, kernel, job_count(launcher, kernel, gemm), &params);
+    return launch(launcher, kernel, work_tiles(launcher, kernel, gemm), &params);
 }
 
 moe4_status moe4_launch_up_and_down(moe4_launcher *launcher, const moe4_gemm *up,

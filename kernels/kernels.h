@@ -156,8 +156,8 @@ typedef struct moe4_prefill_params {
     moe4_routes routes;
     moe4_gemm gemms[2];
     int32_t gemm_count;
-    /* For each GEMM: a ticket stands for a run of this many of a chunk's jobs, and the runs. */
-    uint32_t run_jobs[2], chunk_tickets[2];
+    /* For each GEMM: how many panels a job has, and how many jobs a chunk. */
+    uint32_t job_panels[2], chunk_jobs[2];
     uint32_t *tickets;      /* the tile scheduler's counter, one of moe4_counters' */
     bool weights_read_once; /* most experts have one chunk, so L2 need not keep their weights */
     bool most_experts_used; /* so the first experts' weights are worth a prefetch into L2 */

@@ -12,8 +12,8 @@ moe4_combine_params moe4_combine_of(const moe4_call *call, moe4_combine_params p
 }
 
 moe4_status moe4_launch_combine(const moe4_device *gpu, moe4_combine_params params, void *stream) {
-    int64_t threads = (int64_t)params.tokens * (params.hidden / MOE4_COMBINE_COLUMNS);
-    return moe4_launch_threads(gpu, &moe4_combine_kernel, threads, &params, stream);
+    int64_t warps = params.tokens * moe4_divide_up(params.hidden, MOE4_COMBINE_WARP_COLUMNS);
+    return moe4_launch_threads(gpu, &moe4_combine_kernel, 32 * warps, &params, stream);
 }
 
 moe4_status moe4_gpu_combine(moe4_device *device, const moe4_call *call) {

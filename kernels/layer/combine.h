@@ -1,11 +1,11 @@
-/* The combine as the host sees it: a thread for each MOE4_COMBINE_COLUMNS of y. */
+/* The combine as the host sees it: a warp for each MOE4_COMBINE_WARP_COLUMNS of a row of y. */
 #ifndef MOE4_KERNELS_LAYER_COMBINE_H
 #define MOE4_KERNELS_LAYER_COMBINE_H
 
 #include "common/core/shared_term.h"
 #include "kernels/kernels.h"
 
-enum { MOE4_COMBINE_COLUMNS = 8, MOE4_COMBINE_LINE_COLUMNS = 64 };
+enum { MOE4_COMBINE_WARP_COLUMNS = 256, MOE4_COMBINE_LINE_COLUMNS = 64 };
 
 typedef struct moe4_combine_params {
     const void *d;        /* bf16 or f32, aligned to 16 bytes */

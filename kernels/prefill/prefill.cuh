@@ -1,14 +1,14 @@
 /* The prefill schedule: both GEMMs on wgmma, in one persistent, warp-specialized kernel.
  *
- * A job, or work tile, is a chunk of an expert's routes by two panels, over all of K. A counter
- * hands out all the jobs of gate and up and then all those of down, and a job of down waits only
- * for its own chunk's h. A CTA's warps have these roles:
+ * A work tile is a chunk of an expert's routes by two panels, over all of K. A job is one, or a run
+ * of them if K is short. A counter hands out all the jobs of gate and up and then all those of
+ * down, and a job of down waits only for its own chunk's h. A CTA's warps have these roles:
  *
  *     scheduler (1 warp)     draws a job and looks up its routes
  *     TMA producer (1)       fills the pipeline with the job's weights, and with h if that is tiled
  *     gather producers (2)   fill it with any other inputs, row by row, with cp.async
  *     consumers (2 x 4)      dequantize into registers, run the mainloop, and stage rounded outputs
- *     epilogue warps (4)     apply the activation and scatter rows, during the next job's mainloop
+ *     epilogue warps (4)     apply the activation and scatter rows, during the next mainloop
  *
  * Promoted sums have mainloops of their own, and their epilogue warps also quantize h.
  *
@@ -49,10 +49,10 @@ struct Consumer {
     StageCursor pipeline = {};
     uint32_t staging_phase = 0;
 
-    /* This warp's first tile, counted through the job's panels. */
+    /* This warp's first tile, counted through the work tile's panels. */
     template <int TILES>
-    static MOE4_DEVICE uint32_t first_tile() {
-        return threadIdx.x / 32 % (4 * CONSUMERS) * TILES;
+    static MOE4_DEVICE uint32_t first_tile(uint32_t thread = threadIdx.x) {
+        return thread / 32 % (4 * CONSUMERS) * TILES;
     }
 
     /* How many A fragments are in flight: a whole unit's, if there are registers for that. */
@@ -127,8 +127,9 @@ struct Consumer {
     template <int N, int TILES, bool ROUNDS_ACC>
     MOE4_DEVICE void stage_output(const float (&acc)[TILES][N / 2],
                                   const TileScaling (&scaling)[TILES]) const {
-        uint32_t lane = threadIdx.x % 32, own = lane / 16;
-        uint32_t own_tile = first_tile<TILES>() + own % TILES;
+        uint32_t thread = TILES == CONSUMERS ? threadIdx.x : unhoisted_thread();
+        uint32_t lane = thread % 32, own = lane / 16;
+        uint32_t own_tile = first_tile<TILES>(thread) + own % TILES;
         StagedRow *rows = cta.staged(own_tile / MOE4_PANEL_TILES) + 8 * (own / TILES) + lane % 8;
 #pragma unroll
         for (int first = 0; first < N / 8 * TILES; first += 2) {
@@ -147,31 +148,31 @@ struct Consumer {
         }
     }
 
+    /* One work tile: the panels from `panel` on, over all of K. */
     template <int N, int TILES>
-    MOE4_DEVICE void multiply(const Job &job) {
+    MOE4_DEVICE void multiply(const Job &job, int panel) {
         float acc[TILES][N / 2] = {};
-        int units = uniform(cta.gemm(job).packed.units);
         if constexpr (PROMOTES<Decoder>)
             PromotedMainloop<Decoder, N>{cta, pipeline, first_tile<TILES>(),
                                          cta.gemm(job).epilogue == MOE4_EPILOGUE_GATED}
-                .run(acc, units);
+                .run(acc, uniform(job.units));
         else
-            mainloop<N, TILES>(acc, units);
+            mainloop<N, TILES>(acc, uniform(job.units));
 
-        const moe4_gemm &gemm = cta.gemm(job);
-        TileScaling scaling[TILES]; /* only now are there registers for it */
+        Job::Scaling of_job = job.scaling; /* only now are there registers for it */
+        TileScaling scaling[TILES];
 #pragma unroll
         for (int tile = 0; tile < TILES; tile++)
-            scaling[tile] = TileScaling::without_biases(job.alphas);
-        if (gemm.packed.biases)
+            scaling[tile] = TileScaling::without_biases(of_job.alphas);
+        if (of_job.has_biases)
 #pragma unroll
             for (int tile = 0; tile < TILES; tile++)
-                scaling[tile].load(gemm.packed, job.expert,
-                                   job.panel * MOE4_PANEL_TILES + first_tile<TILES>() + tile);
-        bool rounds_acc = !PROMOTES<Decoder> && gemm.rounds_acc;
+                scaling[tile].load(cta.gemm(job).packed, job.expert,
+                                   panel * MOE4_PANEL_TILES +
+                                       first_tile<TILES>(unhoisted_thread()) + tile);
         /* The epilogue frees consumer 1's staging only after panel 0, so it may write there too. */
         cta.control().staging_empty[consumer].wait(staging_phase ^ 1);
-        if (rounds_acc)
+        if (!PROMOTES<Decoder> && of_job.rounds_acc)
             stage_output<N, TILES, true>(acc, scaling);
         else
             stage_output<N, TILES, false>(acc, scaling);
@@ -179,22 +180,33 @@ struct Consumer {
         staging_phase ^= 1;
     }
 
-    /* Runs the job on the narrowest wgmma that holds its routes. */
+    /* Runs the panels on the narrowest wgmma that holds the job's routes. A warp takes as many
+     * tiles at a time as there are panels. Common widths also come in half granules. */
     template <int TILES>
-    MOE4_DEVICE void multiply_narrowly(const Job &job) {
-        with_granules<1, max_routes() / GRANULE>(
-            uniform(job.count), [&](auto granules) __attribute__((always_inline)) {
-                multiply<granules.value * GRANULE, TILES>(job);
-            });
+    MOE4_DEVICE void multiply_narrowly(const Job &job, int panel, int end) {
+        constexpr int STEP = TILES == CONSUMERS && !PROMOTES<Decoder> ? GRANULE / 2 : GRANULE;
+        constexpr int NARROW = 80;
+        auto multiply_all = [&](auto width) __attribute__((always_inline)) {
+#pragma unroll 1
+            do
+                multiply<width.value, TILES>(job, panel);
+            while (TILES == CONSUMERS && (panel += CONSUMERS) < end);
+        };
+        if (panel == end)
+            return;
+        int routes = uniform(job.count);
+        if (routes <= NARROW)
+            with_width<STEP, NARROW, STEP>(routes, multiply_all);
+        else
+            with_width<NARROW + GRANULE, max_routes()>(routes, multiply_all);
     }
 
-    /* A warp takes as many tiles as the job has panels. */
     MOE4_DEVICE void consume_jobs() {
-        for (uint32_t turn = 0; const Job *job = cta.await_job(turn); cta.leave_job(turn++))
-            if (uniform(job->panels) == CONSUMERS)
-                multiply_narrowly<CONSUMERS>(*job);
-            else
-                multiply_narrowly<1>(*job);
+        for (uint32_t turn = 0; const Job *job = cta.await_job(turn); cta.leave_job(turn++)) {
+            int end = uniform(job->end_panel), paired = end & -CONSUMERS;
+            multiply_narrowly<CONSUMERS>(*job, uniform(job->panel), paired);
+            multiply_narrowly<1>(*job, paired, end);
+        }
     }
 };
 
@@ -222,12 +234,9 @@ __global__ void __launch_bounds__(THREADS, 1)
     if (warpgroup == 0) {
         setmaxnreg_dec<PRODUCER_REGISTERS>();
         int warp = uniform(threadIdx.x / 32);
-        if (warp < GATHER_THREADS / 32) {
-            if constexpr (PROMOTES<Decoder>)
-                gather_promoted_jobs<Consumer<Decoder>::max_routes()>(cta());
-            else
-                gather_jobs(cta());
-        } else if (warp == GATHER_THREADS / 32)
+        if (warp < GATHER_THREADS / 32)
+            gather_jobs<PROMOTES<Decoder>, Consumer<Decoder>::max_routes()>(cta());
+        else if (warp == GATHER_THREADS / 32)
             schedule_jobs<Consumer<Decoder>::max_routes()>(params, control_in(memory));
         else
             produce_jobs(cta());

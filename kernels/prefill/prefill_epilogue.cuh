@@ -35,13 +35,14 @@ MOE4_DEVICE void store_tile_of_h(const Cta &cta, const Job &job, int panel,
     });
 }
 
-/* A job's two panels give a segment of h, which is quantized for down. A staged row past the count
- * is computed, since the whole warp shuffles, but not stored. */
-MOE4_DEVICE void store_segment_of_h(const Cta &cta, const Job &job, moe4_activation form) {
+/* A work tile's two panels give a segment of h, which is quantized for down. A staged row past the
+ * count is computed, since the whole warp shuffles, but not stored. */
+MOE4_DEVICE void store_segment_of_h(const Cta &cta, const Job &job, int segment,
+                                    moe4_activation form) {
     const moe4_gemm &down = cta.params.gemms[1];
     const moe4_e4m3_rows &to = down.quantized_in;
     uint32_t thread = threadIdx.x % EPILOGUE_THREADS, tile = thread % SEGMENT_LANES;
-    int count = uniform(job.count), segment = uniform(job.panel) / CONSUMERS;
+    int count = uniform(job.count);
     int columns = down.packed.columns - segment * MOE4_SEGMENT_COLUMNS;
     float static_scale = to.static_scales ? __ldg(to.static_scales + job.expert) : 0;
 #pragma unroll 1
@@ -95,38 +96,45 @@ MOE4_DEVICE void store_panel(const Cta &cta, const Job &job, int panel, const St
     }
 }
 
-MOE4_DEVICE void store_panels(const Cta &cta, const Job &job, uint32_t phase) {
+MOE4_DEVICE void store_panels(const Cta &cta, const Job &job, int first, uint32_t phase) {
     static_assert(CONSUMERS == 2);
     Control &control = cta.control();
-    bool shares_panel = job.panels == 1;
+    bool shares_panel = first + 1 == job.end_panel;
 #pragma unroll 1
-    for (int panel = 0; panel < job.panels; panel++) {
+    for (int panel = 0; panel < CONSUMERS - shares_panel; panel++) {
         control.staging_full[panel].wait_idly(phase);
         if (shares_panel)
             control.staging_full[1].wait_idly(phase);
-        store_panel(cta, job, job.panel + panel, cta.staged(panel));
+        store_panel(cta, job, first + panel, cta.staged(panel));
         control.staging_empty[panel].arrive();
         if (shares_panel)
             control.staging_empty[1].arrive();
     }
 }
 
+MOE4_DEVICE void store_segment(const Cta &cta, const Job &job, int segment, uint32_t phase) {
+    for (Mbarrier &full : cta.control().staging_full)
+        full.wait_idly(phase);
+    with_form(
+        gated_gemm(cta).gating.activation, [&](moe4_activation form)
+                                               __attribute__((always_inline)) {
+                                                   store_segment_of_h(cta, job, segment, form);
+                                               });
+    for (Mbarrier &empty : cta.control().staging_empty)
+        empty.arrive();
+}
+
 template <bool PROMOTES>
 MOE4_DEVICE void run_epilogues(const Cta &cta) {
+    uint32_t phase = 0;
     for (uint32_t turn = 0; const Job *job = cta.await_job(turn); cta.leave_job(turn++)) {
-        if (PROMOTES && job->gemm + 1 < cta.params.gemm_count) {
-            for (Mbarrier &full : cta.control().staging_full)
-                full.wait_idly(turn % 2);
-            with_form(
-                gated_gemm(cta).gating.activation, [&](moe4_activation form)
-                                                       __attribute__((always_inline)) {
-                                                           store_segment_of_h(cta, *job, form);
-                                                       });
-            for (Mbarrier &empty : cta.control().staging_empty)
-                empty.arrive();
-        } else {
-            store_panels(cta, *job, turn % 2);
-        }
+#pragma unroll 1
+        for (int panel = uniform(job->panel); panel < uniform(job->end_panel);
+             panel += CONSUMERS, phase ^= 1)
+            if (PROMOTES && job->gemm + 1 < cta.params.gemm_count)
+                store_segment(cta, *job, panel / CONSUMERS, phase);
+            else
+                store_panels(cta, *job, panel, phase);
         __syncwarp(); /* one lane releases the whole warp's stores */
         if (job->gemm + 1 < cta.params.gemm_count && threadIdx.x % 32 == 0)
             increment_release(&cta.params.routes.chunks[job->chunk].finished);

@@ -22,25 +22,16 @@ constexpr int JOBS = 4;
  * 64 and 256 tokens. */
 constexpr int MAX_STAGES = 6;
 
-template <int COUNT>
-struct Granules {
-    static constexpr int value = COUNT;
-};
-
-/* Calls work(Granules<N>{}) with the least N, from LOW to HIGH, that holds `routes`. */
-template <int LOW, int HIGH, class Work>
-MOE4_DEVICE void with_granules(int routes, const Work &work) {
-    constexpr int MIDDLE = (LOW + HIGH) / 2;
+/* Calls work(width) with the least constant from LOW to HIGH, by STEP, that holds `routes`. */
+template <int LOW, int HIGH, int STEP = GRANULE, class Work>
+MOE4_DEVICE void with_width(int routes, const Work &work) {
+    constexpr int MIDDLE = (LOW + HIGH) / 2 / STEP * STEP;
     if constexpr (LOW == HIGH)
-        work(Granules<LOW>{});
-    else if (routes <= MIDDLE * GRANULE)
-        with_granules<LOW, MIDDLE>(routes, work);
+        work(std::integral_constant<int, LOW>{});
+    else if (routes <= MIDDLE)
+        with_width<LOW, MIDDLE, STEP>(routes, work);
     else
-        with_granules<MIDDLE + 1, HIGH>(routes, work);
-}
-
-MOE4_DEVICE uint32_t jobs_per_chunk(const moe4_gemm &gemm) {
-    return (gemm.packed.panels + CONSUMERS - 1) / CONSUMERS;
+        with_width<MIDDLE + STEP, HIGH, STEP>(routes, work);
 }
 
 constexpr int SEGMENT_SECTORS = MOE4_SEGMENT_COLUMNS / 32;
@@ -51,14 +42,22 @@ MOE4_DEVICE uint32_t sectors_of_input(const moe4_gemm &gemm) {
 }
 
 struct Job {
+    int count, first;        /* of the chunk; a count of 0 ends the kernel */
+    int panel, end_panel;    /* one for each consumer at a time, but they share an odd last one */
     int gemm, chunk, expert; /* indices */
-    int first, count;        /* of the chunk; a count of 0 ends the kernel */
-    int panel, panels;       /* one a consumer, or a last panel whose tiles they share */
-    int run_end;             /* the panel at which the ticket's jobs end */
-    float2 alphas;
+    int units;
+    /* One load gives these, since the tensor cores are idle until they come. */
+    struct alignas(16) Scaling {
+        float2 alphas;
+        int has_biases, rounds_acc;
+    } scaling;
     int32_t routes[32 * ROUTE_WORDS];
     /* Route 32 * i + 8 * j + r reads from sector [i][r][j], so a thread loads four at once. */
     alignas(16) uint32_t input_sectors[ROUTE_WORDS][8][4];
+
+    MOE4_DEVICE int work_tiles() const {
+        return (end_panel - panel + CONSUMERS - 1) / CONSUMERS;
+    }
 };
 
 struct Control {

@@ -28,8 +28,8 @@ template <int WORDS>
 MOE4_DEVICE void describe_job(const moe4_prefill_params &params, Job &job, int which,
                               uint32_t ticket) {
     const moe4_gemm &gemm = params.gemms[which];
-    int index = ticket / params.chunk_tickets[which];
-    int panel = ticket % params.chunk_tickets[which] * params.run_jobs[which] * CONSUMERS;
+    int index = ticket / params.chunk_jobs[which];
+    int panel = ticket % params.chunk_jobs[which] * params.job_panels[which];
     moe4_chunk chunk = load_chunk(params.routes, index);
     float2 alphas = alphas_of(gemm.packed, chunk.expert);
     if (threadIdx.x % 32 == 0) {
@@ -39,42 +39,30 @@ MOE4_DEVICE void describe_job(const moe4_prefill_params &params, Job &job, int w
         job.first = chunk.first;
         job.count = chunk.count;
         job.panel = panel;
-        job.panels = min(gemm.packed.panels - panel, CONSUMERS);
-        job.run_end = min(gemm.packed.panels, panel + params.run_jobs[which] * CONSUMERS);
+        job.end_panel = min(gemm.packed.panels, panel + params.job_panels[which]);
+        job.units = gemm.packed.units;
     }
     look_up_routes<WORDS>(params, job, chunk, gemm);
     if (threadIdx.x % 32 != 0)
         return;
-    job.alphas = alphas;
+    job.scaling = {alphas, gemm.packed.biases != nullptr, gemm.rounds_acc};
     /* Down waits for the chunk's h. That cannot deadlock: the jobs that write it have lower
      * tickets, so running CTAs hold them. */
     if (which > 0) {
-        int stores = jobs_per_chunk(params.gemms[0]) * (EPILOGUE_THREADS / 32);
+        int stores = params.chunk_jobs[0] * (EPILOGUE_THREADS / 32);
         while (load_acquire(&params.routes.chunks[index].finished) < stores)
             __nanosleep(100);
     }
 }
 
-/* The next job of a run is the last one with other panels, and reads no global memory. */
-MOE4_DEVICE void continue_run(Job &job, const Job &last) {
-#pragma unroll 1
-    for (uint32_t piece = threadIdx.x % 32; piece < sizeof(Job) / sizeof(uint4); piece += 32)
-        reinterpret_cast<uint4 *>(&job)[piece] = reinterpret_cast<const uint4 *>(&last)[piece];
-    __syncwarp();
-    if (threadIdx.x % 32 != 0)
-        return;
-    job.panel += CONSUMERS;
-    job.panels = min(job.run_end - job.panel, CONSUMERS);
-}
-
 /* Returns false, with a job that ends the kernel, if no ticket is left. */
 template <int MOST_ROUTES>
-MOE4_DEVICE bool start_run(const moe4_prefill_params &params, Job &job, uint32_t chunks) {
+MOE4_DEVICE bool draw_job(const moe4_prefill_params &params, Job &job, uint32_t chunks) {
     uint32_t ticket = 0;
     if (threadIdx.x % 32 == 0)
         ticket = atomicAdd(params.tickets, 1);
     ticket = uniform(ticket);
-    uint32_t ups = params.chunk_tickets[0], downs = params.chunk_tickets[1];
+    uint32_t ups = params.chunk_jobs[0], downs = params.chunk_jobs[1];
     if (ticket >= chunks * (ups + downs)) {
         if (threadIdx.x % 32 == 0)
             job.count = 0;
@@ -92,14 +80,8 @@ MOE4_DEVICE void schedule_jobs(const moe4_prefill_params &params, Control &contr
     /* One counter gives the slot and both phases, since this warp has no register to spare. */
     for (uint32_t turn = 0;; turn++) {
         uint32_t slot = turn % JOBS;
-        const Job &last = control.jobs[(turn - 1) % JOBS];
-        bool has_job = true;
         control.job_left[slot].wait(turn / JOBS % 2 ^ 1);
-        if (turn > 0 && uniform(last.panel + CONSUMERS < last.run_end))
-            continue_run(control.jobs[slot], last);
-        else
-            has_job = start_run<MOST_ROUTES>(params, control.jobs[slot], chunks);
-        __syncwarp(); /* the whole warp reads this job on the next turn */
+        bool has_job = draw_job<MOST_ROUTES>(params, control.jobs[slot], chunks);
         control.job_scheduled[slot].arrive();
         if (!has_job)
             return;

@@ -22,6 +22,13 @@ MOE4_DEVICE uint32_t unknown_zero() {
     return threadIdx.y;
 }
 
+/* threadIdx.x for rare code: what is worked out from it is not hoisted, and holds no register. */
+MOE4_DEVICE uint32_t unhoisted_thread() {
+    uint32_t thread;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+    return thread;
+}
+
 /* True in one lane of a whole warp. Told so, the compiler puts no loop round a TMA instruction. */
 MOE4_DEVICE bool elect_one() {
     uint32_t elected;

@@ -76,10 +76,14 @@ MOE4_DEVICE uint64_t core_matrices_at(uint32_t address, uint32_t stride, int ste
 #define MOE4_ACC_AT(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define MOE4_ACC_8 MOE4_ACC_AT(0)
 #define MOE4_ACC_16 MOE4_ACC_8, MOE4_ACC_AT(4)
-#define MOE4_ACC_32 MOE4_ACC_16, MOE4_ACC_AT(8), MOE4_ACC_AT(12)
-#define MOE4_ACC_48 MOE4_ACC_32, MOE4_ACC_AT(16), MOE4_ACC_AT(20)
-#define MOE4_ACC_64 MOE4_ACC_48, MOE4_ACC_AT(24), MOE4_ACC_AT(28)
-#define MOE4_ACC_80 MOE4_ACC_64, MOE4_ACC_AT(32), MOE4_ACC_AT(36)
+#define MOE4_ACC_24 MOE4_ACC_16, MOE4_ACC_AT(8)
+#define MOE4_ACC_32 MOE4_ACC_24, MOE4_ACC_AT(12)
+#define MOE4_ACC_40 MOE4_ACC_32, MOE4_ACC_AT(16)
+#define MOE4_ACC_48 MOE4_ACC_40, MOE4_ACC_AT(20)
+#define MOE4_ACC_56 MOE4_ACC_48, MOE4_ACC_AT(24)
+#define MOE4_ACC_64 MOE4_ACC_56, MOE4_ACC_AT(28)
+#define MOE4_ACC_72 MOE4_ACC_64, MOE4_ACC_AT(32)
+#define MOE4_ACC_80 MOE4_ACC_72, MOE4_ACC_AT(36)
 #define MOE4_ACC_96 MOE4_ACC_80, MOE4_ACC_AT(40), MOE4_ACC_AT(44)
 #define MOE4_ACC_112 MOE4_ACC_96, MOE4_ACC_AT(48), MOE4_ACC_AT(52)
 #define MOE4_ACC_128 MOE4_ACC_112, MOE4_ACC_AT(56), MOE4_ACC_AT(60)
@@ -89,10 +93,14 @@ MOE4_DEVICE uint64_t core_matrices_at(uint32_t address, uint32_t stride, int ste
 
 #define MOE4_LIST_8 "%0, %1, %2, %3"
 #define MOE4_LIST_16 MOE4_LIST_8 ", %4, %5, %6, %7"
-#define MOE4_LIST_32 MOE4_LIST_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define MOE4_LIST_48 MOE4_LIST_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
-#define MOE4_LIST_64 MOE4_LIST_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define MOE4_LIST_80 MOE4_LIST_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define MOE4_LIST_24 MOE4_LIST_16 ", %8, %9, %10, %11"
+#define MOE4_LIST_32 MOE4_LIST_24 ", %12, %13, %14, %15"
+#define MOE4_LIST_40 MOE4_LIST_32 ", %16, %17, %18, %19"
+#define MOE4_LIST_48 MOE4_LIST_40 ", %20, %21, %22, %23"
+#define MOE4_LIST_56 MOE4_LIST_48 ", %24, %25, %26, %27"
+#define MOE4_LIST_64 MOE4_LIST_56 ", %28, %29, %30, %31"
+#define MOE4_LIST_72 MOE4_LIST_64 ", %32, %33, %34, %35"
+#define MOE4_LIST_80 MOE4_LIST_72 ", %36, %37, %38, %39"
 #define MOE4_LIST_96 MOE4_LIST_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define MOE4_LIST_112 MOE4_LIST_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
 #define MOE4_LIST_128 MOE4_LIST_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
@@ -112,9 +120,13 @@ MOE4_DEVICE uint64_t core_matrices_at(uint32_t address, uint32_t stride, int ste
 MOE4_DEFINE_WGMMA(f16, 8, "{%4, %5, %6, %7}, %8")
 MOE4_DEFINE_WGMMA(bf16, 8, "{%4, %5, %6, %7}, %8")
 MOE4_DEFINE_WGMMA(bf16, 16, "{%8, %9, %10, %11}, %12")
+MOE4_DEFINE_WGMMA(bf16, 24, "{%12, %13, %14, %15}, %16")
 MOE4_DEFINE_WGMMA(bf16, 32, "{%16, %17, %18, %19}, %20")
+MOE4_DEFINE_WGMMA(bf16, 40, "{%20, %21, %22, %23}, %24")
 MOE4_DEFINE_WGMMA(bf16, 48, "{%24, %25, %26, %27}, %28")
+MOE4_DEFINE_WGMMA(bf16, 56, "{%28, %29, %30, %31}, %32")
 MOE4_DEFINE_WGMMA(bf16, 64, "{%32, %33, %34, %35}, %36")
+MOE4_DEFINE_WGMMA(bf16, 72, "{%36, %37, %38, %39}, %40")
 MOE4_DEFINE_WGMMA(bf16, 80, "{%40, %41, %42, %43}, %44")
 MOE4_DEFINE_WGMMA(bf16, 96, "{%48, %49, %50, %51}, %52")
 MOE4_DEFINE_WGMMA(bf16, 112, "{%56, %57, %58, %59}, %60")
