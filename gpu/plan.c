@@ -118,9 +118,9 @@ static const moe4_kernel *chain_kernel(const moe4_call *call, const moe4_launch_
 static int64_t dense_chunk_routes(const moe4_call *call) {
     const moe4_layer *layer = call->layer;
     int64_t rows = layer->is_linear ? layer->hidden : (1 + layer->has_gate) * layer->intermediate;
-    int64_t jobs = route_count(call->dims) * moe4_divide_up(rows, 2L * MOE4_PANEL_ROWS);
+    int64_t tiles = route_count(call->dims) * moe4_divide_up(rows, 2L * MOE4_PANEL_ROWS);
     int64_t granules =
-        moe4_divide_up(jobs, (int64_t)moe4_as_gpu(layer->device)->sm_count * MOE4_PREFILL_GRANULE);
+        moe4_divide_up(tiles, (int64_t)moe4_as_gpu(layer->device)->sm_count * MOE4_PREFILL_GRANULE);
     return granules * MOE4_PREFILL_GRANULE;
 }
 

@@ -67,7 +67,7 @@ enum {
 typedef struct moe4_bucket_params {
     moe4_routes routes;
     int32_t chunk_routes;  /* the most in a chunk */
-    int32_t chunk_granule; /* a chunk costs as much as the next multiple of this */
+    int32_t chunk_granule; /* an expert's routes are split at multiples of this */
     int32_t cta_routes;    /* each CTA takes this many, in order */
     int32_t *histograms;   /* [CTAs][experts]; with one CTA, NULL and no histogram kernel */
 } moe4_bucket_params;

@@ -58,7 +58,7 @@ struct Fp4Unit : FixedUnit<Unit> {
         scales = *reinterpret_cast<const uint2 *>(unit.scales[threadIdx.x % 32 / 4]);
     }
 
-    /* The unit that shifts and masks is the busiest, so pair 1's rotation is made from pair 2's by
+    /* Shifts and masks keep the integer ALU busiest, so pair 1's rotation is made from pair 2's by
      * a multiplication. */
     MOE4_DEVICE __nv_bfloat162 codes_of(int step, int pair) const {
         uint32_t word = word_of(codes, step);

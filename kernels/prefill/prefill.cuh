@@ -181,7 +181,8 @@ struct Consumer {
     }
 
     /* Runs the panels on the narrowest wgmma that holds the job's routes. A warp takes as many
-     * tiles at a time as there are panels. Common widths also come in half granules. */
+     * tiles at a time as there are panels. Narrow pairs of panels on bf16 inputs also come in half
+     * granules. */
     template <int TILES>
     MOE4_DEVICE void multiply_narrowly(const Job &job, int panel, int end) {
         constexpr int STEP = TILES == CONSUMERS && !PROMOTES<Decoder> ? GRANULE / 2 : GRANULE;

@@ -25,6 +25,7 @@ constexpr int MAX_STAGES = 6;
 /* Calls work(width) with the least constant from LOW to HIGH, by STEP, that holds `routes`. */
 template <int LOW, int HIGH, int STEP = GRANULE, class Work>
 MOE4_DEVICE void with_width(int routes, const Work &work) {
+    static_assert(LOW <= HIGH);
     constexpr int MIDDLE = (LOW + HIGH) / 2 / STEP * STEP;
     if constexpr (LOW == HIGH)
         work(std::integral_constant<int, LOW>{});

@@ -65,7 +65,7 @@ struct PromotedMainloop {
         fence_operands(sums);
     }
 
-    /* For the rare job of one panel. */
+    /* For the rare work tile of one panel. */
     MOE4_DEVICE void run(Sums (&sums)[1], int units) const {
         Decoder decoder;
         Sums chains = {};

@@ -177,12 +177,23 @@ TEST(gpu_block, shared_expert_in_bf16_with_every_activation) {
         }
 }
 
-/* Down has so few columns and so many jobs that a ticket stands for several, and the last run of a
- * chunk is short and ends in a lone panel. */
-TEST(gpu_prefill, narrow_experts_in_runs_of_jobs) {
-    moe4_case_spec spec = {.experts = 256, .hidden = 4752, .intermediate = 128, .top_k = 8};
+/* One GEMM has so few columns and so many work tiles that a job is a run of several. A chunk's last
+ * run is short, and ends in a lone panel. */
+static void check_runs_of_work_tiles(moe4_case_spec spec) {
     int kinds[] = {0, first_e4m3_kind()};
+    spec.experts = 256;
+    spec.top_k = 8;
     for (size_t i = 0; i < MOE4_COUNT_OF(kinds); i++)
-        for (spec.tokens = 40; spec.tokens <= 400; spec.tokens *= 10)
+        for (spec.tokens = 40; spec.tokens <= 400; spec.tokens *= 10) {
+            spec.bias = spec.tokens == 40;
             check_auto(of_kind(spec, kinds[i]));
+        }
+}
+
+TEST(gpu_prefill, down_in_runs_of_work_tiles) {
+    check_runs_of_work_tiles((moe4_case_spec){.hidden = 4752, .intermediate = 128});
+}
+
+TEST(gpu_prefill, gate_and_up_in_runs_of_work_tiles) {
+    check_runs_of_work_tiles((moe4_case_spec){.hidden = 128, .intermediate = 1216});
 }
