@@ -180,12 +180,14 @@ TEST(gpu_block, shared_expert_in_bf16_with_every_activation) {
 /* One GEMM has so few columns and so many work tiles that a job is a run of several. A chunk's last
  * run is short, and ends in a lone panel. */
 static void check_runs_of_work_tiles(moe4_case_spec spec) {
+    static const int64_t token_counts[] = {40, 40, 400};
     int kinds[] = {0, first_e4m3_kind()};
     spec.experts = 256;
     spec.top_k = 8;
     for (size_t i = 0; i < MOE4_COUNT_OF(kinds); i++)
-        for (spec.tokens = 40; spec.tokens <= 400; spec.tokens *= 10) {
-            spec.bias = spec.tokens == 40;
+        for (size_t j = 0; j < MOE4_COUNT_OF(token_counts); j++) {
+            spec.tokens = token_counts[j];
+            spec.bias = j == 0;
             check_auto(of_kind(spec, kinds[i]));
         }
 }
