@@ -6,6 +6,9 @@
 
 enum { LONG_TILE_COLUMNS = 512, RUN_COLUMNS = 1024, LEAST_SM_JOBS = 8 };
 
+/* One token's down starts to load sooner than a stream kernel does, and asks for all at once. */
+enum { LEAD_STAGES = 8, TOKEN_DOWN_LEAD_STAGES = 4 };
+
 _Static_assert(sizeof((moe4_counters){0}).tickets == MOE4_PROJECTION_COUNT * sizeof(uint32_t),
                "each projection may be a launch of its own");
 
@@ -141,6 +144,7 @@ static moe4_status launch_stream(moe4_launcher *launcher, const moe4_kernel *ker
         .gemm = *gemm,
         .routes_are_final = launcher->routes_are_final,
         .one_token = launcher->call->dims[MOE4_DIM_TOKENS] == 1,
+        .lead_stages = launcher->plan.combined_tiles ? TOKEN_DOWN_LEAD_STAGES : LEAD_STAGES,
     };
     return launch_persistent(launcher, kernel, work_tiles(launcher, kernel, gemm), &params);
 }

@@ -148,7 +148,7 @@ static void fuse_combine(const moe4_call *call, moe4_launch_plan *plan) {
     while (tiles * MOE4_TILE_ROWS * moe4_as_gpu(layer->device)->sm_count < down.rows)
         tiles *= 2;
     if (routes > kernel->chunk_routes || tiles > MOE4_PANEL_TILES ||
-        routes * moe4_token_down_route_bytes(&down, tiles) > kernel->smem_bytes)
+        moe4_token_down_bytes(&down, tiles, (int32_t)routes) > kernel->smem_bytes)
         return;
     plan->kernels[MOE4_DOWN] = kernel;
     plan->combined_tiles = tiles;

@@ -140,6 +140,9 @@ typedef struct moe4_stream_params {
      * they, and the combine, read the ids without a PDL wait. */
     bool routes_are_final;
     bool one_token; /* its routes seldom repeat an expert, so none is looked for */
+    /* Dependents launch this many stages before the end, so that their first loads follow this
+     * kernel's last. Any earlier they would hold it up, and they cannot multiply before it ends. */
+    int32_t lead_stages;
 } moe4_stream_params;
 
 enum {

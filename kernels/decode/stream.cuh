@@ -96,7 +96,6 @@ __global__ void __maxnreg__(Pipeline::Kind::REGISTERS)
     extern __shared__ __align__(1024) uint8_t memory[];
     static_assert(sizeof(Pipeline) <= Kind::SMEM_BYTES);
     Pipeline &pipeline = *reinterpret_cast<Pipeline *>(memory);
-    const moe4_packed &packed = params.gemm.packed;
     if constexpr (!Kind::IS_FIRST) {
         /* Or ptxas would ask only for the registers that it uses. */
         setmaxnreg_inc<Kind::REGISTERS>();
@@ -113,12 +112,14 @@ __global__ void __maxnreg__(Pipeline::Kind::REGISTERS)
         pipeline.l2_prefetch.ask(params.routes);
     pipeline.chunks.find(expert, params.one_token ? nullptr : pipeline.routes_of_expert);
 
-    int place = warp - Kind::PRODUCERS - Kind::INPUT_PRODUCERS;
-    if (warp < Kind::PRODUCERS) {
-        produce_weights(pipeline, packed);
+    /* In this order a job's first three consumers share no warp scheduler with the weights'
+     * producer, which would slow a long chain by half. */
+    int producer = warp - Kind::INPUT_PRODUCERS, place = producer - Kind::PRODUCERS;
+    if (producer >= 0 && place < 0) {
+        produce_weights(pipeline, params, producer);
     } else if constexpr (PROMOTES<typename Pipeline::Decoder>) {
         if (place < 0)
-            Quantizer<Pipeline>{pipeline, params.gemm, warp - Kind::PRODUCERS}.quantize_jobs();
+            Quantizer<Pipeline>{pipeline, params.gemm, warp}.quantize_jobs();
         else
             PromotingConsumer<Pipeline>{pipeline, params.gemm, place}.consume_jobs();
     } else if (place < 0) {

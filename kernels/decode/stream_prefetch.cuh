@@ -18,7 +18,7 @@ struct L2Prefetch {
 
     MOE4_DEVICE void prepare(const moe4_stream_params &params, uint32_t unit_bytes, bool is_first) {
         const moe4_packed &packed = params.gemm.packed;
-        int first_columns = params.one_token ? 384 : 640; /* as much as DRAM reads meanwhile */
+        int first_columns = params.one_token ? 512 : 640; /* as much as DRAM reads meanwhile */
         int first_units = quotient(first_columns, moe4_unit_columns(packed.codec));
         uint32_t panel_bytes = MOE4_PANEL_TILES * unit_bytes;
         int unit = quotient(blockIdx.x, packed.panels), panel = blockIdx.x - unit * packed.panels;

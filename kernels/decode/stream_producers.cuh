@@ -9,12 +9,11 @@ namespace stream {
 /* There is a lane for each tile and unit of a stage, and those that start a contiguous run issue
  * its TMA load. Weights are constant, so no lane has a PDL wait. */
 template <class Pipeline>
-MOE4_DEVICE void produce_weights(Pipeline &pipeline, const moe4_packed &packed) {
+MOE4_DEVICE void produce_weights(Pipeline &pipeline, const moe4_stream_params &params,
+                                 int producer) {
     static_assert(Pipeline::UNITS <= 4 && Pipeline::Kind::TILES <= 8 * Pipeline::Kind::PRODUCERS);
-    /* Dependents launch this many stages before the end, so that their first loads follow this
-     * kernel's last. Any earlier they would hold it up, and they cannot multiply before it ends. */
-    constexpr int LEAD_STAGES = 8;
-    int unit = threadIdx.x % 32 / 8, place = threadIdx.x / 32 * 8 + threadIdx.x % 8;
+    const moe4_packed &packed = params.gemm.packed;
+    int unit = threadIdx.x % 32 / 8, place = producer * 8 + threadIdx.x % 8;
     uint32_t unit_bytes = Pipeline::Decoder::unit_bytes(packed);
     uint32_t panel_bytes = MOE4_PANEL_TILES * unit_bytes;
     uint64_t policy = evict_first_policy();
@@ -39,7 +38,7 @@ MOE4_DEVICE void produce_weights(Pipeline &pipeline, const moe4_packed &packed) 
             if (copies && unit < left)
                 tma_load(pipeline.stages[state.stage].weights[unit] + place * unit_bytes, from,
                          bytes, pipeline.full[state.stage], policy);
-            if (job.is_last() && left <= LEAD_STAGES * Pipeline::UNITS)
+            if (job.is_last() && left <= params.lead_stages * Pipeline::UNITS)
                 pdl_launch_dependents();
             from += Pipeline::UNITS * panel_bytes;
         }

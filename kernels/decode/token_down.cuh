@@ -1,5 +1,5 @@
-/* One token's down and combine. A CTA takes a few tiles of y and has a warp for each route, so d
- * never leaves its shared memory. All its weights land there while the first GEMM still runs. */
+/* One token's down and combine. A CTA takes a few tiles of y for all the routes, so d never leaves
+ * its shared memory. All its weights land there while the first GEMM still runs. */
 #pragma once
 
 #include "kernels/decode/stream_pipeline.cuh"
@@ -8,154 +8,181 @@
 
 namespace token_down {
 
-constexpr int THREADS = 32 * MOE4_TOKEN_DOWN_ROUTES;
+constexpr int ROUTES = MOE4_TOKEN_DOWN_ROUTES, WARPS = ROUTES, THREADS = 32 * WARPS;
 constexpr int SMEM_BYTES = stream::SMEM_BYTES_BESIDE_FIRST;
-constexpr int TILE_PIECES = MOE4_TILE_ROWS / 8,
-              UNIT_PIECES = MOE4_UNIT_COLUMNS / 8; /* of 16 bytes */
+constexpr int UNIT_PIECES = MOE4_UNIT_COLUMNS / 8; /* of 16 bytes */
+
+/* A term that is left out has this d and a weight of 0. Adding -0 changes no sum. */
+constexpr uint16_t NEGATIVE_ZERO = 0x8000;
 
 struct Header {
-    Mbarrier has_weights;
-    float weight;
-    bool is_held;
+    Mbarrier filled[ROUTES]; /* with the route's weights and h */
+    float2 alphas[ROUTES];
+    float combine_weights[ROUTES];
+    int32_t experts[ROUTES];
 };
 
 static_assert(sizeof(Header) == MOE4_TOKEN_DOWN_HEADER_BYTES);
 
-struct Route {
+struct alignas(16) Column {
+    uint16_t d[ROUTES];
+};
+
+struct Cta {
     const moe4_token_down_params &params;
     const moe4_packed &packed;
-    int slot;
-    Header &header;
-    uint4 *d, *h;
-    uint8_t *weights; /* [units][tiles] */
+    uint8_t *memory;
 
-    MOE4_DEVICE Route(const moe4_token_down_params &params, uint8_t *memory, int slot)
-        : params(params), packed(params.gemm.packed), slot(slot),
-          header(*reinterpret_cast<Header *>(
-              memory + slot * moe4_token_down_route_bytes(&packed, params.tiles))),
-          d(reinterpret_cast<uint4 *>(&header + 1)), h(d + params.tiles * TILE_PIECES),
-          weights(reinterpret_cast<uint8_t *>(h + packed.units * UNIT_PIECES)) {}
+    MOE4_DEVICE Header &header() const {
+        return *reinterpret_cast<Header *>(memory);
+    }
+
+    MOE4_DEVICE Column *columns() const {
+        return reinterpret_cast<Column *>(memory + sizeof(Header));
+    }
+
+    MOE4_DEVICE uint4 *h_of(int slot) const {
+        return reinterpret_cast<uint4 *>(memory +
+                                         moe4_token_down_bytes(&packed, params.tiles, slot));
+    }
+
+    /* They run [unit][tile]. */
+    MOE4_DEVICE uint8_t *weights_of(int slot) const {
+        return reinterpret_cast<uint8_t *>(h_of(slot) + packed.units * UNIT_PIECES);
+    }
+
+    MOE4_DEVICE uint32_t h_bytes() const {
+        return packed.columns * sizeof(uint16_t);
+    }
 
     MOE4_DEVICE int first_tile() const {
         return blockIdx.x * params.tiles;
     }
 
-    MOE4_DEVICE void load_weights(int expert) const {
+    MOE4_DEVICE void load_weights(int slot, int expert) const {
         uint32_t panel_bytes = MOE4_PANEL_TILES * packed.unit_bytes;
         uint32_t run_bytes = params.tiles * packed.unit_bytes;
         const uint8_t *from =
             panel_start(packed, expert, first_tile() / MOE4_PANEL_TILES, panel_bytes) +
             first_tile() % MOE4_PANEL_TILES * packed.unit_bytes;
-        if (!elect_one())
-            return;
-        header.has_weights.arrive_expect_tx(packed.units * run_bytes);
+        Mbarrier &landed = header().filled[slot];
+        if (elect_one()) {
+            landed.init(1);
+            fence_async_proxy();
+            landed.arrive_expect_tx(packed.units * run_bytes + h_bytes());
 #pragma unroll 1
-        for (int unit = 0; unit < packed.units; unit++)
-            tma_load(weights + unit * run_bytes, from + unit * panel_bytes, run_bytes,
-                     header.has_weights, evict_first_policy());
+            for (int unit = 0; unit < packed.units; unit++)
+                tma_load(weights_of(slot) + unit * run_bytes, from + unit * panel_bytes, run_bytes,
+                         landed, evict_first_policy());
+        }
+        __syncwarp();
     }
 
-    MOE4_DEVICE float combine_weight() const {
+    MOE4_DEVICE float combine_weight(int slot) const {
         const moe4_combine_params &combine = params.combine;
         return slot == combine.top_k ? shared_weight(combine.shared, 0)
                : combine.weights     ? __ldcg(combine.weights + slot)
                                      : 1.0f;
     }
 
-    /* Columns past K are zero-filled, like the weights there. */
-    MOE4_DEVICE void load_h() const {
-        const uint16_t *row = params.gemm.in + slot * packed.columns;
+    /* Each warp calls this for its own slot, which may be past the routes. It needs no h. */
+    MOE4_DEVICE void prepare_route(int slot) const {
+        int lane = threadIdx.x % 32;
+        int expert = uniform(expert_of_route(params.routes, slot, params.routes.count));
+        if (lane == 0)
+            header().experts[slot] = expert, header().combine_weights[slot] = 0;
+        if (expert == SKIPPED) {
 #pragma unroll 1
-        for (int piece = threadIdx.x % 32; piece < packed.units * UNIT_PIECES; piece += 32) {
-            bool padding = 8 * piece >= packed.columns;
-            cp_async_16(h + piece, row + (padding ? 0 : 8 * piece), padding);
+            for (int column = lane; column < params.tiles * MOE4_TILE_ROWS; column += 32)
+                columns()[column].d[slot] = NEGATIVE_ZERO;
+            return;
         }
-        cp_async_wait_all();
+        load_weights(slot, expert);
+        float2 alphas = alphas_of(packed, expert);
+        float weight = combine_weight(slot);
+        if (lane == 0)
+            header().alphas[slot] = alphas, header().combine_weights[slot] = weight;
+        /* Columns past K are zeros, like the weights there. */
+        if (int piece = packed.columns / 8 + lane; piece < packed.units * UNIT_PIECES)
+            h_of(slot)[piece] = {};
+    }
+
+    MOE4_DEVICE void load_h(int slot) const {
+        if (header().experts[slot] != SKIPPED && elect_one())
+            tma_load(h_of(slot), params.gemm.in + slot * packed.columns, h_bytes(),
+                     header().filled[slot], evict_normal_policy());
         __syncwarp();
     }
 
     /* All eight columns of the B operand are h. */
     template <class Decoder>
-    MOE4_DEVICE stream::Operands<Decoder> fetch(int tile, int unit) const {
+    MOE4_DEVICE void run_chain(int slot, int tile, int expert) const {
         uint32_t unit_bytes = Decoder::unit_bytes(packed);
-        return {weights + (unit * params.tiles + tile) * unit_bytes, unit_bytes,
-                h + unit * UNIT_PIECES};
-    }
-
-    template <class Decoder>
-    MOE4_DEVICE void run_chain(int tile, const TileScaling &scaling) const {
+        const uint8_t *weights = weights_of(slot) + tile * unit_bytes;
+        const uint4 *h = h_of(slot);
+        auto scaling = TileScaling::without_biases(header().alphas[slot]);
+        if (packed.biases)
+            scaling.load(packed, expert, first_tile() + tile);
         float acc[4] = {};
-        auto next = fetch<Decoder>(tile, 0);
+        header().filled[slot].wait(0);
+        stream::Operands<Decoder> next(weights, unit_bytes, h);
 #pragma unroll 2
-        for (int unit = 1; unit <= packed.units; unit++) {
+        for (int unit = 1; unit < packed.units; unit++) {
             auto now = next;
-            next = fetch<Decoder>(tile, min(unit, packed.units - 1));
+            weights += params.tiles * unit_bytes, h += UNIT_PIECES;
+            next = {weights, unit_bytes, h};
             now.multiply(acc);
         }
+        next.multiply(acc);
         if (params.gemm.rounds_acc)
             round_in_place(acc);
         if (threadIdx.x % 4 == 0)
 #pragma unroll
             for (int half = 0; half < 2; half++)
-                reinterpret_cast<uint16_t *>(d + tile * TILE_PIECES + half)[threadIdx.x % 32 / 4] =
+                columns()[tile * MOE4_TILE_ROWS + 8 * half + threadIdx.x % 32 / 4].d[slot] =
                     static_cast<uint16_t>(scaling.apply(acc, half));
     }
 
+    /* The chains are dealt to all the warps, since decoding keeps a warp scheduler busy. */
     template <class Decoder>
-    MOE4_DEVICE void multiply() const {
-        int expert = uniform(expert_of_route(params.routes, slot, params.routes.count));
-        if (expert != SKIPPED)
-            load_weights(expert);
-        if (threadIdx.x % 32 == 0)
-            header.weight = combine_weight(), header.is_held = expert != SKIPPED;
-        if (expert == SKIPPED)
-            return;
-        TileScaling scaling;
-        scaling.load(packed, expert, first_tile());
-        pdl_wait();
-        load_h();
-        header.has_weights.wait(0);
+    MOE4_DEVICE void multiply(int warp) const {
+        int log2_tiles = __ffs(params.tiles) - 1;
 #pragma unroll 1
-        for (int tile = 0; tile < params.tiles; tile++) {
-            if (tile > 0 && packed.biases)
-                scaling.load(packed, expert, first_tile() + tile);
-            run_chain<Decoder>(tile, scaling);
+        for (int chain = warp; chain < params.routes.count << log2_tiles; chain += WARPS) {
+            int slot = chain >> log2_tiles, expert = header().experts[slot];
+            if (expert != SKIPPED)
+                run_chain<Decoder>(slot, chain & (params.tiles - 1), expert);
         }
     }
 };
 
-/* A thread takes one piece of y. */
+/* A thread takes one column of y. The last warps do, which seldom have a route to load. */
 struct Combiner {
-    const moe4_token_down_params &params;
-    int piece; /* of the row, or -1 */
-    bool adds_shared_d;
-    float weight_of_shared;
-    uint4 shared_d;
+    int column;            /* of the CTA's */
+    uint16_t *y = nullptr; /* where it goes, if the thread has one */
+    float weight_of_shared = 0;
+    uint16_t shared_d = NEGATIVE_ZERO; /* of a shared expert that is not a route */
 
-    MOE4_DEVICE explicit Combiner(const moe4_token_down_params &params) : params(params) {
+    MOE4_DEVICE explicit Combiner(const moe4_token_down_params &params)
+        : column(THREADS - 1 - threadIdx.x) {
         const moe4_combine_params &combine = params.combine;
-        int own = THREADS - 1 - threadIdx.x, pieces = params.tiles * TILE_PIECES;
-        piece = blockIdx.x * pieces + own;
-        piece = own < pieces && 8 * piece < combine.hidden ? piece : -1;
-        adds_shared_d = piece >= 0 && combine.shared.d && !combine.shared_is_route;
-        if (!adds_shared_d)
+        int columns = params.tiles * MOE4_TILE_ROWS, place = blockIdx.x * columns + column;
+        if (column >= columns || place >= combine.hidden)
+            return;
+        y = combine.y + place;
+        if (!combine.shared.d || combine.shared_is_route)
             return;
         weight_of_shared = shared_weight(combine.shared, 0);
-        shared_d = __ldcg(reinterpret_cast<const uint4 *>(combine.shared.d) + piece);
+        shared_d = __ldcg(combine.shared.d + place);
     }
 
-    MOE4_DEVICE void store(uint8_t *memory) const {
-        float acc[8] = {};
-#pragma unroll 4
-        for (int slot = 0; slot < params.routes.count; slot++) {
-            Route route(params, memory, slot);
-            if (route.header.is_held)
-                accumulate_piece<MOE4_BF16>(acc, route.header.weight,
-                                            route.d[THREADS - 1 - threadIdx.x]);
-        }
-        if (adds_shared_d)
-            accumulate_piece<MOE4_BF16>(acc, weight_of_shared, shared_d);
-        reinterpret_cast<uint4 *>(params.combine.y)[piece] = round_piece<MOE4_BF16>(acc);
+    MOE4_DEVICE void store(const Cta &cta) const {
+        Column terms = cta.columns()[column];
+        float sum = 0;
+#pragma unroll
+        for (int slot = 0; slot < ROUTES; slot++)
+            sum = fmaf(cta.header().combine_weights[slot], low_of(terms.d[slot]), sum);
+        *y = static_cast<uint16_t>(round_pair(fmaf(weight_of_shared, low_of(shared_d), sum), 0));
     }
 };
 
@@ -163,20 +190,18 @@ template <class Decoder>
 __global__ void __maxnreg__(stream::Second::REGISTERS)
     down_and_combine(const __grid_constant__ moe4_token_down_params params) {
     extern __shared__ __align__(1024) uint8_t memory[];
-    int slot = uniform(threadIdx.x / 32);
+    Cta cta = {params, params.gemm.packed, memory};
+    int warp = uniform(threadIdx.x / 32);
     pdl_launch_dependents();
-    if (threadIdx.x < params.routes.count) {
-        Route(params, memory, threadIdx.x).header.has_weights.init(1);
-        fence_async_proxy();
-    }
-    __syncthreads();
     Combiner combiner(params);
-    if (slot < params.routes.count)
-        Route(params, memory, slot).multiply<Decoder>();
+    cta.prepare_route(warp);
+    __syncthreads();
     pdl_wait();
+    cta.load_h(warp);
+    cta.multiply<Decoder>(warp);
     __syncthreads(); /* every d is stored */
-    if (combiner.piece >= 0)
-        combiner.store(memory);
+    if (combiner.y)
+        combiner.store(cta);
 }
 
 } // namespace token_down

@@ -44,9 +44,6 @@ struct FixedUnit {
     }
 };
 
-/* A factor that the compiler cannot know, and so cannot turn into a shift. */
-static __constant__ uint32_t unknown_eight = 8;
-
 template <class Unit>
 struct Fp4Unit : FixedUnit<Unit> {
     uint4 codes;
@@ -57,14 +54,6 @@ struct Fp4Unit : FixedUnit<Unit> {
         codes = *reinterpret_cast<const uint4 *>(unit.codes[threadIdx.x % 32]);
         scales = *reinterpret_cast<const uint2 *>(unit.scales[threadIdx.x % 32 / 4]);
     }
-
-    /* Shifts and masks keep the integer ALU busiest, so pair 1's rotation is made from pair 2's by
-     * a multiplication. */
-    MOE4_DEVICE __nv_bfloat162 codes_of(int step, int pair) const {
-        uint32_t word = word_of(codes, step);
-        return as_bf16(pair == 1 ? moe4_unpack_codes(moe4_rotate_right(word, 6) * unknown_eight, 0)
-                                 : moe4_unpack_codes(word, pair));
-    }
 };
 
 struct Nvfp4Decoder : Fp4Unit<moe4_nvfp4_unit> {
@@ -72,7 +61,8 @@ struct Nvfp4Decoder : Fp4Unit<moe4_nvfp4_unit> {
         uint32_t both_rows = moe4_unpack_scales(step < 2 ? scales.x : scales.y, step);
 #pragma unroll
         for (int pair = 0; pair < 4; pair++)
-            a[pair] = as_bits(__hmul2(codes_of(step, pair), of_row(both_rows, pair)));
+            a[pair] = as_bits(__hmul2(as_bf16(moe4_unpack_codes(word_of(codes, step), pair)),
+                                      of_row(both_rows, pair)));
     }
 };
 
@@ -83,7 +73,8 @@ struct Mxfp4Decoder : Fp4Unit<moe4_mxfp4_unit> {
     MOE4_DEVICE void decode(int step, uint32_t (&a)[4]) const {
 #pragma unroll
         for (int pair = 0; pair < 4; pair++) {
-            __nv_bfloat162 code = __hmul2(codes_of(step, pair), as_bf16(TO_CODE));
+            __nv_bfloat162 code =
+                __hmul2(as_bf16(moe4_unpack_codes(word_of(codes, step), pair)), as_bf16(TO_CODE));
             a[pair] = as_bits(__hmul2(code, of_row(step < 2 ? scales.x : scales.y, pair)));
         }
     }

@@ -108,6 +108,24 @@ TEST(gpu_block, one_token_in_every_kind_of_layer) {
         check_auto(of_kind(spec, kind));
 }
 
+/* A sum is -0 once a negative product underflows, and a skipped route must leave it so. */
+TEST(gpu_block, one_token_keeps_a_negative_zero) {
+    enum { HIDDEN = 336 };
+    const moe4_case *c = generate((moe4_case_spec){
+        .experts = 2, .hidden = HIDDEN, .intermediate = 144, .tokens = 1, .top_k = 2});
+    batch in = batch_of(c);
+    in.ids = (const int32_t[]){0, -1};
+    in.weights = (const float[]){0x1p-149f, 1};
+    const uint16_t *y[2];
+    for (int i = 0; i < 2; i++) {
+        target on = {i ? test_gpu() : test_cpu(), MOE4_SCHEDULE_AUTO};
+        const moe4_layer *layer = build_layer(on.device, &c->desc);
+        moe4_forward_args args = prepare_call(on, layer, in);
+        y[i] = forward(layer, &args);
+    }
+    CHECK_BYTES(y[1], y[0], HIDDEN * sizeof *y[0]);
+}
+
 /* K and the tokens end on both sides of a round and of a CTA, in both of the kernels. */
 TEST(gpu_f32_router, at_the_edges_of_rounds_and_tiles) {
     static const int64_t widths[] = {16, 144, 1024, 1040, 2064, 8192, 8208};
