@@ -8,10 +8,12 @@ import collections
 import faulthandler
 import fcntl
 import itertools
+import math
 import random
 import statistics
 import time
 from typing import Any
+from unittest import mock
 
 import torch
 from vllm import LLM, SamplingParams
@@ -69,6 +71,22 @@ def _step_microseconds(llm: Any, batch: int, seed: int, steps: int = _STEPS) -> 
         engine.step()
         ends.append(time.perf_counter())
     return (ends[_STEPS_BEFORE + steps] - ends[_STEPS_BEFORE]) / steps * 1e6
+
+
+def _graph_microseconds(llm: Any, batch: int, seed: int) -> float:
+    """The model's time on the GPU. A step of many requests can take the host longer."""
+    replay, spans = torch.cuda.CUDAGraph.replay, []
+
+    def timed_replay(graph: torch.cuda.CUDAGraph) -> None:
+        stream = torch.cuda.current_stream()
+        start = stream.record_event(torch.cuda.Event(enable_timing=True))
+        replay(graph)
+        spans.append((start, stream.record_event(torch.cuda.Event(enable_timing=True))))
+
+    with mock.patch.object(torch.cuda.CUDAGraph, "replay", timed_replay):
+        _step_microseconds(llm, batch, seed)
+    milliseconds: list[float] = [start.elapsed_time(end) for start, end in spans]
+    return statistics.median(milliseconds) * 1e3 if spans else math.nan  # a CPU has no graphs
 
 
 def _prefill_tokens_a_second(llm: Any, count: int, seed: int) -> float:
@@ -152,6 +170,7 @@ def time_job(job: Job) -> None:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 for batch in BATCHES:
                     runs[str(batch)].append(_step_microseconds(llm, 1 if job.tiny else batch, seed))
+                runs["graph"].append(_graph_microseconds(llm, 1 if job.tiny else BATCHES[-1], seed))
                 runs["prefill"].append(_prefill_tokens_a_second(llm, 1 if job.tiny else 64, seed))
             result["runs"] = runs
             result["figures"] = {name: statistics.median(run) for name, run in runs.items()} | {

@@ -10,7 +10,7 @@ Result = dict[str, Any]
 _TARGETS = {"1": 1.2, "16": 1.15, "64": 1.1, "256": 1.15, "prefill": 1.25}
 _AHEAD = dict.fromkeys(_TARGETS, 1.0)
 _STOCKS = ("marlin", "humming", "triton", "deep_gemm")
-_COLUMNS = [*_TARGETS, "start", "allocated", "reserved"]
+_COLUMNS = [*_TARGETS, "graph", "start", "allocated", "reserved"]
 
 
 def _distance(first: Result, second: Result) -> float:
@@ -81,7 +81,8 @@ def report(results: list[Result]) -> tuple[str, bool]:
         line = " ".join("{job} {check}: {text}".format(**result).split())
         lines.append(f"ok     {line[:110]}" if result["passed"] else f"FAILED {line[:300]}")
     if figures:
-        lines.append("Decode steps in µs by batch, prefill in tokens/s, start in s, memory in MiB:")
+        lines.append("Decode steps in µs by batch, prefill in tokens/s, start in s, memory in MiB.")
+        lines.append("`graph` is the model's time on the GPU in a step of the largest batch.")
         lines.append(" " * 32 + "".join(f"{name:>10}" for name in _COLUMNS))
         for job, row in figures.items():
             lines.append(f"{job:32}" + "".join(f"{row[name]:10,.0f}" for name in _COLUMNS))
