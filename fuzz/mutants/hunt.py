@@ -43,7 +43,7 @@ GPU_GOLDENS = "forward/w4a16/nvfp4+nvfp4/silu/T1"
 GPU_TESTS = (
     "--gpu-tests field_faults/ layer_weights/ top_k/ chained_calls/ gpu_sample/calls"
     " gpu_sample/the_packing_kernel f32_router/has_the_definitions_bits"
-    " --except every_run_sums --except gpu_portable"
+    " keeps_a_negative_zero --except every_run_sums --except gpu_portable"
 )
 
 CHECKS = {

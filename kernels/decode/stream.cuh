@@ -112,8 +112,8 @@ __global__ void __maxnreg__(Pipeline::Kind::REGISTERS)
         pipeline.l2_prefetch.ask(params.routes);
     pipeline.chunks.find(expert, params.one_token ? nullptr : pipeline.routes_of_expert);
 
-    /* In this order a job's first three consumers share no warp scheduler with the weights'
-     * producer, which would slow a long chain by half. */
+    /* In this order the first GEMM's first three consumers share no warp scheduler with the
+     * weights' producer, which would slow a long chain by half. */
     int producer = warp - Kind::INPUT_PRODUCERS, place = producer - Kind::PRODUCERS;
     if (producer >= 0 && place < 0) {
         produce_weights(pipeline, params, producer);

@@ -74,7 +74,7 @@ def _step_microseconds(llm: Any, batch: int, seed: int, steps: int = _STEPS) -> 
 
 
 def _graph_microseconds(llm: Any, batch: int, seed: int) -> float:
-    """The model's time on the GPU. A step of many requests can take the host longer."""
+    """The model's graph, with its launch. A step of many requests can take the host longer."""
     replay, spans = torch.cuda.CUDAGraph.replay, []
 
     def timed_replay(graph: torch.cuda.CUDAGraph) -> None:
