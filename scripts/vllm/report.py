@@ -82,7 +82,7 @@ def report(results: list[Result]) -> tuple[str, bool]:
         lines.append(f"ok     {line[:110]}" if result["passed"] else f"FAILED {line[:300]}")
     if figures:
         lines.append("Decode steps in µs by batch, prefill in tokens/s, start in s, memory in MiB.")
-        lines.append("`graph` is the time of the model's CUDA graph in a step of the largest batch.")
+        lines.append("`graph` is the time of the model's CUDA graph at the largest batch.")
         lines.append(" " * 32 + "".join(f"{name:>10}" for name in _COLUMNS))
         for job, row in figures.items():
             lines.append(f"{job:32}" + "".join(f"{row[name]:10,.0f}" for name in _COLUMNS))
